@@ -1,0 +1,23 @@
+# Test machines: see docs/test-machines.md.
+
+KERNEL ?= 6.12
+VM_TIME_LIMIT ?= 1800
+VM = python3 vagrant/vm --kernel '$(KERNEL)' --time-limit '$(VM_TIME_LIMIT)' \
+	$(foreach folder,$(CARRY),--carry '$(folder)') $(if $(RESULTS),--results '$(RESULTS)')
+
+# These reach the guest as typed: make expands no `$` in them.
+override CMD := $(value CMD)
+override PYTEST_ARGS := $(value PYTEST_ARGS)
+export CMD PYTEST_ARGS VM_TEST_SHAPES
+
+.PHONY: vm-run vm-test vm-test-full
+
+vm-run:
+	@$(VM) -- "$$CMD"
+
+vm-test:
+	@$(VM) 'python3 vagrant/guest/suite.py quick'
+
+vm-test-full: VM_TIME_LIMIT = 14400
+vm-test-full:
+	@$(VM) 'python3 vagrant/guest/suite.py full'

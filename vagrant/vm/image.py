@@ -1,0 +1,135 @@
+"""Build the guest's disk, kernel and initrd from Debian's packages, and cache them."""
+
+import fcntl
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+VAGRANT = Path(__file__).resolve().parent.parent
+SUITE = "trixie"
+KERNEL_SUITES = {"6.12": "trixie", "6.1": "bookworm"}
+PACKAGE_LISTS = ("provision/packages-debian.txt", "guest/packages.txt")
+RECIPE = ("provision/accounts.sh", "guest/setup.sh", "guest/await-job.sh", "guest/job.service")
+DISK_SIZE = "8G"
+
+
+class GuestError(Exception):
+    """The guest could not be built or run."""
+
+
+def say(message: str) -> None:
+    print(f"vm: {message}", file=sys.stderr, flush=True)
+
+
+def tool(name: str) -> str:
+    """Find a host program, also in the sbin folders that ordinary users lack on their PATH."""
+    found = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    if not found:
+        raise GuestError(f"{name} is missing: install the packages in vagrant/host-packages.txt")
+    return found
+
+
+def call(*command: str | Path) -> str:
+    """Run a host program and return its output, which is shown only if it fails."""
+    finished = subprocess.run(
+        [tool(str(command[0])), *command[1:]],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if finished.returncode:
+        raise GuestError(f"{command[0]} failed:\n{finished.stdout[-4000:]}")
+    return finished.stdout
+
+
+def cache_folder() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("VM_CACHE") or user_cache / "sandbox-vm").resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def cached(kind: str, inputs: list[str], build: Callable[[Path], None]) -> Path:
+    """Return the cache entry for these inputs, building it if nobody has.
+
+    An entry appears by one rename and never changes afterwards, so only builders take the lock.
+    """
+    digest = hashlib.sha256("\0".join(inputs).encode()).hexdigest()[:16]
+    entry = cache_folder() / f"{kind}-{digest}"
+    if entry.exists():
+        return entry
+    with entry.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not entry.exists():
+            partial = entry.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial)
+                partial.rename(entry)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return entry
+
+
+def ensure_image(kernel: str) -> Path:
+    """Return a folder that holds `disk`, `kernel` and `initrd`."""
+    packages = [f"linux-image-cloud-amd64/{KERNEL_SUITES[kernel]}"]
+    for name in PACKAGE_LISTS:
+        lines = (VAGRANT / name).read_text().splitlines()
+        packages += [line for line in lines if line and not line.startswith("#")]
+    inputs = [SUITE, DISK_SIZE, *packages, *((VAGRANT / name).read_text() for name in RECIPE)]
+
+    def build(folder: Path) -> None:
+        say(f"building the guest with Linux {kernel} in {folder.parent}; this takes a few minutes")
+        _bootstrap(folder, {SUITE, KERNEL_SUITES[kernel]}, packages)
+        _make_disk(folder)
+
+    return cached("image", inputs, build)
+
+
+def _bootstrap(folder: Path, suites: set[str], packages: list[str]) -> None:
+    mirror = os.environ.get("VM_MIRROR") or "http://deb.debian.org/debian"
+    uploads = [
+        f"--customize-hook=upload {shlex.quote(str(VAGRANT / name))} /tmp/recipe/{name}"
+        for name in RECIPE
+    ]
+    call(
+        "mmdebstrap",
+        "--variant=apt",
+        "--architectures=amd64",
+        f"--include={','.join(packages)}",
+        "--dpkgopt=force-unsafe-io",
+        "--dpkgopt=path-exclude=/usr/share/doc/*",
+        "--dpkgopt=path-exclude=/usr/share/locale/*/*",
+        # setup.sh makes one small initrd; the packages would make a large one, twice.
+        '--essential-hook=chroot "$1" dpkg-divert --no-rename /usr/sbin/update-initramfs',
+        '--essential-hook=ln -s /bin/true "$1/usr/sbin/update-initramfs"',
+        '--customize-hook=mkdir -p "$1/tmp/recipe/guest" "$1/tmp/recipe/provision"',
+        *uploads,
+        '--customize-hook=chroot "$1" sh /tmp/recipe/guest/setup.sh',
+        SUITE,
+        folder / "tree.tar",
+        *(f"deb {mirror} {suite} main" for suite in sorted(suites)),
+    )
+
+
+def _make_disk(folder: Path) -> None:
+    script = """
+        cd "$1"
+        mkdir tree
+        tar --extract --numeric-owner --exclude='./dev/*' --file tree.tar --directory tree
+        cp tree/boot/kernel tree/boot/initrd .
+        "$2" -q -d tree disk "$3"
+        rm -rf tree tree.tar
+    """
+    as_root = [] if os.geteuid() == 0 else ["fakeroot"]
+    call(*as_root, "sh", "-ec", script, "sh", folder, tool("mkfs.ext4"), DISK_SIZE)
