@@ -10,7 +10,7 @@ override CMD := $(value CMD)
 override PYTEST_ARGS := $(value PYTEST_ARGS)
 export CMD PYTEST_ARGS VM_TEST_SHAPES
 
-.PHONY: vm-run vm-test vm-test-full
+.PHONY: vm-run vm-test vm-test-full vagrant-test vagrant-validate
 
 vm-run:
 	@$(VM) -- "$$CMD"
@@ -21,3 +21,9 @@ vm-test:
 vm-test-full: VM_TIME_LIMIT = 14400
 vm-test-full:
 	@$(VM) 'python3 vagrant/guest/suite.py full'
+
+vagrant-test:
+	@python3 vagrant/vm/vagrant_test.py --kernel '$(KERNEL)' $(MACHINE)
+
+vagrant-validate:
+	cd vagrant && VAGRANT_CHECKPOINT_DISABLE=1 vagrant validate --ignore-provider

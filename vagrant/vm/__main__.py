@@ -18,7 +18,6 @@ import machine
 import payload
 from image import GuestError, say
 
-EMULATION_SLOWDOWN = 10
 PASSED_VARIABLES = ("CI", "PYTEST_ARGS", "VM_TEST_SHAPES")
 
 
@@ -54,7 +53,7 @@ def guest_environment(kvm: bool) -> dict[str, str]:
         if name in PASSED_VARIABLES or name.startswith("SANDBOX_TEST_")
     }
     return {
-        "SANDBOX_TEST_SLOWDOWN": "1" if kvm else str(EMULATION_SLOWDOWN),
+        "SANDBOX_TEST_SLOWDOWN": "1" if kvm else str(machine.EMULATION_SLOWDOWN),
         **passed,
         "SANDBOX_TEST_GUEST": "1",
         "SANDBOX_TEST_SHAPE": "root",

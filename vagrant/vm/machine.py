@@ -24,6 +24,7 @@ from image import GuestError, cached, call, say, tool
 
 QEMU = "qemu-system-x86_64"
 BOOT_LIMIT_S = 600
+EMULATION_SLOWDOWN = 10
 KVM_CREATE_VM = 0xAE01
 KERNEL_ARGUMENTS = (
     "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"

@@ -1,0 +1,32 @@
+#!/bin/sh
+# Run the tests on a Vagrant machine, passing the arguments to pytest. For each account it prints
+# "machine-result ACCOUNT BACKEND RESULT", which the host collects.
+set -eu
+cd "$(dirname "$0")/../.."
+
+# test_as ACCOUNT PYTEST_ARGUMENT..., where $enter runs a command as that account.
+test_as() {
+    account=$1
+    shift
+    report=/tmp/report-$account.json
+    $enter sandbox run --quiet --report "$report" -- true || true
+    backend=$(sed -n 's/.*"backend": *"\([a-z]*\)".*/\1/p' "$report") || backend=
+    result=passed
+    $enter python3 -m pytest -o "cache_dir=/tmp/pytest-cache-$account" "$@" || result=FAILED
+    echo "machine-result $account ${backend:-none} $result"
+}
+
+if [ "$(uname)" = Darwin ]; then
+    PATH=$HOME/venv/bin:/opt/homebrew/bin:$PATH
+    enter=
+    test_as "$(id -un)" "$@"
+    exit
+fi
+
+export SANDBOX_TEST_GUEST=1
+chown -R tester: .
+# PAM opens no session for a process that is in one already, so leave ssh's.
+enter="systemd-run --quiet --scope vagrant/guest/in-shape root"
+test_as root "$@"
+enter="systemd-run --quiet --scope vagrant/guest/in-shape user"
+test_as tester "$@"
