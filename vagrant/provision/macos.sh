@@ -6,4 +6,4 @@ PATH=/opt/homebrew/bin:$PATH
 
 brew install python@3.13 node tmux
 python3.13 -m venv "$HOME/venv"
-"$HOME/venv/bin/pip" install --quiet --editable "${checkout}[test]"
+"$HOME/venv/bin/pip" install --quiet --editable "${checkout}[dev]"

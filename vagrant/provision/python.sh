@@ -13,4 +13,4 @@ fi
 
 python=$(command -v python3.11 || command -v python3)
 "$python" -m venv /opt/sandbox
-/opt/sandbox/bin/pip install --quiet --editable "${checkout}[systemd,test]"
+/opt/sandbox/bin/pip install --quiet --editable "${checkout}[systemd,dev]"

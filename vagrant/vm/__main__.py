@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import frames
@@ -102,8 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory(prefix="job-", dir=image.cache_folder()) as scratch:
             command = ["bash", "-c", arguments.command]
             disk = payload.make_disk(Path(scratch), command, guest_environment(kvm), carry)
-            deadline = time.monotonic() + arguments.time_limit
-            guest = stack.enter_context(machine.start(folder, state, disk, kvm, deadline))
+            stack.enter_context(machine.time_limit(arguments.time_limit))
+            guest = stack.enter_context(machine.start(folder, state, disk, kvm))
         return relay(guest, arguments.results)
 
 

@@ -1,10 +1,12 @@
 """Build the guest's disk, kernel and initrd from Debian's packages, and cache them."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -36,18 +38,26 @@ def tool(name: str) -> str:
 
 def call(*command: str | Path) -> str:
     """Run a host program and return its output, which is shown only if it fails."""
-    finished = subprocess.run(
+    with subprocess.Popen(
         [tool(str(command[0])), *command[1:]],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-        check=False,
-    )
-    if finished.returncode:
-        raise GuestError(f"{command[0]} failed:\n{finished.stdout[-4000:]}")
-    return finished.stdout
+        process_group=0,
+    ) as process:
+        try:
+            output = process.communicate()[0]
+        except BaseException:
+            # mmdebstrap undoes its mounts only if its whole group is asked to stop and given time.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            process.communicate()
+            raise
+    if process.returncode:
+        raise GuestError(f"{command[0]} failed:\n{output[-4000:]}")
+    return output
 
 
 def cache_folder() -> Path:

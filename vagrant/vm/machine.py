@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import tempfile
@@ -44,6 +45,21 @@ def kvm_works() -> bool:
     return True
 
 
+@contextlib.contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    """Raise TimeoutError wherever this process then waits, even on a reader of its output."""
+
+    def expire(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
 @dataclass
 class Guest:
     """A running QEMU."""
@@ -51,7 +67,6 @@ class Guest:
     port: socket.socket
     monitor: socket.socket
     log: IO[bytes]
-    deadline: float
 
     def receive(self, size: int) -> bytes:
         data = b""
@@ -93,10 +108,6 @@ class Guest:
         return GuestError(f"{reason}; the end of the console:\n{self.console()}")
 
     def _read(self, channel: socket.socket, size: int) -> bytes:
-        remaining = self.deadline - time.monotonic()
-        if remaining <= 0:
-            raise TimeoutError
-        channel.settimeout(remaining)
         with contextlib.suppress(ConnectionError):
             if data := channel.recv(size):
                 return data
@@ -124,7 +135,7 @@ def drive(name: str, file: Path, options: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def qemu(arguments: list[str], deadline: float, inherit: tuple[int, ...] = ()) -> Iterator[Guest]:
+def qemu(arguments: list[str], inherit: tuple[int, ...] = ()) -> Iterator[Guest]:
     with contextlib.ExitStack() as stack:
         port, far_port = map(stack.enter_context, socket.socketpair())
         monitor, far_monitor = map(stack.enter_context, socket.socketpair())
@@ -145,7 +156,7 @@ def qemu(arguments: list[str], deadline: float, inherit: tuple[int, ...] = ()) -
         stack.callback(process.kill)
         far_port.close()
         far_monitor.close()
-        guest = Guest(port, monitor, log, deadline)
+        guest = Guest(port, monitor, log)
         guest.ask("qmp_capabilities")
         yield guest
 
@@ -160,8 +171,7 @@ def ensure_saved_state(image: Path) -> Path:
         call("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk", disk)
         payload.make_blank_disk(blank)
         drives = drive("root", disk, "format=qcow2") + drive("payload", blank, "format=raw")
-        deadline = time.monotonic() + BOOT_LIMIT_S
-        with qemu(machine + drives, deadline) as guest:
+        with time_limit(BOOT_LIMIT_S), qemu(machine + drives) as guest:
             try:
                 guest.await_boot()
                 guest.ask("stop")
@@ -177,7 +187,7 @@ def ensure_saved_state(image: Path) -> Path:
 
 @contextlib.contextmanager
 def start(
-    image: Path, state: Path | None, job_disk: Path, kvm: bool, deadline: float
+    image: Path, state: Path | None, job_disk: Path, kvm: bool
 ) -> Iterator[Guest]:
     """Boot or restore a guest and set it to work. What it writes to its disks is thrown away."""
     arguments = hardware(image, kvm) + drive("payload", job_disk, "format=raw")
@@ -186,12 +196,12 @@ def start(
             memory = stack.enter_context((state / "memory").open("rb")).fileno()
             arguments += drive("root", state / "disk", "format=qcow2,snapshot=on")
             arguments += ["-incoming", f"fd:{memory}"]
-            guest = stack.enter_context(qemu(arguments, deadline, (memory,)))
+            guest = stack.enter_context(qemu(arguments, (memory,)))
             guest.await_migration()
             guest.ask("cont")
         else:
             arguments += drive("root", image / "disk", "format=raw,snapshot=on")
-            guest = stack.enter_context(qemu(arguments, deadline))
+            guest = stack.enter_context(qemu(arguments))
             guest.await_boot()
         guest.port.sendall(b"go\n")
         yield guest
