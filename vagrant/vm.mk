@@ -26,4 +26,4 @@ vagrant-test:
 	@python3 vagrant/vm/vagrant_test.py --kernel '$(KERNEL)' $(MACHINE)
 
 vagrant-validate:
-	cd vagrant && VAGRANT_CHECKPOINT_DISABLE=1 vagrant validate --ignore-provider
+	cd vagrant && VAGRANT_CHECKPOINT_DISABLE=1 vagrant validate

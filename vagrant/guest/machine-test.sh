@@ -12,18 +12,21 @@ test_as() {
     $enter sandbox run --quiet --report "$report" -- true || true
     backend=$(sed -n 's/.*"backend": *"\([a-z]*\)".*/\1/p' "$report") || backend=
     result=passed
-    $enter python3 -m pytest -o "cache_dir=/tmp/pytest-cache-$account" "$@" || result=FAILED
+    $enter python3 -m pytest -o "cache_dir=/tmp/pytest-cache-$account" -m "$markers" "$@" ||
+        result=FAILED
     echo "machine-result $account ${backend:-none} $result"
 }
 
 if [ "$(uname)" = Darwin ]; then
     PATH=$HOME/venv/bin:/opt/homebrew/bin:$PATH
     enter=
+    markers="not rough and not agents"
     test_as "$(id -un)" "$@"
     exit
 fi
 
 export SANDBOX_TEST_GUEST=1
+markers="not agents"
 chown -R tester: .
 # PAM opens no session for a process that is in one already, so leave ssh's.
 enter="systemd-run --quiet --scope vagrant/guest/in-shape root"

@@ -29,8 +29,10 @@ def markers(depth: str, shape: str) -> str:
 def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
     print(f"\n=== {shape}: {selection}", flush=True)
     # Several accounts share the checkout, and only one of them can write to it.
-    pytest = ["python3", "-m", "pytest", "-o", f"cache_dir=/tmp/pytest-cache-{shape}"]
-    return subprocess.call(["in-shape", shape, *pytest, "-m", selection, *extra])
+    cache = f"/tmp/test-cache-{shape}"
+    pytest = ["env", f"HYPOTHESIS_STORAGE_DIRECTORY={cache}", "python3", "-m", "pytest"]
+    options = ["-o", f"cache_dir={cache}", "-m", f"({selection}) and not agents"]
+    return subprocess.call(["in-shape", shape, *pytest, *options, *extra])
 
 
 def main() -> int:

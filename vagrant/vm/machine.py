@@ -186,9 +186,7 @@ def ensure_saved_state(image: Path) -> Path:
 
 
 @contextlib.contextmanager
-def start(
-    image: Path, state: Path | None, job_disk: Path, kvm: bool
-) -> Iterator[Guest]:
+def start(image: Path, state: Path | None, job_disk: Path, kvm: bool) -> Iterator[Guest]:
     """Boot or restore a guest and set it to work. What it writes to its disks is thrown away."""
     arguments = hardware(image, kvm) + drive("payload", job_disk, "format=raw")
     with contextlib.ExitStack() as stack:
