@@ -1,0 +1,209 @@
+"""What `sandbox` asks of a platform: a backend, some layers, and their services."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from sandbox_platform.channel import Channel
+    from sandbox_platform.loop import Loop
+
+RUN_ID_VARIABLE = "SANDBOX_RUN_ID"
+
+# Plain data that says where a run lives, so that another process can find it after the keeper
+# has died. It may come from a record that the run could write: check it before acting on it.
+Site = dict[str, Any]
+
+
+class Unavailable(Exception):
+    """This mechanism does not work here, and `auto` may try the next. The text says why."""
+
+    def __init__(self, reason: str, fix: str | None = None) -> None:
+        super().__init__(reason)
+        self.fix = fix  # the command or step that would make it work
+
+
+class Refused(Exception):
+    """The request is wrong whatever the mechanism. The text names the cause and the way out."""
+
+
+class Request(NamedTuple):
+    """The part of a run that concerns the platform. Paths are absolute."""
+
+    run_id: str
+    cwd: str  # empty if the folder has been removed
+    environ: dict[str, str]  # the caller's, before --clean-env and --env
+    fds: dict[int, int]  # the command's descriptors: its number -> ours
+    lifetime: float | None  # seconds after which nothing of the run, keeper included, is needed
+    grace: float
+    seal: str
+    strict: bool
+    user: str | None
+    memory: int | None
+    cpus: float | None
+    pids: int | None
+    write: tuple[str, ...]
+    read: tuple[str, ...]
+    hide: tuple[str, ...]
+    protect: tuple[str, ...]  # read-only where that can be enforced; a notice where not
+    net: str
+    allow_host: tuple[str, ...]
+    publish: tuple[int, ...]
+    allow_socket: tuple[str, ...]
+    state_folder: str | None  # holds records and control sockets: the run must not reach it
+    claim: Callable[[Site], None]  # adds to the site; call it *before* making what it names
+    scratch: Callable[[], str]  # a private folder, made on first use and removed with the run
+
+    @property
+    def confines_files(self) -> bool:
+        return bool(self.write or self.read or self.hide)
+
+    @property
+    def confines_network(self) -> bool:
+        return self.net == "none" or bool(self.allow_host)
+
+
+class Member(NamedTuple):
+    """A live process of a run. Zombies are not members."""
+
+    pid: int
+    ppid: int
+    pgid: int
+    sid: int
+    name: str
+    state: str  # one letter, as `ps` shows it
+    refused: bool = False  # the kernel denied us the signal
+
+
+class Lineage(NamedTuple):
+    """Where a process finds the run's members from."""
+
+    root: int | None  # a subreaper above the run, if one is alive; never signalled
+    init: int | None  # ours: searched below, never signalled
+    leader: int | None  # the command
+    aside: Collection[int] = ()  # side processes: neither searched nor signalled
+    root_birth: int | None = None  # to check the root by, if it is not the process that looks
+
+
+class Service(NamedTuple):
+    """Work that could block, which the keeper runs in a side process of its own.
+
+    `serve` gets a channel to the keeper, and may send on it:
+
+        end     outcome, reason; optionally limit, exit_code, after_grace: end the run
+        report  fields: top-level fields for the report; a later message replaces them
+        notice  text: one line for the user
+
+    When the tree is gone the keeper sends `finish`, and `serve` sends its last words and
+    returns. It also returns when the channel closes. If it ends sooner, the run is ended.
+    """
+
+    name: str
+    serve: Callable[[Channel], None]
+    fds: Sequence[int] = ()  # stay open in the side process; all others are closed
+    drains: bool = False  # after a normal exit, it may take until the deadline to finish
+
+
+class Part:
+    """What backends and layers have in common. Made in the keeper, and inherited by fork."""
+
+    def __init__(self) -> None:
+        self.notices: list[str] = []  # whatever falls short of the kernel's enforcement
+        self.open_ways: list[str] = []  # ways to start work outside that stay open
+        self.enforcement: dict[str, str] = {}  # policy option -> how it is enforced here
+
+    def services(self) -> list[Service]:
+        """In the keeper: what to start just before the command's first instruction."""
+        return []
+
+    def launched(self) -> None:
+        """In the keeper, once all have forked: close what only the others needed."""
+
+    def release(self) -> None:
+        """Give back whatever was taken. Never raises; safe to call twice."""
+
+
+class Backend(Part):
+    """A container: it finds a run's processes, ends them, and shows that none is left.
+
+    The constructor takes a `Request`, tries the mechanism for real, and raises `Unavailable`
+    (having released everything) if it does not work. No method may block.
+    """
+
+    name: str
+    proof: str  # how "clean" is known, for messages
+    route: str | None = None
+    guarantee = "kernel"
+    adopts_orphans = True  # keeper and init are subreapers, and "clean" needs ECHILD too
+    lineage = Lineage(None, None, None)
+
+    def fork(self) -> int:
+        """In init: fork a process that is inside the container."""
+        return os.fork()
+
+    def follow(self, lineage: Lineage) -> None:
+        """Learn where to look from. Called in each process that may have to end the run."""
+        self.lineage = lineage
+
+    def watch(self, loop: Loop) -> None:
+        """In the keeper: register whatever must be noticed while the run goes on."""
+
+    def init_fds(self) -> Sequence[int]:
+        """The descriptors that init needs in order to end the run by itself."""
+        return ()
+
+    def members(self) -> list[Member]:
+        raise NotImplementedError
+
+    def terminate(self, signal: int) -> list[Member]:
+        """Send `signal`, then CONT, once to every member. Returns those found."""
+        raise NotImplementedError
+
+    def kill(self) -> list[Member]:
+        """One round of KILL. Returns the members found, which may not have died yet."""
+        raise NotImplementedError
+
+    def is_empty(self) -> bool:
+        """A fresh reading of the backend's own evidence, apart from ECHILD."""
+        raise NotImplementedError
+
+    def doubt(self) -> str | None:
+        """Why an empty reading still does not amount to "clean", if it does not."""
+        return None
+
+    def usage(self) -> dict[str, Any]:
+        """Those of `cpu_s` and `peak_memory_bytes` that the backend measured."""
+        return {}
+
+
+class Layer(Part):
+    """One part of the seal or the confinement. The steps run in the order written here.
+
+    A step raises `Unavailable` to have the next choice of layers tried, or `Refused`. Notices,
+    open ways and enforcement that a step adds reach the keeper, whichever process it ran in.
+    """
+
+    clone_flags = 0  # namespaces that init is born in
+
+    def adopt(self, init: int) -> None:
+        """In the keeper, while the new init waits."""
+
+    def in_init(self) -> None:
+        """In init, before it forks the command. Layers go first to last."""
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        """In the command's process, before exec; may edit `environ`. Layers go last to first."""
+
+    def wrap(self, argv: list[bytes]) -> list[bytes]:
+        """What to execute in place of `argv`."""
+        return argv
+
+
+class Enclosure(NamedTuple):
+    """One way to seal and confine a run."""
+
+    seal: str  # as named in the report
+    layers: Sequence[Layer] = ()
+    owns_pids: bool = False  # init is pid 1 of a namespace, so the tree cannot outlive it

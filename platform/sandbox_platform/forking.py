@@ -1,0 +1,101 @@
+"""Small things that each process which forks has to get right."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# `signal` turns each number into an enum member, which takes 0.2 ms for a whole mask.
+ALL_SIGNALS: frozenset[int] = frozenset(_signal.valid_signals())
+
+
+def set_signal_mask(numbers: Iterable[int]) -> set[int]:
+    """Block just these signals, and return those that were blocked before."""
+    previous: set[int] = _signal.pthread_sigmask(_signal.SIG_SETMASK, numbers)
+    return previous
+
+
+def ignored_signals() -> list[int]:
+    return [number for number in ALL_SIGNALS if _signal.getsignal(number) == _signal.SIG_IGN]
+
+
+def set_dispositions(ignored: Iterable[int]) -> None:
+    """Prepare for exec: ignore just these signals, and drop any that is pending for us."""
+    wanted = set(ignored)
+    for number in _signal.sigpending():
+        _signal.signal(number, _signal.SIG_IGN)
+    for number in ALL_SIGNALS:
+        action = _signal.SIG_IGN if number in wanted else _signal.SIG_DFL
+        if _signal.getsignal(number) != action:
+            _signal.signal(number, action)
+
+
+def spawn(body: Callable[[], int | None], fork: Callable[[], int] = os.fork) -> int:
+    """Run `body` in a child, which starts with every signal blocked and never returns."""
+    mask = set_signal_mask(ALL_SIGNALS)
+    try:
+        pid = fork()
+        if pid == 0:
+            _live_and_exit(body)
+    finally:
+        set_signal_mask(mask)
+    return pid
+
+
+def _live_and_exit(body: Callable[[], int | None]) -> NoReturn:
+    status = 125
+    try:
+        _signal.set_wakeup_fd(-1)  # it is the parent's
+        status = body() or 0
+    except BaseException:
+        import traceback
+
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def open_fds() -> list[int]:
+    return [fd for fd in map(int, os.listdir("/dev/fd")) if is_open(fd)]
+
+
+def is_open(fd: int) -> bool:
+    try:
+        os.get_inheritable(fd)
+    except OSError:
+        return False
+    return True
+
+
+def close_all_but(keep: Iterable[int]) -> None:
+    """Close every other descriptor; the standard three are pointed at /dev/null instead."""
+    kept = set(keep)
+    silence(fd for fd in (0, 1, 2) if fd not in kept)
+    for fd in open_fds():
+        if fd > 2 and fd not in kept:
+            os.close(fd)
+
+
+def silence(fds: Iterable[int]) -> None:
+    """Let go of these descriptors, keeping their numbers taken."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in fds:
+        if fd != null:
+            os.dup2(null, fd, inheritable=fd <= 2)
+    if null > 2:
+        os.close(null)
+
+
+def execve(path: bytes, argv: Sequence[bytes], environ: Sequence[bytes]) -> int:
+    """Returns the errno. Unlike `os.execve` it takes any entries, doubled or without `=`."""
+    _libc.execve(path, _c_strings(argv), _c_strings(environ))
+    return ctypes.get_errno()
+
+
+def _c_strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * (len(items) + 1))(*items, None)

@@ -1,0 +1,1 @@
+"""Linux: cgroups, systemd scopes, subreapers, namespaces, Landlock and seccomp."""

@@ -1,0 +1,124 @@
+"""The `cgroup` backend: a cgroup v2 of the run's own.
+
+    <parent>/sandbox-<id>/        `box`: limits, counters, cgroup.kill and the proof
+    <parent>/sandbox-<id>/run/    `leaf`: the command, and the root of its cgroup namespace
+
+Keeper and init stay outside the box.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+from sandbox_platform.contract import Member, Request, Site, Unavailable
+from sandbox_platform.linux import cgroupfs, libc
+from sandbox_platform.linux.cgroupfs import Cgroup
+from sandbox_platform.linux.subreaper import SubreaperBackend
+
+_DELEGATE = "run under `systemd-run --user --scope -p Delegate=yes`, or as root"
+
+
+class CgroupBackend(SubreaperBackend):
+    name = "cgroup"
+    proof = "the cgroup is empty and no descendant is left"
+
+    def __init__(self, box: Cgroup) -> None:
+        super().__init__()
+        self.box = box
+        self.leaf: Cgroup | None = None
+
+    @classmethod
+    def create(cls, request: Request) -> Self:
+        cls.require_subreaper()
+        return cls.create_in(cgroupfs.own_path(), request)
+
+    @classmethod
+    def create_in(cls, parent: str, request: Request) -> Self:
+        """Make the run's cgroups in `parent`, which is at or above our own cgroup."""
+        # To move a process takes write access here, as well as to the destination.
+        if not os.access(f"{parent}/cgroup.procs", os.W_OK, effective_ids=True):
+            raise Unavailable(f"the cgroup {parent} is not writable", _DELEGATE)
+        path = f"{parent}/sandbox-{request.run_id}"
+        request.claim({"cgroup": path})
+        backend = None
+        try:
+            backend = cls(Cgroup.make(path))
+            backend.leaf = Cgroup.make(f"{path}/run")
+            if (kind := backend.leaf.read("cgroup.type").strip()) != "domain":
+                raise OSError(0, f"it would be of type '{kind}'")
+        except OSError as error:
+            if backend:
+                backend.release()
+            reason = f"cannot make a cgroup in {parent}: {error.strerror}"
+            raise Unavailable(reason, _DELEGATE) from None
+        return backend
+
+    @classmethod
+    def recover(cls, run_id: str, site: Site) -> Self | None:
+        """The run's cgroup, if it still exists. Only one named for the run is believed."""
+        path = site.get("cgroup")
+        if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}":
+            return None
+        try:
+            box = Cgroup(path)
+        except OSError:
+            return None
+        if cgroupfs.is_cgroup(box.fd):
+            return cls(box)
+        box.close()
+        return None
+
+    def fork(self) -> int:
+        assert self.leaf
+        try:
+            return libc.clone_into_cgroup(self.leaf.fd)
+        except OSError:
+            pass  # before Linux 5.7, or refused by seccomp. Moving works too, but takes 10 ms.
+        if (pid := os.fork()) == 0:
+            self.leaf.write("cgroup.procs", "0")
+        return pid
+
+    def init_fds(self) -> list[int]:
+        return [self.box.fd]
+
+    def listed(self) -> set[int]:
+        return self.box.pids()
+
+    def kill(self) -> list[Member]:
+        # Each process is signalled by itself as well: cgroup.kill misses one that has left the
+        # cgroup and, before late 2026, one whose main thread has exited.
+        if os.access("cgroup.kill", os.F_OK, dir_fd=self.box.fd):
+            self._try_write("cgroup.kill", "1")
+            return super().kill()
+        # Before Linux 5.14. A frozen process cannot fork ahead of us, and still dies of KILL.
+        self._try_write("cgroup.freeze", "1")
+        try:
+            return super().kill()
+        finally:
+            self._try_write("cgroup.freeze", "0")
+
+    def is_empty(self) -> bool:
+        return not self.box.is_populated()
+
+    def usage(self) -> dict[str, Any]:
+        usage: dict[str, Any] = {}
+        try:
+            usage["cpu_s"] = self.box.counters("cpu.stat")["usage_usec"] / 1e6
+            usage["peak_memory_bytes"] = int(self.box.read("memory.peak"))
+        except (OSError, KeyError):
+            pass  # memory.peak needs the controller, and Linux 5.19
+        return usage
+
+    def release(self) -> None:
+        if self.leaf:
+            self.leaf.close()
+        if self.box.fd >= 0:
+            self.box.remove()
+            self.box.close()
+
+    def _try_write(self, name: str, text: str) -> None:
+        try:
+            self.box.write(name, text)
+        except OSError:
+            pass  # the signals remain, and verification is a separate reading

@@ -1,0 +1,172 @@
+"""Linux's side of the interface that `sandbox` uses. `darwin/host.py` has the same names."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from sandbox_platform.contract import Backend, Enclosure, Request, Site, Unavailable
+from sandbox_platform.linux import libc, procfs
+from sandbox_platform.linux.handle import Handle
+from sandbox_platform.linux.poller import Poller, now
+from sandbox_platform.linux.procfs import birth
+
+assert sys.platform == "linux"
+
+__all__ = ["Handle", "Poller", "birth", "now"]
+
+BACKENDS = ("systemd", "cgroup", "subreaper", "session")  # strongest first
+SEALS = ("namespaces", "landlock")
+WAIT_ALL = 0x40000000  # __WALL: also children that were cloned with another exit signal
+OPEN_FOLDER = os.O_PATH | os.O_DIRECTORY  # enough for fchdir, with no need to read it
+
+
+def create_backend(name: str, request: Request) -> Backend:
+    """The backend of that name, with the request's limits in force. Raises `Unavailable`."""
+    backend = _backend_factory(name)(request)
+    if request.memory or request.pids or request.cpus:
+        from sandbox_platform.linux.limits import enforce
+
+        try:
+            enforce(backend, request)
+        except BaseException:
+            backend.release()
+            raise
+    return backend
+
+
+def _backend_factory(name: str) -> Callable[[Request], Backend]:
+    if name == "systemd":
+        from sandbox_platform.linux.systemd import SystemdBackend
+
+        return SystemdBackend.create
+    if name == "cgroup":
+        from sandbox_platform.linux.cgroup import CgroupBackend
+
+        return CgroupBackend.create
+    if name == "subreaper":
+        from sandbox_platform.linux.subreaper import SubreaperBackend
+
+        return SubreaperBackend.create
+    from sandbox_platform.session import SessionBackend
+
+    return SessionBackend.create
+
+
+def recover_backend(run_id: str, site: Site) -> Backend | None:
+    """What is left of a kernel backend whose keeper has died. None for `session`."""
+    from sandbox_platform.linux.cgroup import CgroupBackend
+    from sandbox_platform.linux.subreaper import SubreaperBackend
+
+    if site.get("backend") == "session":
+        return None
+    return CgroupBackend.recover(run_id, site) or SubreaperBackend()
+
+
+def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure:
+    """The layers for one of `SEALS`, or for "off". Raises `Unavailable` or `Refused`."""
+    from sandbox_platform.linux.enclosure import create
+
+    return create(seal, request, backend)
+
+
+def fork(clone_flags: int) -> int:
+    return libc.clone(clone_flags) if clone_flags else os.fork()
+
+
+def explain_refused_fork(error: OSError) -> Unavailable:
+    """Why namespaces could not be made, and what would allow them."""
+    from sandbox_platform.linux.enclosure import explain_refusal
+
+    return explain_refusal(error)
+
+
+def become_subreaper() -> None:
+    libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 1)
+
+
+def take_role(name: str) -> None:
+    """Show `name` in process lists, where it also keeps `pkill python` from finding us."""
+    libc.prctl(libc.PR_SET_NAME, name.encode())
+
+
+def refuse_tracing() -> None:
+    """Keep processes of our own uid from our memory and descriptors."""
+    libc.prctl(libc.PR_SET_DUMPABLE, 0)
+
+
+def signal_when_parent_exits(number: int) -> None:
+    """The caller checks `getppid` afterwards: a parent that has already gone sends nothing."""
+    libc.prctl(libc.PR_SET_PDEATHSIG, number)
+
+
+def children(pid: int) -> list[int]:
+    """Zombies included. Complete for a process with one thread that is not reaping just now."""
+    if procfs.HAS_CHILDREN_FILES:
+        return procfs.children(pid, threads=1)
+    return procfs.children_by_scan().get(pid, [])
+
+
+def peek_exit(pid: int) -> int | None:
+    """The wait status of a child that has exited, which stays unreaped."""
+    found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    if found is None:
+        return None
+    return found.si_status << 8 if found.si_code == os.CLD_EXITED else found.si_status
+
+
+def take_stop(pid: int) -> int | None:
+    """The signal that has stopped a child since the last call, if one has."""
+    try:
+        found = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG)
+    except ChildProcessError:
+        return None
+    return found.si_status if found else None
+
+
+def pid_space() -> str:
+    """Names the boot and the PID namespace, outside of which our pids mean nothing."""
+    boot = procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def describe(
+    pid: int, stdin: tuple[int, int] | None, stdout: tuple[int, int] | None
+) -> dict[str, Any]:
+    from sandbox_platform.linux import inspection
+
+    return inspection.describe(pid, stdin, stdout)
+
+
+def environ_at_exec() -> list[bytes]:
+    """The environment as we were given it: Python sets LC_CTYPE in the C locale."""
+    try:
+        return procfs.read("/proc/self/environ").split(b"\0")[:-1]
+    except OSError:
+        return [name + b"=" + value for name, value in os.environb.items()]
+
+
+def socket_address(folder: int, name: str) -> str:
+    """A name for a socket in that folder, short enough for sun_path wherever the folder is."""
+    return f"/proc/self/fd/{folder}/{name}"
+
+
+def inherited_traits() -> object:
+    """Compares unequal once this thread's children would inherit other rights or placement."""
+    kept = (b"Uid", b"Gid", b"Groups", b"Cap", b"NoNewPrivs", b"Seccomp", b"Cpus_allowed:")
+    status = procfs.read("/proc/thread-self/status").splitlines()
+    spaces = ("mnt", "net", "user", "pid_for_children", "cgroup", "uts", "ipc")
+    root = os.stat("/")
+    return (
+        [line for line in status if line.startswith(kept)],
+        procfs.read("/proc/self/cgroup"),
+        [os.readlink(f"/proc/thread-self/ns/{name}") for name in spaces],
+        (root.st_dev, root.st_ino),
+    )
+
+
+def current_umask() -> int:
+    """Read without setting it, which would race with the caller's other threads."""
+    return int(procfs.read("/proc/self/status").split(b"\nUmask:\t")[1][:4], 8)

@@ -1,0 +1,85 @@
+"""The process-control calls that Python lacks. Each raises `OSError` as `os` would."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import sys
+
+assert sys.platform == "linux"
+
+# PyDLL keeps the interpreter's lock over a call, which a child of `clone` must be born holding.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+
+MACHINE = os.uname().machine
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_NAME = 15
+PR_SET_CHILD_SUBREAPER = 36
+
+_SIGCHLD = 17
+_CLONE_INTO_CGROUP = 0x200000000
+_SYS_CLONE3 = 435  # calls added since Linux 5.1 have one number everywhere
+_GENERIC_TABLE = {"clone": 220, "timer_create": 107, "timer_settime": 110}
+_TABLES = {
+    "x86_64": {"clone": 56, "timer_create": 222, "timer_settime": 223},
+    "aarch64": _GENERIC_TABLE,
+    "riscv64": _GENERIC_TABLE,
+    "loongarch64": _GENERIC_TABLE,
+}
+_NUMBERS = _TABLES.get(MACHINE, {}) if sys.maxsize > 1 << 32 else {}
+
+
+def call(name: str, *arguments: object) -> int:
+    """Call a libc function that reports failure as -1. Integers are passed as longs."""
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = getattr(_libc, name)(*words)
+    if result == -1:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def syscall(number: int, *arguments: object) -> int:
+    return call("syscall", number, *arguments)
+
+
+def prctl(option: int, *arguments: object) -> int:
+    return call("prctl", option, *arguments, *[0] * (4 - len(arguments)))
+
+
+def clone(flags: int) -> int:
+    """Fork into new namespaces. Only for a process with one thread: no fork handlers run."""
+    return syscall(_number("clone"), flags | _SIGCHLD, 0, 0, 0, 0)
+
+
+def clone_into_cgroup(cgroup_fd: int) -> int:
+    """Fork a child that is born in that cgroup. Only for a process with one thread."""
+    arguments = struct.pack("11Q", _CLONE_INTO_CGROUP, 0, 0, 0, _SIGCHLD, *[0] * 5, cgroup_fd)
+    return syscall(_SYS_CLONE3, arguments, len(arguments))
+
+
+def timer_create(clock: int, signal: int) -> int:
+    event = struct.pack("Pii48x", 0, signal, 0)  # struct sigevent, with SIGEV_SIGNAL
+    timer = ctypes.c_int()
+    syscall(_number("timer_create"), clock, event, ctypes.byref(timer))
+    return timer.value
+
+
+def timer_settime(timer: int, when: float, interval: float) -> None:
+    """Fire at the absolute time `when`, then at each `interval`. A `when` of 0 disarms."""
+    spec = struct.pack("4l", *_timespec(interval), *_timespec(when))
+    syscall(_number("timer_settime"), timer, 1, spec, 0)  # 1 is TIMER_ABSTIME
+
+
+def _timespec(seconds: float) -> tuple[int, int]:
+    return divmod(int(seconds * 1e9), 1_000_000_000)
+
+
+def _number(name: str) -> int:
+    if name not in _NUMBERS:
+        raise OSError(38, f"the number of the {name} call is not known for {MACHINE}")
+    return _NUMBERS[name]

@@ -1,0 +1,98 @@
+"""Readings of /proc that never wait on the process that they describe.
+
+`status` and `children` take no lock that a stuck process could hold. `stat` waits for an exec
+in progress, and `cmdline` and `environ` for the memory map: see `inspection` for those.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import NamedTuple
+
+HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
+
+# The kernel escapes a newline in the name, so a process cannot forge the later lines.
+_STATUS = re.compile(rb"Name:\t([^\n]*)\n.*?State:\t(.).*?\nPPid:\t(\d+)", re.DOTALL)
+
+
+class Status(NamedTuple):
+    name: str
+    state: str
+    ppid: int
+    threads: int
+
+    @property
+    def is_dead(self) -> bool:
+        """A main thread that has exited shows as a zombie while the other threads run on."""
+        return self.state in "ZX" and self.threads <= 1
+
+
+def read(path: str, limit: int = 1 << 26, dir_fd: int | None = None) -> bytes:
+    fd = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
+    try:
+        data = b""
+        while len(data) < limit and (more := os.read(fd, min(limit - len(data), 1 << 16))):
+            data += more
+        return data
+    finally:
+        os.close(fd)
+
+
+def status(pid: int) -> Status | None:
+    """None if the process is gone, or hidden from us."""
+    try:
+        text = read(f"/proc/{pid}/status")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    if not (match := _STATUS.match(text)):
+        return None
+    start = text.index(b"\nThreads:\t") + 10
+    threads = int(text[start : text.index(b"\n", start)])
+    return Status(os.fsdecode(match[1]), match[2].decode(), int(match[3]), threads)
+
+
+def children(pid: int, threads: int = 2) -> list[int]:
+    """Each thread has children of its own. The list may miss some while others are reaped."""
+    found: list[int] = []
+    try:
+        tasks = [str(pid)] if threads == 1 else os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return found
+    for task in tasks:
+        try:
+            found += map(int, read(f"/proc/{pid}/task/{task}/children").split())
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            pass
+    return found
+
+
+def children_by_scan() -> dict[int, list[int]]:
+    """Every parent's children, for kernels without the `children` files."""
+    table: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (found := status(int(name))):
+            table.setdefault(found.ppid, []).append(int(name))
+    return table
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of `stat` from the state on: field N of proc(5) is at N - 3."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def birth(pid: int) -> int | None:
+    """With the pid, this names one process. None for one that is gone or a zombie."""
+    try:
+        fields = stat_fields(pid)
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return None if fields[0] in b"ZX" and int(fields[17]) <= 1 else int(fields[19])
+
+
+def is_ours() -> bool:
+    """Whether /proc numbers processes as we do; after `unshare --pid` alone it does not."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False

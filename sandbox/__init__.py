@@ -1,0 +1,1 @@
+"""Run a command, end its whole process tree at the deadline, and prove that it is gone."""

@@ -1,0 +1,21 @@
+"""The `sandbox` command."""
+
+import sys
+
+
+def main() -> None:
+    from sandbox.cli import quick
+
+    quick.run_if_plain(sys.argv[1:])
+
+    from sandbox.cli.app import main as parse_and_run
+
+    parse_and_run()
+
+
+if __name__ == "__main__":
+    # `python -m` puts the working folder first on the path. The run can write there, and we
+    # import some modules only after it has started.
+    if not sys.flags.safe_path:
+        del sys.path[0]
+    main()

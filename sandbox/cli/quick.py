@@ -1,0 +1,38 @@
+"""A short cut for a well-formed `sandbox run`, as importing click takes longer than a run.
+
+It accepts nothing that click would read differently. Help, completion and every mistake are
+left to click.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sandbox.policy import OPTIONS
+
+
+def run_if_plain(arguments: Sequence[str]) -> None:
+    """Returns only if click is needed."""
+    if arguments and arguments[0] == "run" and (parsed := parse(arguments[1:])):
+        from sandbox.cli.run import run
+
+        run(*parsed)
+
+
+def parse(words: Sequence[str]) -> tuple[dict[str, object], list[str]] | None:
+    by_flag = {option.flag: option for option in OPTIONS.values()}
+    values: dict[str, list[object]] = {}
+    rest = list(reversed(words))
+    while rest and rest[-1].startswith("-"):
+        if (word := rest.pop()) == "--":
+            break
+        flag, equals, value = word.partition("=")
+        option = by_flag.get(flag)
+        if option is None or (equals if option.metavar is None else not (equals or rest)):
+            return None
+        given = True if option.metavar is None else value if equals else rest.pop()
+        values.setdefault(option.name, []).append(given)
+    options = {
+        name: tuple(all) if OPTIONS[name].is_list else all[-1] for name, all in values.items()
+    }
+    return (options, rest[::-1]) if rest else None

@@ -1,0 +1,139 @@
+"""All that a keeper needs to start one command, gathered from the caller."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sandbox import environment, policy_sources, records, report_file
+from sandbox.errors import PolicyError
+from sandbox.policy import Policy
+from sandbox.text import quoted
+from sandbox_platform import forking, host
+
+# Python ignores these at start-up and forgets how they were, so they go back to the default.
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class Launch(NamedTuple):
+    """It owns its descriptors, which are close-on-exec copies numbered from 3 up."""
+
+    policy: Policy  # the effective one
+    argv: list[bytes]
+    environ: list[bytes]  # the command's
+    caller_environ: dict[str, str]
+    secrets: dict[str, str]
+    cwd: str
+    state_folder: str | None
+    ignored_signals: list[int]
+    blocked_signals: list[int]
+    umask: int
+    open_files_limit: tuple[int, int]
+    fds: dict[int, int]  # the command's number -> ours; a number left out is closed there
+    # Descriptors for our own use, by role:
+    #   cwd         the folder to start in, if it is not the keeper's own
+    #   report      the folder of the report
+    #   terminal    the slave side of a PTY, to be the run's controlling terminal
+    #   any other   whatever the client hands to the relay
+    handles: dict[str, int]
+    dry_run: bool = False  # set everything up, report, and never execute the command
+
+    @classmethod
+    def gather(
+        cls,
+        policy: Policy,
+        argv: Sequence[bytes],
+        inherited: list[bytes],
+        fds: Mapping[int, int],
+        cwd: str | None = None,
+    ) -> Launch:
+        """Raises `PolicyError`, with nothing started or changed. `fds` stay the caller's."""
+        if not argv:
+            raise PolicyError("no command given; put one after the options, as in: -- sleep 1")
+        if any(b"\0" in word for word in (*argv, *inherited)):
+            raise PolicyError("an argument or a variable holds a NUL, which exec cannot pass on")
+        caller_environ = {
+            name: value for name, _, value in (os.fsdecode(e).partition("=") for e in inherited)
+        }
+        folder = _current_folder() if cwd is None else os.path.abspath(cwd)
+        policy = policy_sources.resolve(policy, folder, caller_environ)
+        environ = environment.build(policy, inherited)
+        launch = cls(
+            policy=policy,
+            argv=policy_sources.adapt_command(policy, list(argv)),
+            environ=environ,
+            caller_environ=caller_environ,
+            secrets=environment.secrets(policy, environ),
+            cwd=folder,
+            state_folder=records.default_folder(),
+            ignored_signals=[n for n in forking.ignored_signals() if n not in _IGNORED_BY_PYTHON],
+            blocked_signals=list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
+            umask=host.current_umask(),
+            open_files_limit=resource.getrlimit(resource.RLIMIT_NOFILE),
+            fds={},
+            handles={},
+        )
+        try:
+            launch._open_descriptors(fds, cwd)
+        except BaseException:
+            launch.close()
+            raise
+        return launch
+
+    def _open_descriptors(self, fds: Mapping[int, int], cwd: str | None) -> None:
+        for number, fd in fds.items():
+            try:
+                self.fds[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+            except OSError as error:
+                raise PolicyError(f"cannot pass on descriptor {fd}: {error.strerror}") from None
+        if cwd is not None:
+            try:
+                self.handles["cwd"] = os.open(os.path.join(cwd, "."), host.OPEN_FOLDER)
+            except OSError as error:
+                raise PolicyError(f"cannot start in {quoted(cwd)}: {error.strerror}") from None
+        if self.policy.report:
+            self.handles["report"] = report_file.open_folder(self.policy.report)
+
+    def descriptors(self) -> list[int]:
+        return [*self.fds.values(), *self.handles.values()]
+
+    def close(self, keep: Sequence[str] = ()) -> None:
+        """Let go of the descriptors, so that only the command's copies hold its streams open."""
+        while self.fds:
+            os.close(self.fds.popitem()[1])
+        for role in self.handles.keys() - keep:
+            os.close(self.handles.pop(role))
+
+    def to_data(self) -> dict[str, Any]:
+        """Plain data, to travel beside `descriptors()`."""
+        return self._asdict() | {
+            "policy": self.policy.given,
+            "argv": [word.decode("latin-1") for word in self.argv],
+            "environ": [entry.decode("latin-1") for entry in self.environ],
+            "fds": list(self.fds),
+            "handles": list(self.handles),
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any], descriptors: Sequence[int]) -> Launch:
+        split = len(data["fds"])
+        fields = data | {
+            "policy": Policy(**data["policy"]),
+            "argv": [word.encode("latin-1") for word in data["argv"]],
+            "environ": [entry.encode("latin-1") for entry in data["environ"]],
+            "open_files_limit": tuple(data["open_files_limit"]),
+            "fds": dict(zip(data["fds"], descriptors[:split], strict=True)),
+            "handles": dict(zip(data["handles"], descriptors[split:], strict=True)),
+        }
+        return cls(**fields)
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""

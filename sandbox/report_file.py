@@ -1,0 +1,67 @@
+"""`--report FILE`. Its folder is opened before the launch, so that the run cannot redirect it."""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+
+from sandbox import atomic
+from sandbox.errors import PolicyError
+from sandbox.report import Report
+from sandbox.text import printable
+from sandbox_platform import host
+
+
+def open_folder(path: str) -> int:
+    """Raises `PolicyError` unless a report could be put at `path`."""
+    folder, name = os.path.split(path)
+    try:
+        fd = os.open(folder, host.OPEN_FOLDER)
+    except OSError as error:
+        problem: str | None = f"its folder cannot be opened ({error.strerror}); make it first"
+    else:
+        if not (problem := _obstacle(fd, name)):
+            return fd
+        os.close(fd)
+    raise PolicyError(f"--report: cannot write {printable(path)}: {problem}")
+
+
+def _obstacle(folder: int, name: str) -> str | None:
+    try:
+        if not stat.S_ISREG(os.stat(name or ".", dir_fd=folder, follow_symlinks=False).st_mode):
+            return "it is a folder, a link or a device; name an ordinary file"
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        return error.strerror
+    # access(2) says yes to root on /proc and on a full disk, so try it.
+    trial = f".sandbox-{os.urandom(8).hex()}.tmp"
+    try:
+        fd = os.open(trial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        os.unlink(trial, dir_fd=folder)
+        os.close(fd)
+    except OSError as error:
+        return f"no file can be made in its folder ({error.strerror}); choose another"
+    return None
+
+
+def clear(folder: int, path: str) -> None:
+    """An earlier run's report must not pass for this one's, should this one never be written."""
+    atomic.remove(folder, os.path.basename(path))
+
+
+def write(folder: int, path: str, report: Report) -> str | None:
+    """Returns what went wrong, if anything did."""
+    name = os.path.basename(path)
+    try:
+        atomic.write(folder, name, json.dumps(report, indent=2).encode() + b"\n", 0o666)
+    except OSError as error:
+        clear(folder, path)  # whatever is there now, the run made
+        return f"cannot write the report {printable(path)}: {error.strerror}"
+    try:
+        if os.path.samestat(os.stat(path), os.stat(name, dir_fd=folder)):
+            return None
+    except OSError:
+        pass
+    return f"the report's folder was moved during the run; do not trust {printable(path)}"

@@ -1,0 +1,199 @@
+"""The keeper's first half: choose what works here, and bring the command to the brink of exec.
+
+Each mechanism is tried for real. Nothing of the command's runs until the keeper says so, so a
+choice that fails half-way can be undone and the next one tried.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from sandbox.launch import Launch
+from sandbox.supervisor import scratch
+from sandbox.supervisor.init import become_init
+from sandbox.supervisor.init_link import InitLink
+from sandbox.supervisor.ledger import Ledger
+from sandbox.supervisor.teardown import KILL_LIMIT
+from sandbox_platform import forking, host
+from sandbox_platform.channel import Channel, Message
+from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Unavailable
+from sandbox_platform.loop import Loop
+
+_T = TypeVar("_T")
+
+_SET_UP_LIMIT = 60.0
+_ABORT_LIMIT = 2.0
+
+
+class Interrupted(Exception):
+    """The run was cancelled while it was being set up."""
+
+
+class Stage(NamedTuple):
+    enclosure: Enclosure
+    init_pid: int
+    init: InitLink
+    leader: int
+    command: Channel  # ends at the exec, unless it brings `exec_failed`
+
+
+def make_request(launch: Launch, ledger: Ledger) -> Request:
+    policy = launch.policy
+
+    def make_scratch() -> str:
+        path = scratch.path_for(ledger.run_id, launch.caller_environ)
+        if "scratch" not in ledger.site:
+            ledger.claim({"scratch": path})
+            os.mkdir(path, 0o700)
+        return path
+
+    return Request(
+        run_id=ledger.run_id,
+        cwd=launch.cwd,
+        environ=launch.caller_environ,
+        fds=launch.fds,
+        lifetime=policy.timeout + policy.grace + KILL_LIMIT if policy.timeout else None,
+        state_folder=ledger.state.path if ledger.state else None,
+        claim=ledger.claim,
+        scratch=make_scratch,
+        **{name: getattr(policy, name) for name in Request._fields if hasattr(policy, name)},
+    )
+
+
+def first_that_works(
+    kind: str, wanted: str, names: Sequence[str], attempt: Callable[[str], _T]
+) -> tuple[_T, list[str]]:
+    """Also returns why the stronger ones did not work. Raises `Refused` if none does."""
+    if wanted != "auto" and wanted not in names:
+        raise Refused(f"--{kind} {wanted} does not exist on this platform; use --{kind} auto")
+    reasons: list[str] = []
+    for name in names if wanted == "auto" else [wanted]:
+        try:
+            return attempt(name), reasons
+        except Unavailable as error:
+            reasons.append(f"{name}: {error}" + (f" (to fix: {error.fix})" if error.fix else ""))
+    subject = f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} fails"
+    raise Refused(f"{subject} here. {'; '.join(reasons)}")
+
+
+class Stager:
+    def __init__(
+        self,
+        launch: Launch,
+        request: Request,
+        backend: Backend,
+        loop: Loop,
+        client_to_init: Channel,
+        is_interrupted: Callable[[], bool],
+    ) -> None:
+        self._launch = launch
+        self._request = request
+        self._backend = backend
+        self._loop = loop
+        self._client_to_init = client_to_init
+        self._is_interrupted = is_interrupted
+
+    def attempt(self, seal: str) -> Stage:
+        """On failure nothing is left of the attempt."""
+        enclosure = host.create_enclosure(seal, self._request, self._backend)
+        to_init, init_end = Channel.pair()
+        to_command, command_end = Channel.pair()
+        pid = None
+        try:
+            try:
+                pid = self._fork_init(enclosure, init_end, command_end, [to_init, to_command])
+            finally:
+                init_end.close()
+                command_end.close()
+            return self._await_ready(enclosure, pid, InitLink(to_init), to_command)
+        except BaseException:
+            for channel in (to_init, to_command):
+                self._loop.forget(channel)
+                channel.close()
+            if pid is not None:
+                abort(pid)
+            for layer in reversed(enclosure.layers):
+                layer.release()
+            raise
+
+    def _fork_init(
+        self, enclosure: Enclosure, keeper: Channel, command: Channel, not_its: list[Channel]
+    ) -> int:
+        def body() -> int:
+            for channel in not_its:
+                channel.close()
+            return become_init(
+                self._launch,
+                self._request.run_id,
+                self._backend,
+                enclosure,
+                keeper,
+                self._client_to_init,
+                command,
+            )
+
+        flags = 0
+        for layer in enclosure.layers:
+            flags |= layer.clone_flags
+        try:
+            return forking.spawn(body, partial(host.fork, flags))
+        except OSError as error:
+            if not flags:
+                raise
+            raise host.explain_refused_fork(error) from None
+
+    def _await_ready(
+        self, enclosure: Enclosure, pid: int, init: InitLink, command: Channel
+    ) -> Stage:
+        for layer in enclosure.layers:
+            layer.adopt(pid)
+        init.channel.send("proceed")
+        heard: list[Message] = []
+        self._loop.on_message(init.channel, init.hear)
+        self._loop.on_message(command, heard.append)
+
+        def settled() -> bool:
+            ready = bool(heard) and init.leader is not None
+            return ready or command.ended or init.channel.ended or self._is_interrupted()
+
+        self._loop.run_until(settled, host.now() + _SET_UP_LIMIT)
+        self._loop.forget(command)
+        if self._is_interrupted():
+            raise Interrupted
+        word = heard[0] if heard else command.receive()
+        if word and word["event"] == "failed":
+            if word["refused"]:
+                raise Refused(word["reason"])
+            raise Unavailable(word["reason"], word["fix"])
+        leaders = host.children(pid) if enclosure.owns_pids else [init.leader]
+        if not word or init.channel.ended or not leaders or leaders[0] is None:
+            # Not `Unavailable`: a stray kill must not win the run a weaker seal.
+            raise Refused("init died or hung while the run was being set up")
+        for layer, (notices, open_ways, enforcement) in zip(
+            enclosure.layers, word["notes"], strict=True
+        ):
+            layer.notices += notices
+            layer.open_ways += open_ways
+            layer.enforcement |= enforcement
+        return Stage(enclosure, pid, init, leaders[0], command)
+
+
+def abort(init_pid: int) -> None:
+    """End and reap an init, not yet reaped, whose command has not started.
+
+    The command's process, if there is one, exits when its pipe from init closes. As the keeper
+    has no other child yet, and adopts that one, it can wait for all.
+    """
+    os.kill(init_pid, signal.SIGKILL)
+    give_up = host.now() + _ABORT_LIMIT
+    try:
+        while host.now() < give_up:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.0005)
+    except ChildProcessError:
+        pass

@@ -1,0 +1,98 @@
+"""Durations, sizes and signals, as people write them. Each parser raises `ValueError`."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from sandbox.text import quoted
+
+LONGEST_DURATION = 3650 * 86400.0
+_LONGEST_TEXT = 100
+
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_SECONDS = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
+_SIZE_PREFIXES = " kmgt"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number, a timedelta, or text such as `90`, `1.5s`, `500ms` or `1h30m`."""
+    if hasattr(value, "total_seconds"):
+        value = value.total_seconds()
+    seconds = _seconds_in(value) if isinstance(value, str) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds != seconds:
+        raise ValueError(f"{quoted(value)} is not a duration; write it like 90, 1.5s, 10m or 1h30m")
+    if seconds < 0:
+        raise ValueError(f"{quoted(value)} is negative; a duration is 0 or more")
+    if seconds > LONGEST_DURATION:
+        raise ValueError(f"{quoted(value)} is longer than the limit of 3650d")
+    return float(seconds)
+
+
+def _seconds_in(text: str) -> float | None:
+    if len(text) > _LONGEST_TEXT:
+        return None
+    text = text.strip().lower()
+    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
+    if text.isascii() and text.replace(".", "", 1).isdigit():
+        return sign * float(text)
+    part = rf"({_NUMBER}) *(ms|[dhms]) *"
+    parts = [(float(number), _SECONDS[unit]) for number, unit in re.findall(part, text)]
+    units = [unit for _, unit in parts]
+    if not parts or re.sub(part, "", text) or units != sorted(set(units), reverse=True):
+        return None
+    return sign * sum(number * unit for number, unit in parts)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.3g}ms" if 0 < seconds < 0.9995 else f"{round(seconds)}s"
+    if seconds < 59.95:
+        return f"{round(seconds, 1):g}s"
+    text, rest = "", round(seconds)
+    for unit in "dhms":
+        whole, rest = divmod(rest, int(_SECONDS[unit]))
+        text += f"{whole}{unit}" if whole else ""
+    return text
+
+
+def parse_size(value: object) -> int:
+    """Bytes, from a number or text such as `512K`, `200M` or `1.5GiB`. K is always 1024."""
+    size = value
+    if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+        pattern = rf"({_NUMBER}) *(?:([kmgt])(?:i?b|i)?|b)?"
+        if match := re.fullmatch(pattern, value.strip().lower()):
+            size = int(float(match[1]) * 1024 ** _SIZE_PREFIXES.index(match[2] or " "))
+    if isinstance(size, bool) or not isinstance(size, int):
+        raise ValueError(f"{quoted(value)} is not a size; write it like 4096, 512K, 200M or 2G")
+    if not 0 < size < 1 << 60:
+        raise ValueError(f"{quoted(value)} is out of range; leave the option out for no limit")
+    return size
+
+
+def format_size(size: float) -> str:
+    for prefix in "BKMG":
+        if size < 1024:
+            return f"{round(size, 1):g}{prefix}"
+        size /= 1024
+    return f"{round(size, 1):g}T"
+
+
+def parse_signal(value: object) -> int:
+    """A signal's number, from that number or its name in any case, with or without SIG."""
+    number = value
+    if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+        name = value.strip().upper()
+        digits = name.isascii() and name.isdigit()
+        known = signal.Signals.__members__.get("SIG" + name.removeprefix("SIG"))
+        number = int(name) if digits else known
+    if isinstance(number, bool) or not isinstance(number, int) or not 0 < number < signal.NSIG:
+        raise ValueError(f"{quoted(value)} is not a signal; use a name such as TERM, INT or HUP")
+    return int(number)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"SIG{number}"

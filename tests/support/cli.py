@@ -1,0 +1,131 @@
+"""Running the real `sandbox` command, as whoever runs the tests or as an ordinary user."""
+
+import functools
+import importlib.util
+import itertools
+import json
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from support import PATIENCE, PYTHON, ROOT
+
+SANDBOX = [sys.executable, "-m", "sandbox"]
+
+
+class Sandbox:
+    """`run` and `start` take options, then `command=`; other keywords go to `subprocess`."""
+
+    def __init__(self, folder, argv=SANDBOX, user=None):
+        self.folder = Path(folder)  # the working folder; any user can write there
+        self.argv = list(argv)
+        self.user = user
+        self.options = []  # given to every run
+        self._private = Path(f"{folder}.{user.pw_name if user else 'own'}")
+        self._private.mkdir(exist_ok=True)
+        self.state = self._private / "state"
+        self.env = {**os.environ, "SANDBOX_STATE_DIR": str(self.state)}
+        self._identity = {}
+        if user:
+            os.chown(self._private, user.pw_uid, user.pw_gid)
+            self.env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+            self._identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        self._numbers = itertools.count()
+        self._started = []
+
+    def popen(self, *arguments, **keywords):
+        """Any subcommand, with stdout and stderr piped as text, and no terminal."""
+        defaults = {
+            "cwd": self.folder,
+            "env": self.env,
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            "text": True,
+            "start_new_session": True,
+        }
+        argv = [*self.argv, *(a if isinstance(a, bytes) else str(a) for a in arguments)]
+        self._started.append(process := Process(argv, **defaults | self._identity | keywords))
+        return process
+
+    def __call__(self, *arguments, input=None, **keywords):
+        stdin = {} if input is None else {"stdin": subprocess.PIPE}
+        return self.popen(*arguments, **stdin | keywords).finish(input)
+
+    def start(self, *options, command, **keywords):
+        report = self._private / f"report-{next(self._numbers)}.json"
+        arguments = ["run", "--report", report, *self.options, *options, "--", *command]
+        process = self.popen(*arguments, **keywords)
+        process.report_path = report
+        return process
+
+    def run(self, *options, command, input=None, **keywords):
+        stdin = {} if input is None else {"stdin": subprocess.PIPE}
+        return self.start(*options, command=command, **stdin | keywords).finish(input)
+
+    def why_not(self, *options):
+        """None if a run with these options works here; else the product's own reason."""
+        key = (self.user and self.user.pw_uid, options)
+        if key not in _REFUSALS:
+            done = self("run", *options, "--", "true")
+            assert done.returncode in (0, 125), done.err
+            _REFUSALS[key] = done.err.strip() if done.returncode else None
+        return _REFUSALS[key]
+
+    def close(self):
+        for process in self._started:
+            with process:
+                process.kill()
+        shutil.rmtree(self._private, ignore_errors=True)
+
+
+_REFUSALS = {}
+
+
+class Process(subprocess.Popen):
+    """After `finish`: `returncode`, `out`, `err`, `said` and `report`."""
+
+    def finish(self, input=None, timeout=PATIENCE):
+        self.out, self.err = self.communicate(input, timeout)
+        return self
+
+    @property
+    def said(self):
+        """The lines on stderr, without notices, which depend on the host."""
+        return [line for line in self.err.splitlines() if not line.startswith("sandbox: notice:")]
+
+    @property
+    def report(self):
+        return json.loads(self.report_path.read_text())
+
+
+def ordinary_user():
+    """The guest's user if there is one, else `nobody`."""
+    users = {user.pw_uid: user for user in pwd.getpwall()}
+    return users.get(1000) or pwd.getpwnam("nobody")
+
+
+@functools.cache
+def argv_for(user, spare_folder):
+    """A `sandbox` that `user` can run. A checkout under /root has to be copied for that."""
+
+    def works(*argv):
+        identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        try:
+            return not subprocess.run(argv, cwd="/", capture_output=True, **identity).returncode
+        except PermissionError:
+            return False
+
+    if works(*SANDBOX, "run", "--help"):
+        return SANDBOX
+    for name in ("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pyroute2"):
+        source = importlib.util.find_spec(name).submodule_search_locations[0]
+        shutil.copytree(ROOT / source, spare_folder / name, dirs_exist_ok=True)
+    launcher = spare_folder / "launcher.py"
+    launcher.write_text("from sandbox.__main__ import main\nmain()\n")
+    subprocess.run(["chmod", "-R", "a+rX", spare_folder], check=True)
+    base = os.path.realpath(sys.executable)
+    return [base if works(base, "-c", "") else PYTHON, str(launcher)]
