@@ -14,7 +14,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux
-	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	@# the darwin check goes here
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sandbox.result import Result
@@ -19,7 +19,7 @@ class PolicyError(SandboxError, ValueError):
 class RunError(SandboxError):
     """The base of the errors that carry a `result`."""
 
-    def __init__(self, message: str, result: Result) -> None:
+    def __init__(self, message: str, result: Result[Any]) -> None:
         super().__init__(message, result)  # both, so that it can be pickled
         self.result = result
 

@@ -22,9 +22,12 @@ class Foreground:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._loop = Loop()
+        self._parent = os.getppid()
         self._keeper_pid: int | None = None
         self._told: set[str] = set()
         self.cancelled_by: int | None = None
+        self.cancel_grace: float | None = None  # a cap on the grace after a cancelling signal
+        self.follows_parent = False  # the death of our parent cancels the run, without grace
 
     def run(self) -> Report:
         # Handlers come before the fork, and act only from the loop, so no signal is lost.
@@ -36,6 +39,8 @@ class Foreground:
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         self._client = self._fork_keeper()
         self._client.on_notice = self._notice
+        if self.follows_parent:
+            self._follow_parent()
         report = self._client.wait()
         for text in report["notices"]:
             self._notice(text)
@@ -61,7 +66,16 @@ class Foreground:
     def _cancel(self, number: int) -> None:
         again = self.cancelled_by is not None
         self.cancelled_by = self.cancelled_by or int(number)
-        self._client.cancel(int(number), grace=0.0 if again else None)
+        self._client.cancel(int(number), grace=0.0 if again else self.cancel_grace)
+
+    def _follow_parent(self) -> None:
+        def check() -> None:
+            if os.getppid() != self._parent:
+                self._client.cancel(grace=0.0)
+
+        self._loop.on_signal(signal.SIGURG, check)
+        host.signal_when_parent_exits(signal.SIGURG)
+        check()
 
     def _pass_on(self, number: int) -> None:
         self._client.send_signal(number)

@@ -8,6 +8,7 @@ import time
 from sandbox_platform.contract import Backend, Member, Request, Unavailable
 from sandbox_platform.linux import libc, procfs
 from sandbox_platform.linux.census import Census
+from sandbox_platform.linux.handle import Handle
 
 _SETTLING_PASSES = 10
 
@@ -46,15 +47,20 @@ class SubreaperBackend(Backend):
         # Signalling a running tree would miss a child forked meanwhile, or else hit the helper
         # that a handler starts to save its work. So all are stopped first, and continued
         # children first, so that no parent gets to see a stopped child.
+        def release(handle: Handle) -> None:
+            handle.send(signal)
+            handle.send(signals.SIGCONT)
+
         found: dict[int, Member] = {}
         with Census(self.lineage, self.listed) as census:
-            census.on_early_release = lambda handle: handle.send(signals.SIGCONT)
+            census.on_early_release = release
             try:
-                self._stop_and_signal(census, signal, found)
+                self._stop_all(census, found)
             finally:
-                for pid in reversed(found):
-                    if handle := census.held.get(pid):
-                        handle.send(signals.SIGCONT)
+                held = [census.held[pid] for pid in reversed(found) if pid in census.held]
+                for number in (signal, signals.SIGCONT):
+                    for handle in held:
+                        handle.send(number)
         return list(found.values())
 
     def kill(self) -> list[Member]:
@@ -68,12 +74,12 @@ class SubreaperBackend(Backend):
         return True  # ECHILD is the whole proof
 
     @staticmethod
-    def _stop_and_signal(census: Census, signal: int, found: dict[int, Member]) -> None:
+    def _stop_all(census: Census, found: dict[int, Member]) -> None:
         busy: list[int] = []  # these may be inside a fork, which a stop does not cut short
         for _ in range(_SETTLING_PASSES):
             known = len(found)
             for member, handle in census.search():
-                reached = handle.send(signals.SIGSTOP) and handle.send(signal)
+                reached = handle.send(signals.SIGSTOP)
                 found[member.pid] = member if reached else member._replace(refused=True)
                 if reached and member.state == "R":
                     busy.append(member.pid)
