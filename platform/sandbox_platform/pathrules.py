@@ -1,0 +1,154 @@
+"""What --write, --read, --hide and --protect mean, whichever mechanism enforces them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+
+from sandbox_platform import gitfolders
+from sandbox_platform.contract import Refused, Request
+
+WRITE, READ, HIDE = "write", "read", "hide"
+
+_MOST_LINKS = 40
+
+
+class PathRule:
+    """`access` holds for `path` and all beneath it that no later rule names."""
+
+    def __init__(self, named: str, access: str, soft: bool = False) -> None:
+        self.named = named  # as it was given
+        self.access = access
+        self.soft = soft  # where it cannot be enforced: a notice, not a refusal
+        # The real path; and the real place of each link on the way to it, by replacing which
+        # the run could make the name mean another file.
+        self.path, self.links = follow(named)
+        self.exists = os.path.exists(self.path)
+        self.is_folder = os.path.isdir(self.path)
+
+    def __repr__(self) -> str:
+        return f"--{'protect' if self.soft else self.access} {self.named}"
+
+
+class FileRules:
+    """Rules from the least specific to the most, so the last one that matches wins."""
+
+    def __init__(self, default: str, rules: Iterable[PathRule] = ()) -> None:
+        self.default = default  # for what no rule names: READ if there is any --write
+        self._by_path = {rule.path: rule for rule in rules}
+
+    @property
+    def rules(self) -> list[PathRule]:
+        return [self._by_path[path] for path in sorted(self._by_path)]
+
+    def add(self, rule: PathRule) -> None:
+        """It replaces any rule for the same path."""
+        self._by_path[rule.path] = rule
+
+    def rule_for(self, path: str) -> PathRule | None:
+        """The rule that governs a real path."""
+        for place in (path, *parents(path)):
+            if place in self._by_path:
+                return self._by_path[place]
+        return None
+
+    def access(self, path: str) -> str:
+        rule = self.rule_for(path)
+        return rule.access if rule else self.default
+
+    def access_above(self, path: str) -> str:
+        """What would hold for a real path, were there no rule for it."""
+        return self.default if path == "/" else self.access(os.path.dirname(path))
+
+    def anchors(self, rule: PathRule) -> list[str]:
+        """The folders and links that lead to a rule's path and that the run could rename."""
+        ways = (rule.path, *rule.links)
+        places = {*rule.links, *(parent for way in ways for parent in parents(way))}
+        return sorted(each for each in places - {"/"} if self.access_above(each) == WRITE)
+
+
+def resolve(request: Request) -> FileRules:
+    """Raises `Refused` for a missing --write or --read path; other rules may not `exist`.
+
+    Of several options for one path the strictest wins, except that --write lifts --protect.
+    """
+    rules = FileRules(READ if request.write else WRITE)
+    for access, names in ((WRITE, request.write), (READ, request.read), (HIDE, request.hide)):
+        for name in names:
+            if access != HIDE:
+                _require(access, name)
+            rules.add(PathRule(name, access))
+    protected = list(request.protect)
+    if request.write:
+        for repository in _writable_repositories(rules, request.cwd):
+            _open_git_folder(rules, repository)
+            protected += repository.sensitive()
+    for name in sorted(protected):
+        _protect(rules, PathRule(name, READ, soft=True))
+    return rules
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def parents(path: str) -> Iterator[str]:
+    """From the nearest up to the root."""
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)
+
+
+def follow(path: str) -> tuple[str, list[str]]:
+    """The real path, which need not exist, and the links that were followed on the way."""
+    real = "/"
+    links: list[str] = []
+    pending = path.split("/")[::-1]
+    while pending:
+        name = pending.pop()
+        step = os.path.normpath(os.path.join(real, name))
+        if name in ("", ".", "..") or len(links) >= _MOST_LINKS or not os.path.islink(step):
+            real = step
+            continue
+        links.append(step)
+        target = os.readlink(step)
+        pending += target.split("/")[::-1]
+        real = "/" if target.startswith("/") else real
+    return real, links
+
+
+def _require(access: str, name: str) -> None:
+    try:
+        os.stat(name)
+    except OSError as error:
+        way_out = "; make it first" if isinstance(error, FileNotFoundError) else ""
+        raise Refused(f"--{access} {name}: {error.strerror}{way_out}") from None
+
+
+def _protect(rules: FileRules, rule: PathRule) -> None:
+    governing = rules.rule_for(rule.path)
+    if governing and governing.path == rule.path:
+        if governing.access != WRITE:
+            governing.links += rule.links
+    elif rules.access(rule.path) != HIDE and WRITE in map(rules.access, (rule.path, *rule.links)):
+        rules.add(rule)
+
+
+def _writable_repositories(rules: FileRules, cwd: str) -> list[gitfolders.Repository]:
+    """Those at a --write path or around the working folder. No tree is searched."""
+    tops = {rule.path for rule in rules.rules if rule.access == WRITE and rule.is_folder}
+    if cwd:
+        here = os.path.realpath(cwd)
+        tops.update(each for each in (here, *parents(here)) if rules.access(each) == WRITE)
+    return [found for top in sorted(tops) if (found := gitfolders.find(top))]
+
+
+def _open_git_folder(rules: FileRules, repository: gitfolders.Repository) -> None:
+    """A worktree or a submodule commits into a folder elsewhere.
+
+    A rule for that folder stands, unless it is a wide one that the work tree is an exception to.
+    """
+    if (folder := repository.folder) is None or rules.access(folder) == WRITE:
+        return
+    governing = rules.rule_for(folder)
+    if governing is None or is_within(os.path.dirname(repository.top), governing.path):
+        rules.add(PathRule(folder, WRITE))
