@@ -1,15 +1,15 @@
-"""The `session` backend."""
+"""The `session` backend, for hosts whose kernel cannot contain a tree. macOS is one.
 
-from __future__ import annotations
+backend.py        stops, signals and verifies
+family.py         decides who is a member
+tracker.py        follows the lineage while the run goes on
+witness.py        shows that a process is left which no search found
+environments.py   reads the run id that a process carries
+bounded.py        keeps a stuck process from holding us up
+table.py          the platform's list of processes
+"""
 
-from sandbox_platform.contract import Backend, Request, Site, Unavailable
+from sandbox_platform.session.backend import SessionBackend
+from sandbox_platform.session.environments import carried_run_ids
 
-
-class SessionBackend(Backend):
-    @classmethod
-    def create(cls, request: Request) -> SessionBackend:
-        raise Unavailable("not built yet")
-
-    @classmethod
-    def recover(cls, run_id: str, site: Site) -> SessionBackend:
-        raise Unavailable("not built yet")
+__all__ = ["SessionBackend", "carried_run_ids"]
