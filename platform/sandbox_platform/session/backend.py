@@ -76,13 +76,16 @@ class SessionBackend(Backend):
         super().follow(lineage)
         if not is_first or lineage.leader is None:
             return  # only before the launch are these pids sure to be ours
-        if leader := self._admit(lineage.leader):
-            self._leader, self._family.began = leader, leader.birth
-            # With a terminal the session is init's, and the command leads only a group.
-            self._family.sessions |= {leader.sid, leader.pid}
-            for root in {lineage.root, lineage.init, leader.ppid}:
-                if root and self._admit(root):
-                    self._family.roots.add(root)
+        family, init = self._family, lineage.init or os.getpid()
+        if root := self._admit(init):
+            family.roots.add(init)
+            family.began = root.birth
+        # With a terminal the session is init's, and the command leads only a group. Either way
+        # it is one that a known process began, and so is counted.
+        leader = family.read([lineage.leader]).get(lineage.leader)
+        if leader and leader.ppid == init:
+            family.admit(leader)
+            self._leader = leader
 
     def watch(self, loop: Loop) -> None:
         self._tracker = Tracker(loop, self._family)

@@ -44,8 +44,7 @@ class Family:
 
     def admit(self, process: Process) -> None:
         self.known[process.pid] = process
-        if process.sid == process.pid:
-            self.sessions.add(process.sid)
+        self.sessions.add(process.pid)  # the id of any session that it has begun, or will
         if process.parent_birth is not None:
             self._forebears[process.birth] = None
             if len(self._forebears) > _MOST_FOREBEARS:

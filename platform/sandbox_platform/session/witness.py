@@ -20,8 +20,9 @@ _READING = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY
 
 
 class Witness:
-    def __init__(self, fd: int | None) -> None:
+    def __init__(self, fd: int | None, own_path: str | None = None) -> None:
         self._fd = fd  # None if it was lost
+        self._own_path = own_path
 
     @classmethod
     def hand_out(cls, request: Request) -> Witness:
@@ -35,7 +36,7 @@ class Witness:
             os.set_blocking(reading, False)
         request.fds[_free_number(request.fds)] = writing
         request.claim({"witness": path})
-        return cls(reading)
+        return cls(reading, path)
 
     @classmethod
     def recover(cls, site: Site) -> Witness | None:
@@ -71,6 +72,11 @@ class Witness:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
+        try:
+            if self._own_path:
+                os.unlink(self._own_path)  # an empty folder is removed without importing shutil
+        except OSError:
+            pass
 
 
 def _free_number(taken: dict[int, int]) -> int:
