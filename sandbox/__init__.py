@@ -1,1 +1,62 @@
-"""Run a command, end its whole process tree at the deadline, and prove that it is gone."""
+"""Run a command, end its whole process tree at the deadline, and prove that it is gone.
+
+>>> import sandbox
+>>> result = sandbox.run(["sleep", "60"], timeout=0.1)
+>>> result.outcome, result.exit_code, result.cleanup.verdict
+('timed_out', 124, 'clean')
+"""
+
+__version__ = "0.1.0"
+
+# The command line imports this package too, and must not pay for the library.
+_HOMES = {
+    "sandbox.errors": (
+        "CommandError",
+        "LeakError",
+        "NotStartedError",
+        "PolicyError",
+        "RunError",
+        "SandboxError",
+        "SandboxWarning",
+        "TimeoutExpired",
+        "UnverifiedError",
+    ),
+    "sandbox.library.calls": ("run", "run_async", "start"),
+    "sandbox.library.handle": ("Run",),
+    "sandbox.policy": ("Policy",),
+    "sandbox.result": ("Cleanup", "CommandExit", "Process", "Result", "Usage"),
+}
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandbox.errors import CommandError as CommandError
+    from sandbox.errors import LeakError as LeakError
+    from sandbox.errors import NotStartedError as NotStartedError
+    from sandbox.errors import PolicyError as PolicyError
+    from sandbox.errors import RunError as RunError
+    from sandbox.errors import SandboxError as SandboxError
+    from sandbox.errors import SandboxWarning as SandboxWarning
+    from sandbox.errors import TimeoutExpired as TimeoutExpired
+    from sandbox.errors import UnverifiedError as UnverifiedError
+    from sandbox.library.calls import run as run
+    from sandbox.library.calls import run_async as run_async
+    from sandbox.library.calls import start as start
+    from sandbox.library.handle import Run as Run
+    from sandbox.policy import Policy as Policy
+    from sandbox.result import Cleanup as Cleanup
+    from sandbox.result import CommandExit as CommandExit
+    from sandbox.result import Process as Process
+    from sandbox.result import Result as Result
+    from sandbox.result import Usage as Usage
+else:
+    __all__ = [name for names in _HOMES.values() for name in names]
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(__import__(module, fromlist=[name]), name)
+                return globals()[name]
+        raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -45,3 +45,7 @@ class CommandError(RunError):
 
 class TimeoutExpired(CommandError):
     """With `check=True`: the deadline or the idle timeout ended the run, and the tree is gone."""
+
+
+class SandboxWarning(UserWarning):
+    """A notice: something fell short of the kernel's enforcement. `strict=True` refuses instead."""

@@ -50,6 +50,7 @@ class Launch(NamedTuple):
         inherited: list[bytes],
         fds: Mapping[int, int],
         cwd: str | None = None,
+        for_library: bool = False,
     ) -> Launch:
         """Raises `PolicyError`, with nothing started or changed. `fds` stay the caller's."""
         if not argv:
@@ -59,6 +60,8 @@ class Launch(NamedTuple):
         caller_environ = {
             name: value for name, _, value in (os.fsdecode(e).partition("=") for e in inherited)
         }
+        if for_library:  # `env=` is the command's; our own settings are the calling program's
+            caller_environ = os.environ | caller_environ
         folder = _current_folder() if cwd is None else os.path.abspath(cwd)
         policy = policy_sources.resolve(policy, folder, caller_environ)
         environ = environment.build(policy, inherited)
@@ -78,7 +81,7 @@ class Launch(NamedTuple):
             handles={},
         )
         try:
-            launch._open_descriptors(fds, cwd)
+            launch._open_descriptors(fds, "." if for_library and cwd is None else cwd)
         except BaseException:
             launch.close()
             raise

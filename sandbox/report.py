@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from sandbox.text import well_formed
 from sandbox.units import signal_name
-from sandbox_platform.contract import Member
+from sandbox_platform.contract import Member, Site
 
 VERSION = 1
 
@@ -134,10 +134,10 @@ def redacted(words: Iterable[str], secrets: Mapping[str, str]) -> list[str]:
 def describe(
     members: Iterable[Member],
     details: Mapping[int, Mapping[str, Any]],
-    leader: tuple[int, int] | None,
-    secrets: Mapping[str, str],
+    site: Site,
 ) -> list[dict[str, Any]]:
-    """The report's entries for these processes. `leader` is the command's pid and session."""
+    """The report's entries for these processes."""
+    leader = (site["leader"][0], site["session"]) if "leader" in site else None
     by_pid = {member.pid: member for member in members}
     depths = _depths(by_pid)
     entries = []
@@ -150,7 +150,7 @@ def describe(
                 "pgid": member.pgid,
                 "sid": member.sid,
                 "depth": depths[pid],
-                "command": redacted(known.get("command") or [member.name], secrets),
+                "command": known.get("command") or [well_formed(member.name)],
                 "state": known.get("state", member.state),
                 "cpu_s": known.get("cpu_s"),
                 "memory_bytes": known.get("memory_bytes"),

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from sandbox import __version__
 from sandbox.cli.output import tell
 from sandbox.errors import SandboxError
 from sandbox.policy import OPTIONS, Option
@@ -29,7 +30,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="sandbox", message="%(prog)s %(version)s")
+@click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
     """Run a command, end its whole process tree at the deadline, and prove that it is gone.
 

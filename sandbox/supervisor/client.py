@@ -47,6 +47,7 @@ class Client:
         self._crash: str | None = None
         self._gave_up = False
         self._on_cancel: Callable[[], object] = lambda: None
+        self._lookers: list[Callable[[list[dict[str, Any]]], object]] = []
         loop.on_message(keeper, self._on_keeper)
         loop.on_message(init, self.init.hear)
 
@@ -63,9 +64,15 @@ class Client:
         """Pass a signal on to the command, or to its process group."""
         self.init.channel.send("signal", number=int(number), group=group)
 
+    def look(self, answer: Callable[[list[dict[str, Any]]], object]) -> None:
+        """Have `answer` called with the run's processes, unless the run is over first."""
+        if not self._lookers:
+            self.keeper.send("look")
+        self._lookers.append(answer)
+
     def wait(self) -> Report:
         """Run the loop until the run has been verified and reported."""
-        self.loop.run_until(lambda: self.keeper.ended or self._gave_up)
+        self.loop.run_until(lambda: self._published or self.keeper.ended or self._gave_up)
         self._expect_word_by(None)
         if not self._published:
             self._stand_in()
@@ -94,6 +101,9 @@ class Client:
             case "ending":
                 self._ending, self._kill_at = Ending(*message["ending"]), message["kill_at"]
                 self._expect_word_by(message["kill_at"] + 2 * KILL_PATIENCE)
+            case "seen":
+                while self._lookers:
+                    self._lookers.pop()(message["processes"])
             case "busy":
                 self._expect_word_by(message["until"])
             case "verified":
@@ -180,4 +190,4 @@ class Client:
         self._on_cancel = shorten_grace
         self.init.channel.send("ending", kill_at=helper.teardown.kill_at)
         first_signal = None if self._kill_at else self.launch.policy.signal
-        return helper.finish(first_signal, self.launch.secrets)
+        return helper.finish(first_signal)

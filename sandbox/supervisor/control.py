@@ -11,15 +11,13 @@ from collections.abc import Callable
 from functools import partial
 
 from sandbox.supervisor.sides import Sides
-from sandbox.supervisor.snapshot import Camera
+from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera
 from sandbox_platform import host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.loop import Loop
 
-LOOK_LIMIT = 5.0
 _MOST_CONNECTIONS = 16
 _MOST_LOOKING = 4
-_MOST_DESCRIBED = 5000
 
 
 class ControlSocket:
@@ -52,10 +50,10 @@ class ControlSocket:
                 return
             self._looking &= sides.pids
             if len(self._looking) < _MOST_LOOKING and (
-                pid := camera.send(channel, _MOST_DESCRIBED)
+                pid := camera.send(channel, LOOK_MOST_DESCRIBED)
             ):
                 self._looking.add(pid)
-                loop.at(host.now() + LOOK_LIMIT, partial(sides.kill, pid))
+                loop.at(host.now() + LOOK_TIME_LIMIT, partial(sides.kill, pid))
             drop(channel)
 
         def drop(channel: Channel) -> None:

@@ -3,12 +3,13 @@
     prepare -> launch -> watch -> snapshot -> first signal and CONT -> grace
             -> KILL until empty -> verify -> release -> report
 
-It hears `cancel` (signal, grace) from the client, and tells the client:
+It hears `cancel` (signal, grace) and `look` from the client, and tells the client:
 
     draft      site, report     where the run lives; sent before anything is made
     notice     text
     starting   began, deadline
     launched                    the command has been executed
+    seen       processes        the answer to `look`
     ending     ending, kill_at  the teardown has begun
     busy       until            do not take silence for a hang until then; null: at all
     verified   report
@@ -30,7 +31,7 @@ from sandbox.supervisor import scratch, staging
 from sandbox.supervisor.ledger import Ledger
 from sandbox.supervisor.services import Services
 from sandbox.supervisor.sides import Sides
-from sandbox.supervisor.snapshot import Camera
+from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera, Snapshot
 from sandbox.supervisor.staging import Stage
 from sandbox.supervisor.teardown import KILL_PATIENCE, Teardown
 from sandbox.units import format_duration, signal_name
@@ -217,7 +218,7 @@ class Keeper:
         root = os.getpid() if backend.adopts_orphans else None
         backend.follow(Lineage(root, stage.init_pid, stage.leader, self._sides.pids))
         backend.watch(self._loop)
-        camera = Camera(self._loop, self._sides, backend, self._launch.fds)
+        camera = self._camera = Camera(self._loop, self._sides, backend, self._launch)
         self._start(stage)
         if control := self._ledger.control:
             cancel = partial(self._cancel, "`sandbox kill` ended it", 128 + signal.SIGTERM)
@@ -272,11 +273,8 @@ class Keeper:
         verdict, evidence = teardown.verify(self._missing_proof())
         if verdict == "leaked":
             details |= camera.take().details
-        leader = (stage.leader, self._ledger.site["session"])
         draft = self._ledger.report
-        draft["cleanup"] = teardown.account(
-            verdict, evidence, details, leader, self._launch.secrets
-        )
+        draft["cleanup"] = teardown.account(verdict, evidence, details, self._ledger.site)
         draft["usage"] |= {"cpu_s": stage.init.cpu_s} | backend.usage()
         if over and not stage.init.empty:
             stage.init.channel.send("release")
@@ -376,10 +374,16 @@ class Keeper:
                 self._set_kill_time(host.now() + grace)
 
     def _on_client(self, message: Message) -> None:
+        if message["event"] == "look":
+            self._camera.begin(LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, self._show_client)
+            return
         number = message["signal"]
         self._cancelling_signal = self._cancelling_signal or number
         reason = f"cancelled by {signal_name(number)}" if number else "cancelled"
         self._cancel(reason, 128 + (number or signal.SIGTERM), message["grace"])
+
+    def _show_client(self, snapshot: Snapshot) -> None:
+        self._client.send("seen", processes=snapshot.entries(self._ledger.site))
 
     def _on_client_death(self) -> None:
         self._cancelled = True

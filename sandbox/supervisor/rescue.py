@@ -101,7 +101,7 @@ class Rescue:
                 Lineage(pid, None, site["leader"][0], root_birth=site["init"][1])
             )
 
-    def finish(self, first_signal: int | None, secrets: dict[str, str]) -> dict[str, Any]:
+    def finish(self, first_signal: int | None) -> dict[str, Any]:
         """The rest of the lifecycle; returns `cleanup`. With no signal, grace has begun already."""
         self._nudge(signal.SIGCONT)
         if not self.teardown.is_over():
@@ -112,10 +112,7 @@ class Rescue:
         verdict, evidence = self.teardown.verify(self._missing_proof())
         if self._init:
             self._init.channel.send("release")
-        leader = None
-        if self._init and "leader" in self._site:
-            leader = (self._site["leader"][0], self._site["session"])
-        return self.teardown.account(verdict, evidence, {}, leader, secrets)
+        return self.teardown.account(verdict, evidence, {}, self._site if self._init else {})
 
     def _ancestor_lost(self) -> bool:
         if self._init is None:

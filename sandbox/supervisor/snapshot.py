@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+from sandbox import report
+from sandbox.launch import Launch
 from sandbox.supervisor.sides import Sides
 from sandbox_platform import host
 from sandbox_platform.channel import Channel, Message
-from sandbox_platform.contract import Backend, Member
+from sandbox_platform.contract import Backend, Member, Site
 from sandbox_platform.loop import Loop
 
 TIME_LIMIT = 0.5  # the most that a snapshot can delay the first signal
+LOOK_TIME_LIMIT, LOOK_MOST_DESCRIBED = 5.0, 5000  # for `sandbox tree` and `Run.processes`
 MOST_DESCRIBED = 64  # before a kill. Further processes are listed by name alone.
 
 
@@ -23,6 +27,9 @@ class Snapshot:
         self.details: dict[int, dict[str, Any]] = {}
         self.complete = False
 
+    def entries(self, site: Site) -> list[dict[str, Any]]:
+        return report.describe(self.members, self.details, site)
+
     def hear(self, message: Message) -> None:
         if message["event"] == "members":
             self.members = [Member(*fields) for fields in message["members"]]
@@ -33,27 +40,45 @@ class Snapshot:
 
 
 class Camera:
-    def __init__(self, loop: Loop, sides: Sides, backend: Backend, fds: dict[int, int]) -> None:
+    def __init__(self, loop: Loop, sides: Sides, backend: Backend, launch: Launch) -> None:
         self._loop = loop
         self._sides = sides
         self._backend = backend
-        self._stdin, self._stdout = (_file_id(fds.get(number)) for number in (0, 1))
+        self._secrets = launch.secrets
+        self._stdin, self._stdout = (_file_id(launch.fds.get(number)) for number in (0, 1))
 
     def take(self) -> Snapshot:
-        """Whatever can be seen in the time allowed; nothing, if there is no room to fork."""
+        """Before a kill: whatever can be seen in the little time allowed."""
+        taken: list[Snapshot] = []
+        self.begin(MOST_DESCRIBED, TIME_LIMIT, taken.append)
+        self._loop.run_until(lambda: taken)
+        return taken[0]
+
+    def begin(self, most: int, seconds: float, done: Callable[[Snapshot], object]) -> None:
+        """Call `done` within that time. The snapshot is empty if there is no room to fork."""
         snapshot = Snapshot()
         try:
             ours, theirs = Channel.pair()
         except OSError:
-            return snapshot
-        pid = self.send(theirs, MOST_DESCRIBED)
-        self._loop.on_message(ours, snapshot.hear)
-        self._loop.run_until(lambda: snapshot.complete or ours.ended, host.now() + TIME_LIMIT)
-        self._loop.forget(ours)
-        ours.close()
-        if pid is not None:
-            self._sides.kill(pid)
-        return snapshot
+            done(snapshot)
+            return
+        pid = self.send(theirs, most)
+
+        def hear(message: Message) -> None:
+            snapshot.hear(message)
+            if snapshot.complete:
+                finish()
+
+        def finish() -> None:
+            self._loop.at(None, finish)
+            self._loop.forget(ours)
+            ours.close()
+            if pid is not None:
+                self._sides.kill(pid)
+            done(snapshot)
+
+        self._loop.on_message(ours, hear, finish)
+        self._loop.at(host.now() + seconds, finish)
 
     def send(self, channel: Channel, most: int) -> int | None:
         """Start a side that answers on `channel`. Returns its pid."""
@@ -63,6 +88,7 @@ class Camera:
             channel.send("members", members=members)
             for member in members[:most]:
                 details = host.describe(member.pid, self._stdin, self._stdout)
+                details["command"] = report.redacted(details.get("command", ()), self._secrets)
                 channel.send("details", pid=member.pid, details=details | {"state": member.state})
                 channel.flush()
             channel.send("complete")

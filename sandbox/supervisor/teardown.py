@@ -8,7 +8,7 @@ from typing import Any
 
 from sandbox import report
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Member
+from sandbox_platform.contract import Backend, Member, Site
 from sandbox_platform.loop import Loop
 
 KILL_PATIENCE = 4.0  # KILL is repeated until the tree has not shrunk for this long,
@@ -82,13 +82,12 @@ class Teardown:
         verdict: str,
         evidence: str,
         details: Mapping[int, Mapping[str, Any]],
-        leader: tuple[int, int] | None,
-        secrets: Mapping[str, str],
+        site: Site,
     ) -> dict[str, Any]:
         """The `cleanup` part of the report."""
         alive = {member.pid: member for member in self._survivors}
         ended, survivors = [], []
-        for entry in report.describe((self._found | alive).values(), details, leader, secrets):
+        for entry in report.describe((self._found | alive).values(), details, site):
             if member := alive.get(entry["pid"]):
                 survivors.append(entry | {"state": member.state, "why": self._why(member)})
             else:

@@ -72,6 +72,12 @@ def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure
     return create(seal, request, backend)
 
 
+def preload() -> None:
+    """Import what most runs need, for a process that will fork many keepers."""
+    for name in ("systemd", "cgroup", "enclosure", "inspection"):
+        __import__(f"sandbox_platform.linux.{name}")
+
+
 def fork(clone_flags: int) -> int:
     return libc.clone(clone_flags) if clone_flags else os.fork()
 

@@ -1,0 +1,176 @@
+"""The keywords of `run`, `start` and `run_async`, and their checks."""
+
+from __future__ import annotations
+
+import codecs
+import locale
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from subprocess import PIPE
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from sandbox.errors import PolicyError
+from sandbox.library.pipes import Stream
+from sandbox.policy import Policy
+from sandbox.text import quoted
+from sandbox.units import parse_size
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Command = Sequence[Path]
+Duration = float | str | timedelta | None
+Paths = Path | Iterable[Path] | None
+Words = str | Iterable[str] | None
+
+DEFAULT_CAPTURE_LIMIT = 32 << 20
+
+
+class Keywords(TypedDict, total=False):
+    """For type checkers. The options themselves are defined in `Policy`."""
+
+    cwd: Path | None
+    input: str | bytes | None
+    capture_output: bool
+    capture_limit: int | str
+    check: bool
+    encoding: str | None
+    errors: str | None
+    stdin: Stream
+    stdout: Stream
+    stderr: Stream
+    pass_fds: Iterable[int]
+
+    timeout: Duration
+    grace: Duration
+    signal: int | str | None
+    idle_timeout: Duration
+    done_when: str | None
+    fail_when: str | None
+    backend: Literal["auto", "systemd", "cgroup", "subreaper", "session"] | None
+    seal: Literal["auto", "namespaces", "landlock", "seatbelt", "off"] | None
+    strict: bool | None
+    user: str | None
+    name: str | None
+    report: Path | None
+    log: Path | None
+    quiet: bool | None
+    memory: int | str | None
+    cpus: float | None
+    pids: int | None
+    max_output: int | str | None
+    write: Paths
+    read: Paths
+    hide: Paths
+    protect: Paths
+    net: Literal["host", "none"] | None
+    allow_host: Words
+    publish: int | Iterable[int] | None
+    allow_socket: Paths
+    env: Mapping[str, str] | Words
+    clean_env: bool | None
+    profile: Words
+    policy: Policy | Path | None
+
+
+class Call(NamedTuple):
+    """One call's arguments, checked."""
+
+    argv: list[bytes]
+    policy: Policy
+    environ: list[bytes]
+    cwd: str | None
+    streams: tuple[Stream, Stream, Stream]
+    pass_fds: list[int]
+    input: bytes | None
+    capture_limit: int
+    codec: tuple[str, str] | None  # encoding and errors, for text
+    check: bool
+
+
+def check_call(command: Command, text: bool, keywords: Mapping[str, Any]) -> Call:
+    options = dict(keywords)
+    codec = _codec(text, options.pop("encoding", None), options.pop("errors", None))
+    data = _input(options.pop("input", None), codec)
+    streams = _streams(options, data)
+    cwd = options.pop("cwd", None)
+    environ = options.pop("env") if isinstance(options.get("env"), Mapping) else os.environb
+    base = options.pop("policy") if isinstance(options.get("policy"), Policy) else None
+    try:
+        capture_limit = parse_size(options.pop("capture_limit", DEFAULT_CAPTURE_LIMIT))
+    except ValueError as error:
+        raise PolicyError(f"capture_limit: {error}") from None
+    return Call(
+        argv=_argv(command),
+        environ=_entries(environ),
+        cwd=None if cwd is None else os.fsdecode(cwd),
+        streams=streams,
+        pass_fds=list(options.pop("pass_fds", ())),
+        input=data,
+        capture_limit=capture_limit,
+        codec=codec,
+        check=options.pop("check", False),
+        policy=_policy(base, options),  # last, when only options are left
+    )
+
+
+def _policy(base: Policy | None, options: dict[str, Any]) -> Policy:
+    if "shell" in options:
+        raise PolicyError('there is no shell=; run ["sh", "-c", script] instead')
+    return Policy(**options) if base is None else base | Policy(**options)
+
+
+def _argv(command: Command) -> list[bytes]:
+    if isinstance(command, str | bytes | os.PathLike):
+        return [os.fsencode(command)]
+    try:
+        return [os.fsencode(word) for word in command]
+    except (TypeError, ValueError) as error:
+        raise PolicyError(f"the command must be a list of strings or paths: {error}") from None
+
+
+def _entries(environ: Mapping[Any, Any]) -> list[bytes]:
+    entries = []
+    for name, value in environ.items():
+        try:
+            if b"=" in (key := os.fsencode(name)):
+                raise ValueError
+            entries.append(key + b"=" + os.fsencode(value))
+        except (TypeError, ValueError):
+            raise PolicyError(f"env: {quoted(name)} needs a name without = and a string") from None
+    return entries
+
+
+def _codec(text: bool, encoding: str | None, errors: str | None) -> tuple[str, str] | None:
+    if not (text or encoding or errors):
+        return None
+    # A run that is killed, or whose capture is cut, may stop in the middle of a character.
+    codec = (encoding or locale.getpreferredencoding(False), errors or "replace")
+    try:
+        codecs.lookup(codec[0])
+        codecs.lookup_error(codec[1])
+    except LookupError as error:
+        raise PolicyError(str(error)) from None
+    return codec
+
+
+def _input(data: object, codec: tuple[str, str] | None) -> bytes | None:
+    if isinstance(data, str) and codec:
+        return data.encode(*codec)
+    if isinstance(data, bytes | bytearray | memoryview):
+        return bytes(data)
+    if data is not None:
+        raise PolicyError("input must be bytes, or a string with text=True")
+    return None
+
+
+def _streams(options: dict[str, Any], data: bytes | None) -> tuple[Stream, Stream, Stream]:
+    stdin, stdout, stderr = (options.pop(name, None) for name in ("stdin", "stdout", "stderr"))
+    if data is not None and stdin is not None:
+        raise PolicyError("give input or stdin, not both")
+    if stdin == PIPE:
+        raise PolicyError("for stdin=PIPE, use input=, or pass the read end of your own os.pipe()")
+    if options.pop("capture_output", False):
+        if stdout is not None or stderr is not None:
+            raise PolicyError("give capture_output, or stdout and stderr, not both")
+        stdout = stderr = PIPE
+    return stdin if data is None else PIPE, stdout, stderr

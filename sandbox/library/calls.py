@@ -1,0 +1,62 @@
+"""`run`, `start` and `run_async`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Unpack, overload
+
+from sandbox.library.arguments import Command, Keywords, check_call
+from sandbox.library.handle import Run
+from sandbox.result import Result
+
+
+@overload
+def run(command: Command, *, text: Literal[True], **keywords: Unpack[Keywords]) -> Result[str]: ...
+@overload
+def run(command: Command, **keywords: Unpack[Keywords]) -> Result[bytes]: ...
+@overload
+def run(command: Command, *, text: bool, **keywords: Unpack[Keywords]) -> Result[Any]: ...
+def run(command: Command, *, text: bool = False, **keywords: Unpack[Keywords]) -> Result[Any]:
+    """Run a command, end whatever is left of it, and verify that it is gone.
+
+    It takes the keywords of `subprocess.run` (cwd, env, input, capture_output, text, check,
+    stdin, stdout, stderr, encoding, errors, pass_fds) and every option of `Policy`. A timeout
+    is a result, with outcome "timed_out", unless `check` is set.
+
+    Raises `PolicyError` for bad input, `NotStartedError` if the command never ran, and, whatever
+    `check` is, `LeakError` or `UnverifiedError` unless the tree is known to be gone.
+    """
+    with Run[Any](check_call(command, text, keywords)) as started:
+        started._begin(until_launched=False)
+        return started.wait()
+
+
+@overload
+def start(command: Command, *, text: Literal[True], **keywords: Unpack[Keywords]) -> Run[str]: ...
+@overload
+def start(command: Command, **keywords: Unpack[Keywords]) -> Run[bytes]: ...
+@overload
+def start(command: Command, *, text: bool, **keywords: Unpack[Keywords]) -> Run[Any]: ...
+def start(command: Command, *, text: bool = False, **keywords: Unpack[Keywords]) -> Run[Any]:
+    """As `run`, but return once the command is running. Use it in a `with` block."""
+    started = Run[Any](check_call(command, text, keywords))
+    started._begin(until_launched=True)
+    return started
+
+
+@overload
+async def run_async(
+    command: Command, *, text: Literal[True], **keywords: Unpack[Keywords]
+) -> Result[str]: ...
+@overload
+async def run_async(command: Command, **keywords: Unpack[Keywords]) -> Result[bytes]: ...
+@overload
+async def run_async(
+    command: Command, *, text: bool, **keywords: Unpack[Keywords]
+) -> Result[Any]: ...
+async def run_async(
+    command: Command, *, text: bool = False, **keywords: Unpack[Keywords]
+) -> Result[Any]:
+    """As `run`, for asyncio. Cancelling the task finishes the teardown before it propagates."""
+    started = Run[Any](check_call(command, text, keywords))
+    started._begin(until_launched=False)
+    return await started.wait_async()

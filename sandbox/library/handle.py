@@ -1,0 +1,238 @@
+"""`Run`: a run that has been started."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from sandbox import errors, messages
+from sandbox.library.arguments import Call, Duration
+from sandbox.library.capture import LineReader
+from sandbox.library.worker import Worker
+from sandbox.policy import Policy
+from sandbox.report import Report
+from sandbox.result import Output, Process, Result, process_from, result_from
+from sandbox.text import printable
+
+_T = TypeVar("_T")
+
+Which = Literal["stdout", "stderr"]
+
+
+class Run(Generic[Output]):
+    """Made by `sandbox.start`. Leaving its `with` block ends the run, if it has not ended.
+
+    Every method may be called from any thread.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self._codec = call.codec
+        self._check = call.check
+        self._worker = Worker(call)
+        self._result: Result[Output] | None = None
+        self._warned: set[str] = set()
+        self._raised = False
+
+    @property
+    def id(self) -> str:
+        """As `sandbox ps` shows it, and the command sees it in SANDBOX_RUN_ID."""
+        report = self._worker.report or self._worker.launched
+        assert report
+        return str(report["id"])
+
+    @property
+    def finished(self) -> bool:
+        return self._worker.finished
+
+    def wait(self, timeout: float | None = None) -> Result[Output]:
+        """The result, once the run has ended and been verified.
+
+        Raises the built-in `TimeoutError` after `timeout` seconds, and lets the run go on.
+        KeyboardInterrupt ends the run, and propagates when that is done.
+        """
+        if not self._block(lambda: self.finished, timeout):
+            raise TimeoutError(f"the run has not ended after {timeout} s")
+        return self._conclude(self._check)
+
+    async def wait_async(self) -> Result[Output]:
+        """As `wait`. Cancelling the task ends the run, and propagates when that is done."""
+        import asyncio
+
+        try:
+            await self._until(lambda: self.finished)
+        except asyncio.CancelledError:
+            await self._end_async()
+            raise
+        return self._conclude(self._check)
+
+    def cancel(self, grace: Duration = None) -> None:
+        """Begin the teardown, and return. `grace` can shorten the run's own; 0 kills at once."""
+        seconds = None if grace is None else Policy(grace=grace).grace
+        self._worker.post(lambda client: client.cancel(grace=seconds))
+
+    def processes(self) -> list[Process]:
+        """The run's processes at this moment, parents first; none once it has ended."""
+        answers: list[list[dict[str, Any]]] = []
+
+        def hear(entries: list[dict[str, Any]]) -> None:
+            answers.append(entries)
+            self._worker.announce()
+
+        self._worker.post(lambda client: client.look(hear))
+        self._block(lambda: answers or self.finished)
+        return [
+            process_from(each) for each in messages.in_tree_order(answers[0] if answers else [])
+        ]
+
+    def lines(self, stream: Which = "stdout") -> Iterator[Output]:
+        """Each line of a captured stream, from the first, as it comes and with its newline."""
+        take = self._line_taker(stream)
+        while (lines := self._block(take)) and lines != [b""]:
+            yield from map(self._decode, lines)
+
+    async def lines_async(self, stream: Which = "stdout") -> AsyncIterator[Output]:
+        take = self._line_taker(stream)
+        while (lines := await self._until(take)) != [b""]:
+            for line in lines:
+                yield self._decode(line)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._end_async()
+
+    def _begin(self, until_launched: bool) -> None:
+        self._worker.start()
+        if until_launched:
+            self._block(lambda: self._worker.launched or self.finished)
+            if self._worker.launched:
+                self._warn(self._worker.launched)
+            else:
+                self._conclude(check=False)
+
+    def _block(self, condition: Callable[[], _T], timeout: float | None = None) -> _T:
+        try:
+            with self._worker.changed:
+                return self._worker.changed.wait_for(condition, timeout)
+        except BaseException:  # from a signal handler, such as KeyboardInterrupt
+            self._end()
+            raise
+
+    async def _until(self, condition: Callable[[], _T]) -> _T:
+        import asyncio
+
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        asleep = False
+
+        def listener() -> None:
+            nonlocal asleep
+            if asleep and not loop.is_closed():
+                asleep = False
+                loop.call_soon_threadsafe(changed.set)
+
+        try:
+            while True:
+                with self._worker.changed:
+                    if value := condition():
+                        return value
+                    asleep = True
+                    changed.clear()
+                    self._worker.listeners.add(listener)
+                await changed.wait()
+        finally:
+            with self._worker.changed:
+                self._worker.listeners.discard(listener)
+
+    def _end(self) -> None:
+        """Cancel and wait. A further interruption only skips the grace period."""
+        interruption = None
+        while not self.finished:
+            try:
+                self.cancel(0 if interruption else None)
+                with self._worker.changed:
+                    self._worker.changed.wait_for(lambda: self.finished)
+            except BaseException as error:
+                interruption = error
+        self._after_ending(interruption)
+
+    async def _end_async(self) -> None:
+        import asyncio
+
+        interruption = None
+        while not self.finished:
+            try:
+                self.cancel(0 if interruption else None)
+                await self._until(lambda: self.finished)
+            except asyncio.CancelledError as error:
+                interruption = error
+        self._after_ending(interruption)
+
+    def _after_ending(self, interruption: BaseException | None) -> None:
+        """A leak outranks whatever interrupted us, unless the caller has been told of it."""
+        report = self._worker.report
+        unsound = self._worker.failure or (report and report["cleanup"]["verdict"] != "clean")
+        if unsound and not self._raised:
+            self._conclude(check=False)
+        if interruption:
+            raise interruption
+
+    def _conclude(self, check: bool) -> Result[Output]:
+        worker = self._worker
+        if worker.report is None:
+            assert worker.failure
+            self._raised = True
+            raise worker.failure
+        with worker.changed:
+            result = self._result = self._result or self._build_result(worker.report)
+        if kind := _error_for(result, check):
+            self._raised = True
+            lines = messages.closing_lines(worker.report, quiet=True)
+            fallback = messages.summary(worker.report) or f"the exit code is {result.exit_code}"
+            raise kind("\n".join(lines) or printable(fallback), result)
+        self._warn(worker.report)
+        return result
+
+    def _build_result(self, report: Report) -> Result[Output]:
+        captured: dict[str, Any] = {}
+        for number, name in ((1, "stdout"), (2, "stderr")):
+            if capture := self._worker.captures.get(number):
+                captured |= {name: self._decode(capture.value()), f"{name}_cut": capture.cut}
+        return result_from(report, **captured)
+
+    def _warn(self, report: Report) -> None:
+        for text in [*report["notices"], *filter(None, [report["error"]])]:
+            if text not in self._warned and not self._worker.launch.policy.quiet:
+                self._warned.add(text)
+                warnings.warn(printable(text), errors.SandboxWarning, stacklevel=5)
+
+    def _line_taker(self, stream: Which) -> Callable[[], list[bytes]]:
+        """It gives no lines when there are none yet, and one empty line at the end."""
+        capture = self._worker.captures.get({"stdout": 1, "stderr": 2}.get(stream, 0))
+        if capture is None:
+            raise errors.PolicyError(f"{stream} is not captured; start with capture_output=True")
+        reader = LineReader(capture)
+        return lambda: reader.take(self.finished) or [b""] * self.finished
+
+    def _decode(self, data: bytes) -> Any:
+        if self._codec is None:
+            return data
+        return data.decode(*self._codec).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _error_for(result: Result[Any], check: bool) -> type[errors.RunError] | None:
+    if result.cleanup.verdict != "clean":
+        return errors.LeakError if result.cleanup.verdict == "leaked" else errors.UnverifiedError
+    if result.outcome == "not_started":
+        return errors.NotStartedError
+    if check and result.exit_code:
+        timed_out = result.outcome in ("timed_out", "idle")
+        return errors.TimeoutExpired if timed_out else errors.CommandError
+    return None

@@ -1,0 +1,102 @@
+"""The fork server: a small process of its own, from which the library's keepers are forked.
+
+The caller may have threads, so no Python code may run in a fork of it; and starting a new
+interpreter for each run would cost ten times the run.
+
+    server            nobody's child; exits once the caller has gone and its keepers with it
+     ├─ keeper ...    one for each live run
+     └─ spare         forked ahead of need; takes the next request, and becomes its keeper
+
+A request is one byte on the shared socket, carrying descriptors: the keeper's channel, init's
+channel, and those of the launch. The launch itself follows on the keeper's channel.
+"""
+
+from __future__ import annotations
+
+import _socket
+import gc
+import os
+import signal
+import struct
+
+from sandbox.launch import Launch
+from sandbox.supervisor.keeper import become_keeper
+from sandbox_platform import forking, host
+from sandbox_platform.channel import Channel
+from sandbox_platform.loop import Loop
+
+MOST_DESCRIPTORS = 250  # the kernel passes 253 in one message
+
+_TAKEN, _NO_MORE = b"+", b"."
+
+
+def main(requests: int) -> None:
+    host.preload()
+    if os.fork():
+        os._exit(0)  # so that the caller, which waits for this, has no child of ours
+    forking.close_all_but([requests])
+    os.set_inheritable(requests, False)
+    host.take_role("sandbox-server")
+    gc.disable()  # a collection in a fork would copy every page that it looks at
+    _Server(requests).run()
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, requests: int) -> None:
+        self._requests = requests
+        self._news, self._news_from_spare = os.pipe()
+        os.set_blocking(self._news, False)
+        self._children: set[int] = set()
+        self._spare: int | None = None
+        self._wanted = True
+
+    def run(self) -> None:
+        loop = Loop()
+        loop.on_signal(signal.SIGCHLD, self._reap)
+        loop.on_readable(self._news, self._take_news)
+        while self._wanted or self._children:
+            if self._wanted and self._spare is None:
+                try:
+                    self._spare = forking.spawn(self._be_spare)
+                    self._children.add(self._spare)
+                except OSError:
+                    break  # no room to fork: the caller sees the socket close, and says so
+            loop.turn(None)
+
+    def _take_news(self) -> None:
+        try:
+            self._wanted = os.read(self._news, 1) != _NO_MORE
+        except BlockingIOError:
+            return
+        self._spare = None
+
+    def _reap(self) -> None:
+        while self._children and (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+            pid, status = found
+            if os.WIFSTOPPED(status):
+                os.kill(pid, signal.SIGCONT)
+                continue
+            self._children.discard(pid)
+            if pid == self._spare:
+                self._take_news()
+                self._spare = None
+
+    def _be_spare(self) -> None:
+        requests = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self._requests)
+        byte, extras, _, _ = requests.recvmsg(1, _socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 2)))
+        requests.close()
+        try:
+            os.write(self._news_from_spare, _TAKEN if byte else _NO_MORE)
+        except BrokenPipeError:
+            pass
+        if not extras:
+            return
+        fds = [fd for (fd,) in struct.iter_unpack("i", extras[0][2])]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        client, client_to_init = Channel(fds[0]), Channel(fds[1])
+        client.send("here")
+        if message := client.wait():
+            launch = Launch.from_data(message["launch"], fds[2:])
+            become_keeper(launch, client, client_to_init)

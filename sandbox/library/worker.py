@@ -1,0 +1,124 @@
+"""The thread that is a library run's client. Others reach it through `post` and `changed`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from sandbox.launch import Launch
+from sandbox.library import keepers
+from sandbox.library.arguments import Call
+from sandbox.library.capture import Capture
+from sandbox.library.pipes import Pipes
+from sandbox.report import Report
+from sandbox.supervisor.client import Client
+from sandbox_platform.loop import Loop
+
+
+class Worker:
+    """Its public attributes are read, and its captures used, with `changed` held."""
+
+    def __init__(self, call: Call) -> None:
+        self._input = call.input
+        self._pipes = Pipes()
+        self._mail: list[Callable[[Client], object]] = []
+        self._bell: tuple[int, ...] = ()
+        self.changed = threading.Condition()
+        self.listeners: set[Callable[[], object]] = set()  # called on each change; must not block
+        self.launched: Report | None = None  # the draft, once the command is running
+        self.finished = False
+        self.report: Report | None = None
+        self.failure: BaseException | None = None
+        try:
+            fds = self._pipes.connect(call.streams, call.pass_fds)
+            self.launch = Launch.gather(
+                call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
+            )
+        except BaseException:
+            self._pipes.close()
+            raise
+        self._pipes.close_theirs()
+        self.captures = {n: Capture(call.capture_limit) for n in (1, 2) if n in self._pipes.ours}
+
+    def start(self) -> None:
+        try:
+            threading.Thread(target=self._work, name="sandbox-run", daemon=True).start()
+        except RuntimeError as error:
+            self.failure = error
+            self._finish()
+
+    def post(self, action: Callable[[Client], object]) -> None:
+        """Have the thread call `action`, unless the run is over first."""
+        with self.changed:
+            self._mail.append(action)
+            if self._bell and len(self._mail) == 1:
+                os.write(self._bell[1], b"!")
+
+    def announce(self) -> None:
+        with self.changed:
+            self.changed.notify_all()
+            for listener in self.listeners:
+                listener()
+
+    def _work(self) -> None:
+        try:
+            self.report = self._be_client()
+        except BaseException as error:
+            self.failure = error
+        finally:
+            self._finish()
+
+    def _be_client(self) -> Report:
+        keeper, init = keepers.request_keeper(self.launch)
+        self.launch.close(keep=["report"])
+        loop = Loop()
+        client = Client(self.launch, loop, keeper, init)
+        try:
+            client.on_launch = partial(self._on_launch, client)
+            self._open_mail(loop, client)
+            if self._input is not None:
+                self._pipes.feed(loop, self._input)
+            for number in self.captures:
+                self._pipes.collect(loop, number, partial(self._keep, number))
+            report = client.wait()
+            for number in self.captures:
+                self._pipes.drain(number, partial(self._keep, number))
+            return report
+        finally:
+            client.close()
+            loop.close()
+
+    def _open_mail(self, loop: Loop, client: Client) -> None:
+        def deliver() -> None:
+            with self.changed:
+                os.read(self._bell[0], 16)
+                mail, self._mail = self._mail, []
+            for action in mail:
+                action(client)
+
+        with self.changed:
+            self._bell = os.pipe()
+            if self._mail:
+                os.write(self._bell[1], b"!")
+        loop.on_readable(self._bell[0], deliver)
+
+    def _on_launch(self, client: Client) -> None:
+        self.launched = client.report
+        self.announce()
+
+    def _keep(self, number: int, data: bytes) -> None:
+        with self.changed:
+            self.captures[number].add(data)
+            self.announce()
+
+    def _finish(self) -> None:
+        self.launch.close()
+        self._pipes.close()
+        with self.changed:
+            for fd in self._bell:
+                os.close(fd)
+            self._bell = ()
+            self.finished = True
+            self.announce()
