@@ -136,8 +136,8 @@ def test_a_policy_is_a_value_and_keywords_go_on_top():
 
 
 def test_a_notice_is_a_warning():
-    with pytest.warns(sandbox.SandboxWarning):
-        sandbox.run(["true"], backend="session")
+    with pytest.warns(sandbox.SandboxWarning, match="does not cover work started"):
+        sandbox.run(["true"], allow_socket="/run/no-such.sock")
 
 
 def test_start_shows_processes_and_cancels(backend, tree):
