@@ -1,0 +1,97 @@
+"""The run's DNS: allowed names get stand-in addresses, others none. No query is passed on."""
+
+from __future__ import annotations
+
+import socket
+from _thread import allocate_lock
+from collections.abc import Callable
+from ipaddress import ip_network
+
+from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSRecord
+
+from sandbox_platform import hostrules
+from sandbox_platform.gateway.core import Gateway
+from sandbox_platform.gateway.tally import not_allowed
+
+STAND_INS = ip_network("198.18.0.0/15")  # set aside for benchmarks, so on no real network
+OWN_ADDRESS = str(STAND_INS[1])
+NAME_LIMIT = 4096
+QUERY_LIMIT = 512
+
+_TIME_TO_LIVE = 3600  # a name keeps its stand-in for the whole run
+_PATIENCE = 10.0
+
+
+class Names:
+    def __init__(self, gateway: Gateway, prepare: Callable[[str, str], None] | None = None) -> None:
+        """`prepare(name, address)` runs before a stand-in is first given out."""
+        self._gateway = gateway
+        self._prepare = prepare
+        self._lock = allocate_lock()
+        self._addresses: dict[str, str] = {}
+        self._names: dict[str, str] = {}
+
+    def host_at(self, address: str) -> str:
+        """The name that it stands in for; else the address itself."""
+        return self._names.get(address, address)
+
+    def answer(self, packet: bytes) -> bytes | None:
+        """None for what is not a query."""
+        try:
+            query = DNSRecord.parse(packet[:QUERY_LIMIT])
+            (question,) = query.questions
+            header = DNSHeader(id=query.header.id, qr=1, aa=1, ra=1, rd=query.header.rd)
+            reply = DNSRecord(header, q=question)
+            reply.pack()
+        except Exception:  # on bad input dnslib raises more than its own errors
+            return None
+        if query.header.qr or query.header.opcode or question.qclass != CLASS.IN:
+            return None
+        text = b".".join(label.replace(b".", b"?") for label in question.qname.label)
+        name = text.decode("latin-1")
+        header.rcode, address = self._look_up(hostrules.as_name(name) or name, question.qtype)
+        if address:
+            reply.add_answer(RR(question.qname, rdata=A(address), ttl=_TIME_TO_LIVE))
+        return bytes(reply.pack())
+
+    def _look_up(self, name: str, kind: int) -> tuple[int, str | None]:
+        if name.rpartition(".")[2] == hostrules.LOCALHOST and not self._is_named(name):
+            return RCODE.NOERROR, "127.0.0.1" if kind == QTYPE.A else None  # RFC 6761
+        if not self._is_named(name):
+            if kind == QTYPE.A:  # the AAAA query that comes with it is the same attempt
+                self._gateway.tally.denied(name, None, not_allowed(name, None))
+            return RCODE.NXDOMAIN, None
+        if kind != QTYPE.A:
+            return RCODE.NOERROR, None
+        try:
+            return RCODE.NOERROR, self._stand_in(name)
+        except OSError as error:
+            self._gateway.tally.failed(name, min(self._gateway.rules.ports(name)), error)
+            return RCODE.SERVFAIL, None
+
+    def _is_named(self, name: str) -> bool:
+        is_name = hostrules.as_name(name) and name != hostrules.LOCALHOST
+        return bool(is_name and self._gateway.rules.ports(name))
+
+    def _stand_in(self, name: str) -> str:
+        with self._lock:
+            if name not in self._addresses:
+                if len(self._addresses) >= NAME_LIMIT:
+                    raise OSError(f"the run has looked up more than {NAME_LIMIT} allowed names")
+                # From the top, since an outer gateway's or a VPN's own come from the bottom.
+                address = str(STAND_INS[-2 - len(self._addresses)])
+                if self._prepare:
+                    self._prepare(name, address)
+                self._names[address] = name
+                self._addresses[name] = address
+            return self._addresses[name]
+
+    def serve_stream(self, client: socket.socket) -> None:
+        """DNS over TCP, where each message follows its length."""
+        client.settimeout(_PATIENCE)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with client.makefile("rb") as stream:
+            while 0 < (length := int.from_bytes(stream.read(2))) <= QUERY_LIMIT:
+                if not (reply := self.answer(stream.read(length))):
+                    return
+                client.sendall(len(reply).to_bytes(2) + reply)

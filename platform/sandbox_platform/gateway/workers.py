@@ -1,0 +1,35 @@
+"""A bounded number of short-lived threads. `threading` is too slow to import for every run."""
+
+from __future__ import annotations
+
+import _thread
+from collections.abc import Callable
+
+_STACK = 1 << 20
+
+
+class Workers:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = _thread.allocate_lock()
+        self._busy = 0
+
+    def start(self, work: Callable[[], object]) -> bool:
+        """False if there is no room."""
+        with self._lock:
+            if self._busy >= self._limit:
+                return False
+            _thread.stack_size(_STACK)
+            try:
+                _thread.start_new_thread(self._do, (work,))
+            except RuntimeError:  # the system's own limit
+                return False
+            self._busy += 1
+        return True
+
+    def _do(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        finally:
+            with self._lock:
+                self._busy -= 1
