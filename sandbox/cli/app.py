@@ -15,7 +15,11 @@ from sandbox.policy import OPTIONS, Option
 from sandbox.report import EXIT_FAILED
 
 # Command -> the module that defines it under that name. Each is imported only when wanted.
-_COMMANDS = {"run": __name__}
+_COMMANDS = {
+    "run": __name__,
+    **dict.fromkeys(("ps", "tree", "show", "kill", "gc"), "sandbox.cli.runs"),
+    "doctor": "sandbox.cli.doctor",
+}
 
 
 class _Commands(click.Group):

@@ -13,7 +13,7 @@ from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Site
 from sandbox_platform.loop import Loop
 
-_PROOF_LOST = "nothing of the run was found, but the proof was lost with its keeper and init"
+_PROOF_LOST = "none can be found now, but the proof was lost with the keeper and init"
 
 
 class Remains(Backend):

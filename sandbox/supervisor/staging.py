@@ -7,6 +7,7 @@ choice that fails half-way can be undone and the next one tried.
 from __future__ import annotations
 
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -77,8 +78,15 @@ def first_that_works(
             return attempt(name), reasons
         except Unavailable as error:
             reasons.append(f"{name}: {error}" + (f" (to fix: {error.fix})" if error.fix else ""))
-    subject = f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} fails"
+    subject = f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
     raise Refused(f"{subject} here. {'; '.join(reasons)}")
+
+
+def split_refusal(text: str) -> tuple[str, str | None]:
+    """The reasons in a message of `first_that_works`, and the first fix that it names."""
+    pattern = r" \(to fix: (.*?)\)(?=; \w+: |$)"
+    reasons = text.partition(" here. ")[2] or text
+    return re.sub(pattern, "", reasons), next(iter(re.findall(pattern, reasons)), None)
 
 
 class Stager:
