@@ -14,6 +14,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux
+	$(BIN)/mypy --cache-dir .mypy_cache/vagrant vagrant/vm vagrant/guest
 	@# the darwin check goes here
 
 format: $(VENV)/.dev

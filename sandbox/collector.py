@@ -22,7 +22,7 @@ from sandbox.runs import Damaged, Record, Runs
 from sandbox.supervisor.rescue import Rescue
 from sandbox_platform import host
 from sandbox_platform.loop import Loop
-from sandbox_platform.session import marked_processes
+from sandbox_platform.session import carried_run_ids
 
 _LONGEST_GRACE = 5.0
 _TEMPORARY_FILE_AGE = 600
@@ -72,7 +72,7 @@ class Collector:
         ours = {process.pid for process in psutil.Process().parents()}
         marks = {
             pid: run_id
-            for pid, run_id in marked_processes().items()
+            for pid, run_id in carried_run_ids().items()
             if records.is_run_id(run_id) and run_id.endswith(self._folder.tag)
         }
         # Someone may have removed a live run's lock. A keeper above a process still tells.
@@ -117,7 +117,7 @@ class Collector:
         if final["outcome"] is None:
             final["cleanup"] = cleanup
             ending = Ending("abandoned", EXIT_FAILED, "its keeper and client died")
-            if "began" not in record.site and not remains:
+            if "began" not in record.site and not (remains or cleanup["ended"]):
                 final["cleanup"] = report.nothing_to_clean()
                 ending = ending._replace(outcome="not_started")
             report.conclude(final, ending, None, None)
@@ -132,7 +132,9 @@ class Collector:
 def _has_keeper(pid: int, our_ancestors: set[int]) -> bool:
     try:
         above = psutil.Process(pid).parents()
-        return any(each.name() == "sandbox-keeper" for each in above if each.pid not in our_ancestors)
+        return any(
+            each.name() == "sandbox-keeper" for each in above if each.pid not in our_ancestors
+        )
     except psutil.Error:
         return False
 

@@ -38,6 +38,7 @@ class Request(NamedTuple):
     fds: dict[int, int]  # the command's descriptors: its number -> ours
     lifetime: float | None  # seconds after which nothing of the run, keeper included, is needed
     grace: float
+    backend: str  # as asked for: "auto", or a name
     seal: str
     strict: bool
     user: str | None
@@ -113,6 +114,7 @@ class Part:
         self.notices: list[str] = []  # whatever falls short of the kernel's enforcement
         self.open_ways: list[str] = []  # ways to start work outside that stay open
         self.enforcement: dict[str, str] = {}  # policy option -> how it is enforced here
+        self.fields: dict[str, Any] = {}  # top-level fields that the report starts with
 
     def services(self) -> list[Service]:
         """In the keeper: what to start just before the command's first instruction."""
@@ -138,6 +140,10 @@ class Backend(Part):
     guarantee = "kernel"
     adopts_orphans = True  # keeper and init are subreapers, and "clean" needs ECHILD too
     lineage = Lineage(None, None, None)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.limits: list[Part] = []  # what enforces --memory, --pids and --cpus on it
 
     def fork(self) -> int:
         """In init: fork a process that is inside the container."""
@@ -195,6 +201,13 @@ class Layer(Part):
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         """In the command's process, before exec; may edit `environ`. Layers go last to first."""
+
+    def init_fds(self) -> Sequence[int]:
+        """The descriptors that `beside_command` needs."""
+        return ()
+
+    def beside_command(self) -> None:
+        """In init, once it has forked for the last time: may start a thread. Never raises."""
 
     def wrap(self, argv: list[bytes]) -> list[bytes]:
         """What to execute in place of `argv`."""

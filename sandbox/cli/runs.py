@@ -48,14 +48,18 @@ def ps(everything: bool, as_json: bool) -> None:
     header = ("ID", "NAME", "STATE", "AGE", "LEFT", "PROCS", "MEMORY", "COMMAND")
     print_table([header, *map(_cells, rows)])
     if any(row["state"] == "lost" or row["verdict"] in _EXIT_CODES for row in rows) and runs.open():
-        tell(["a run that is lost, leaked or unverified may still have processes: run `sandbox gc`"])
+        tell(
+            ["a run that is lost, leaked or unverified may still have processes: run `sandbox gc`"]
+        )
 
 
 def _row(record: Record, processes: list[dict[str, Any]] | None) -> dict[str, Any]:
     report, began, timeout = record.report, record.number("began"), record.number("timeout")
     age = max(time.time() - began, 0) if began else None
     live = record.state == "live"
-    sizes = [entry["memory_bytes"] for entry in processes or () if entry["memory_bytes"] is not None]
+    sizes = [
+        entry["memory_bytes"] for entry in processes or () if entry["memory_bytes"] is not None
+    ]
     return {
         **{key: report[key] for key in ("id", "name", "command", "backend", "seal", "started_at")},
         "state": record.state,

@@ -69,7 +69,12 @@ def become_init(
     host.take_role("sandbox-init")
     host.refuse_tracing()
     terminal = [launch.handles["terminal"]] if "terminal" in launch.handles else []
-    forking.close_all_but([keeper.fd, client.fd, go_write, *terminal, *backend.init_fds()])
+    borrowed = [fd for layer in enclosure.layers for fd in layer.init_fds()]
+    forking.close_all_but(
+        [keeper.fd, client.fd, go_write, *terminal, *borrowed, *backend.init_fds()]
+    )
+    for layer in enclosure.layers:
+        layer.beside_command()
     keeper.send("forked", pid=leader)
     backend.follow(Lineage(os.getpid() if adopts else None, None, leader))
     return Init(launch, backend, adopts, leader, keeper, client).run(go_write)

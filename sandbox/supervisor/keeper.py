@@ -128,6 +128,8 @@ class Keeper:
         try:
             backend, stage, shortfalls = self._choose()
             self._announce(backend, stage, shortfalls)
+            root = os.getpid() if backend.adopts_orphans else None
+            backend.follow(Lineage(root, stage.init_pid, stage.leader, self._sides.pids))
             if not self._launch.dry_run:
                 self._loop.turn(0)  # a cancellation may be waiting
                 if self._ending is None:
@@ -160,7 +162,7 @@ class Keeper:
         request = staging.make_request(self._launch, self._ledger)
         create = partial(host.create_backend, request=request)
         backend, _ = staging.first_that_works("backend", policy.backend, host.BACKENDS, create)
-        self._parts.append(backend)
+        self._parts += [backend, *backend.limits]
         self._ledger.report.update(backend=backend.name, backend_route=backend.route)
         if backend.adopts_orphans:
             host.become_subreaper()
@@ -186,6 +188,7 @@ class Keeper:
             shortfalls += [text for text in part.notices if text not in shortfalls]
             draft["open_ways"] += [way for way in part.open_ways if way not in draft["open_ways"]]
             draft["enforcement"] |= part.enforcement
+            draft |= part.fields
         draft["open_ways"] = list(dict.fromkeys(draft["open_ways"]))
         shortfalls = list(dict.fromkeys(shortfalls))
         if shortfalls and self._policy.strict:
@@ -215,8 +218,6 @@ class Keeper:
     def _supervise(self, backend: Backend, stage: Stage) -> int | None:
         """From the launch to the verdict. Returns the command's wait status."""
         self._stage, self._backend = stage, backend
-        root = os.getpid() if backend.adopts_orphans else None
-        backend.follow(Lineage(root, stage.init_pid, stage.leader, self._sides.pids))
         backend.watch(self._loop)
         camera = self._camera = Camera(self._loop, self._sides, backend, self._launch)
         self._start(stage)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from sandbox import records, report, report_file
+from sandbox import atomic, records, report, report_file
 from sandbox.launch import Launch
 from sandbox.records import StateFolder
 from sandbox.report import Report
@@ -82,6 +82,8 @@ class Ledger:
             if self.state:
                 self.state.save_open(self.site, self.report)
         except OSError as error:
+            assert self.state  # an earlier record would tell `gc` that nothing was started
+            atomic.remove(self.state.open, f"{self.run_id}.json")
             self.notice(_no_record(self._launch.state_folder, error))
 
     def notice(self, text: str) -> None:

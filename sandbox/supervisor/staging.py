@@ -78,7 +78,9 @@ def first_that_works(
             return attempt(name), reasons
         except Unavailable as error:
             reasons.append(f"{name}: {error}" + (f" (to fix: {error.fix})" if error.fix else ""))
-    subject = f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
+    subject = (
+        f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
+    )
     raise Refused(f"{subject} here. {'; '.join(reasons)}")
 
 
