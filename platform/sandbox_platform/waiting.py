@@ -1,0 +1,43 @@
+"""Waits for a thread that serves one stream, which may be a terminal.
+
+On macOS only select(2) works on every terminal. On Linux poll(2) does too, takes descriptors of
+any number, and tells of a pipe's lost reader without a write.
+"""
+
+from __future__ import annotations
+
+import select
+import sys
+
+if sys.platform == "linux":
+
+    class Inflow:
+        def __init__(self, source: int, sink: int, stop: int) -> None:
+            self._source = source
+            self._poll = select.poll()
+            self._poll.register(source, select.POLLIN)
+            self._poll.register(stop, select.POLLIN)
+            self._poll.register(sink, 0)  # errors are reported unasked
+
+        def wait(self) -> bool:
+            """True once `source` can be read; False on input at `stop`, or if `sink` is dead."""
+            ready = self._poll.poll()
+            return len(ready) == 1 and ready[0][0] == self._source
+
+    def wait_until_writable(fd: int) -> None:
+        poll = select.poll()
+        poll.register(fd, select.POLLOUT)
+        poll.poll()
+
+else:
+
+    class Inflow:
+        def __init__(self, source: int, sink: int, stop: int) -> None:
+            self._source = source
+            self._stop = stop
+
+        def wait(self) -> bool:
+            return self._stop not in select.select([self._source, self._stop], [], [])[0]
+
+    def wait_until_writable(fd: int) -> None:
+        select.select([], [fd], [])

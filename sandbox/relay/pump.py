@@ -1,0 +1,98 @@
+"""Moving one stream's bytes. Each pump has a thread, because its writes may block: the caller's
+descriptor is shared with other processes, so we may not make it non-blocking."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import sys
+import termios
+from collections.abc import Callable
+from typing import NamedTuple
+
+from sandbox_platform import host
+from sandbox_platform.waiting import Inflow, wait_until_writable
+
+_CHUNK = 1 << 17
+_MOST_LEFT_BEHIND = 1 << 17  # in a PTY's buffers, of which FIONREAD counts only the first
+_READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN)
+
+
+class Route(NamedTuple):
+    name: str
+    source: int  # ours, and non-blocking
+    sink: int
+    copy: int | None  # to the process that matches patterns
+
+
+class Pump:
+    """`admit` sees each piece first, and returns as much of it as may be passed on."""
+
+    def __init__(self, route: Route, admit: Callable[[memoryview], memoryview]) -> None:
+        self.route = route
+        self._admit = admit
+        self._buffer = memoryview(bytearray(_CHUNK))
+        self._sink_is_terminal = os.isatty(route.sink)
+        self._open = True
+        self._has_reader = True
+        self.failure: str | None = None
+        # When it last took or finished with a piece, and whom that piece is waiting for.
+        self.state: tuple[float, str | None] = (host.now(), None)
+
+    def run(self, stop: int) -> None:
+        """Until end-of-file, the loss of the reader, or input on `stop`."""
+        inflow = Inflow(self.route.source, self.route.sink, stop)
+        while self._open and self._has_reader and inflow.wait():
+            self._move()
+        # End-of-file may never come: a process outside the run can hold the other end.
+        left = self.unread() + _MOST_LEFT_BEHIND * os.isatty(self.route.source)
+        while left > 0 and (moved := self._move()):
+            left -= moved
+        self._open = False
+        for fd in self.route[1:]:
+            if isinstance(fd, int):
+                os.close(fd)
+
+    def unread(self) -> int:
+        """Bytes that the command has written, and that we have yet to take."""
+        try:
+            answer = fcntl.ioctl(self.route.source, termios.FIONREAD, bytes(4))
+        except OSError:
+            return 0
+        return int.from_bytes(answer, sys.byteorder) if self._open else 0
+
+    def _move(self) -> int:
+        try:
+            size = os.readv(self.route.source, [self._buffer])
+        except BlockingIOError:
+            return 0
+        except OSError:
+            size = 0  # a PTY's way to say end-of-file
+        if not size:
+            self._open = False
+            return 0
+        now = host.now()
+        self.state = (now, "the log")
+        data = self._admit(self._buffer[:size])
+        if self.route.copy is not None:
+            self.state = (now, "a slow pattern")
+            self._write(self.route.copy, data)
+        self.state = (now, "its reader")
+        if self._has_reader:
+            self._has_reader = self._write(self.route.sink, data)
+        self.state = (host.now(), None)
+        return size
+
+    def _write(self, fd: int, data: memoryview) -> bool:
+        while data:
+            try:
+                data = data[os.write(fd, data) :]
+            except BlockingIOError:
+                wait_until_writable(fd)
+            except OSError as error:
+                hung_up = error.errno == errno.EIO and self._sink_is_terminal
+                if error.errno not in _READER_GONE and not hung_up:
+                    self.failure = f"cannot pass on its {self.route.name}: {error.strerror}"
+                return False
+        return True
