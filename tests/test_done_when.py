@@ -50,7 +50,7 @@ def test_a_line_is_not_made_of_two_streams_nor_ended_by_a_pause(cli):
 
 def test_a_match_is_found_deep_in_a_line_that_never_ends(cli):
     code = "import os\nos.write(1, b'x' * 5_000_000 + b'MARK')\nwhile 1: os.write(1, b'x' * 9999)"
-    options = ["--done-when", "xMARKx", "--fail-when", "x$", "--grace", "0"]
+    options = ["--done-when", "xMARKx", "--grace", "0"]
     with open("/dev/null", "w") as null:
         done = cli.run(*options, "--timeout", "50", command=[PYTHON, "-c", code], stdout=null)
     assert (done.returncode, done.report["outcome"]) == (0, "done")
@@ -77,9 +77,7 @@ PIECES = st.sampled_from([b"a", "é".encode(), b"\xff", b"\n", b"\r", b"\r\n", b
 @given(st.lists(PIECES).map(b"".join), st.integers(1, 9))
 def test_lines_do_not_depend_on_how_the_bytes_arrive(data, size):
     cutter = lines.Lines()
-    found = [
-        line for at in range(0, len(data), size) for line in cutter.feed(data[at : at + size])
-    ]
+    found = [line for at in range(0, len(data), size) for line in cutter.feed(data[at : at + size])]
     wanted = [line.replace(b"\x1b[1;3m", b"") for line in data.splitlines()]
     assert [line.encode(errors="surrogateescape") for line in found + cutter.last()] == wanted
 

@@ -62,8 +62,8 @@ class Judge:
         for _ in range(_SKIPS_PER_CHUNK):
             found = False
             try:
-                self._searching = True
                 signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_ALLOWANCE)
+                self._searching = True
                 found = any(map(pattern.search, remaining))
                 self._searching = False
             except _TooSlow:

@@ -50,8 +50,8 @@ class Pump:
         while left > 0 and (moved := self._move()):
             left -= moved
         self._open = False
-        for fd in self.route[1:]:
-            if isinstance(fd, int):
+        for fd in (self.route.source, self.route.sink, self.route.copy):
+            if fd is not None:
                 os.close(fd)
 
     def unread(self) -> int:

@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 import os
+import struct
+from select import POLLIN
 from typing import Any
 
 from sandbox_platform.linux import libc, procfs
 
 _COMMAND_LIMIT = 4096
-_READ_CALLS = {"x86_64": (b"0", b"19")}.get(libc.MACHINE, (b"63", b"65"))  # read and readv
 _FDS_LOOKED_AT = 256
+
+# System calls that wait for input, by how they name the descriptors.
+_CALLS = {
+    "x86_64": {
+        "first": (b"0", b"19", b"45", b"47", b"275"),  # read, readv, recvfrom, recvmsg, splice
+        "array": (b"7", b"271"),  # poll, ppoll
+        "bits": (b"23", b"270"),  # select, pselect6
+    }
+}.get(
+    libc.MACHINE,
+    {"first": (b"63", b"65", b"207", b"212", b"76"), "array": (b"73",), "bits": (b"72",)},
+)
 
 # The start of the name of the kernel function that a process sleeps in -> what that means.
 _WAITS = {
@@ -87,17 +100,54 @@ def _open_files(pid: int) -> dict[int, FileId]:
 
 
 def _is_reading(pid: int, fds: set[int]) -> bool:
-    """Whether a thread is blocked in read(2) on one of `fds`, or an event loop waits for one."""
+    """Whether a thread is blocked on one of `fds`, or an event loop waits for one."""
     if not fds:
         return False
-    for task in os.listdir(f"/proc/{pid}/task")[:_FDS_LOOKED_AT]:
-        call = procfs.read(f"/proc/{pid}/task/{task}/syscall").split()
-        if call[0] in _READ_CALLS and int(call[1], 16) in fds:
-            return True
+    if any(fd in fds for fd, _ in epoll_inputs(pid)):
+        return True
+    tasks = os.listdir(f"/proc/{pid}/task")[:_FDS_LOOKED_AT]
+    return any(fds & _awaited(f"/proc/{pid}/task/{task}") for task in tasks)
+
+
+def epoll_inputs(pid: int) -> list[tuple[int, int | None]]:
+    """The descriptors, with their inodes, on which the process's epoll sets await input."""
+    found = []
     for name in os.listdir(f"/proc/{pid}/fd")[:_FDS_LOOKED_AT]:
-        if os.readlink(f"/proc/{pid}/fd/{name}") == "anon_inode:[eventpoll]":
-            lines = procfs.read(f"/proc/{pid}/fdinfo/{name}").splitlines()
-            for watch in (line.split() for line in lines if line.startswith(b"tfd:")):
-                if int(watch[1]) in fds and int(watch[3], 16) & 1:  # EPOLLIN
-                    return True
-    return False
+        try:
+            if os.readlink(f"/proc/{pid}/fd/{name}") != "anon_inode:[eventpoll]":
+                continue
+            lines = procfs.read(f"/proc/{pid}/fdinfo/{name}", 1 << 16).split(b"\n")[:-1]
+        except FileNotFoundError:
+            continue
+        for words in (line.split() for line in lines if line.startswith(b"tfd:")):
+            if int(words[3], 16) & POLLIN:
+                inodes = (int(word[4:], 16) for word in words if word.startswith(b"ino:"))
+                found.append((int(words[1]), next(inodes, None)))
+    return found
+
+
+def _awaited(task: str) -> set[int]:
+    """The descriptors on which that thread's present system call waits for input."""
+    try:
+        call, *words = procfs.read(f"{task}/syscall").split()
+        arguments = [int(word, 16) for word in words]
+        if call in _CALLS["first"]:
+            return {arguments[0]}
+        if call in _CALLS["array"]:
+            entries = _memory(task, arguments[0], 8 * min(arguments[1], _FDS_LOOKED_AT))
+            return {fd for fd, events, _ in struct.iter_unpack("ihh", entries) if events & POLLIN}
+        if call in _CALLS["bits"] and arguments[1]:
+            count = min(arguments[0], _FDS_LOOKED_AT)
+            bits = int.from_bytes(_memory(task, arguments[1], (count + 7) // 8), "little")
+            return {fd for fd in range(count) if bits >> fd & 1}
+    except (OSError, OverflowError, struct.error):
+        pass  # the thread has gone or moved on, or we may not trace it
+    return set()
+
+
+def _memory(task: str, address: int, size: int) -> bytes:
+    fd = os.open(f"{task}/mem", os.O_RDONLY)
+    try:
+        return os.pread(fd, size, address)
+    finally:
+        os.close(fd)
