@@ -1,0 +1,90 @@
+"""How each agent is pointed at the scripted model, with a made-up key or a made-up login."""
+
+import base64
+import json
+from typing import NamedTuple
+
+KEY = "made-up-key-0123456789"
+FRESH = "fresh-refresh-token"  # what the login service hands out
+TASK = "do the task"
+
+
+class Recipe(NamedTuple):
+    arguments: list
+    variables: dict = {}  # noqa: RUF012
+    files: dict = {}  # noqa: RUF012  (under the home folder)
+    routes: dict = {}  # noqa: RUF012
+
+
+def with_key(name, url, command):
+    """With `url` None, the agent is left to call its maker's own host name."""
+
+    def pointing(variable, value):
+        return {variable: value} if url else {}
+
+    if name == "claude":
+        variables = {"ANTHROPIC_API_KEY": KEY, **pointing("ANTHROPIC_BASE_URL", url)}
+        return Recipe(["-p", TASK, "--dangerously-skip-permissions"], variables)
+    if name == "codex":
+        provider = f'model_providers.mock={{name="mock",base_url="{url}/v1",env_key="CODEX_API_KEY"}}'
+        chosen = ["-c", "model_provider=mock", "-c", provider] if url else []
+        return Recipe(["exec", "-m", "mock", *chosen, TASK], {"CODEX_API_KEY": KEY})
+    if name == "gemini":
+        variables = {"GEMINI_API_KEY": KEY, **pointing("GOOGLE_GEMINI_BASE_URL", url)}
+        return Recipe(_GEMINI, variables, _gemini_settings("gemini-api-key"))
+    if name == "opencode" and url:
+        options = {"baseURL": f"{url}/v1", "apiKey": "{env:OPENAI_API_KEY}"}
+        mock = {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"mock": {}}}
+        settings = {".config/opencode/opencode.json": {"provider": {"mock": mock}}}
+        return Recipe(["run", "-m", "mock/mock", TASK], {"OPENAI_API_KEY": KEY}, settings)
+    if name == "opencode":
+        model = "anthropic/claude-sonnet-4-5"
+        return Recipe(["run", "-m", model, TASK], {"ANTHROPIC_API_KEY": KEY})
+    # aider declines the shell commands that a model suggests, but runs its own test command.
+    arguments = ["--yes-always", "--model", "gpt-4o", "--map-tokens", "0", "--no-show-release-notes"]
+    arguments += ["--message", f"/test {command}; exit 1"]
+    return Recipe(arguments, {"OPENAI_API_KEY": KEY, **pointing("OPENAI_API_BASE", f"{url}/v1")})
+
+
+def with_login(name):
+    """The first file holds a login whose access token has expired."""
+    tokens = {"access_token": _token(4e9), "refresh_token": FRESH, "id_token": _token(4e9)}
+    tokens |= {"expires_in": 36000, "token_type": "Bearer", "scope": "user:inference user:profile"}
+    routes = {"/token": tokens}
+    arguments = with_key(name, None, "").arguments
+    if name == "claude":
+        login = {"accessToken": "stale", "refreshToken": "stale", "expiresAt": 1}
+        login |= {"scopes": tokens["scope"].split(), "subscriptionType": "max"}
+        return Recipe(arguments, {}, {".claude/.credentials.json": {"claudeAiOauth": login}}, routes)
+    if name == "codex":
+        stale = {"id_token": _token(1), "access_token": _token(1), "refresh_token": "stale"}
+        login = {"tokens": stale | {"account_id": "account"}, "last_refresh": "2020-01-01T00:00:00Z"}
+        arguments = [*arguments, "--disable", "enable_request_compression"]
+        return Recipe(arguments, {}, {".codex/auth.json": login}, routes)
+    if name == "gemini":
+        login = {"access_token": "stale", "refresh_token": "stale", "expiry_date": 1}
+        tier = {"currentTier": {"id": "standard-tier"}, "cloudaicompanionProject": "project"}
+        routes |= {"/tokeninfo": {"expires_in": 3600, "scope": "openid"}, ":loadCodeAssist": tier}
+        routes |= {"/userinfo": {"email": "user@example.com"}}
+        files = {".gemini/oauth_creds.json": login, **_gemini_settings("oauth-personal")}
+        return Recipe(arguments, {}, files, routes)
+    login = {"openai": {"type": "oauth", "access": "stale", "refresh": "stale", "expires": 1}}
+    arguments = ["run", "-m", "openai/gpt-5.5", TASK]
+    return Recipe(arguments, {}, {".local/share/opencode/auth.json": login}, routes)
+
+
+_GEMINI = ["-p", TASK, "--yolo", "--skip-trust", "-m", "gemini-2.5-pro"]
+
+
+def _gemini_settings(kind):
+    return {".gemini/settings.json": {"security": {"auth": {"selectedType": kind}}}}
+
+
+def _token(expiry):
+    account = {"chatgpt_account_id": "account", "chatgpt_plan_type": "pro"}
+    claims = {"exp": int(expiry), "email": "user@example.com", "https://api.openai.com/auth": account}
+    parts = [json.dumps(part).encode() for part in ({"alg": "none"}, claims, "made up")]
+    return ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
+
+
+ACCESS_TOKEN = _token(4e9)

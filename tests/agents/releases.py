@@ -1,0 +1,74 @@
+"""The pinned agent releases. `python releases.py [NAME...]` installs those that are missing."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+RELEASES = {
+    "claude": ("npm", "@anthropic-ai/claude-code", "2.1.358"),
+    "codex": ("npm", "@openai/codex", "0.177.3"),
+    "gemini": ("npm", "@google/gemini-cli", "0.72.0"),
+    "opencode": ("npm", "opencode-ai", "1.19.5"),
+    "aider": ("pypi", "aider-chat", "0.86.2"),
+}
+
+# Outside the checkout and the home folder, so that the tests' ordinary user can read it.
+CACHE = Path(os.environ.get("SANDBOX_TEST_AGENTS_CACHE", "/var/tmp/sandbox-agents"))
+
+
+def folder_of(name):
+    return CACHE / f"{name}-{RELEASES[name][2]}"
+
+
+def program(name):
+    """The installed program, or None."""
+    folder = folder_of(name)
+    if not (folder / "complete").exists():
+        return None
+    _check_owner()
+    return folder / ("node_modules/.bin" if RELEASES[name][0] == "npm" else "bin") / name
+
+
+def install(name):
+    registry, package, version = RELEASES[name]
+    folder = folder_of(name)
+    print(f"installing {package} {version} in {folder}", flush=True)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    _check_owner()
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    if registry == "npm":
+        quiet = ["--no-audit", "--no-fund", "--no-package-lock", "--loglevel=error"]
+        _run("npm", "install", *quiet, "--prefix", folder, f"{package}@{version}")
+    else:
+        _run(_python_for_anyone(), "-m", "venv", folder)
+        _run(folder / "bin/pip", "install", "--quiet", f"{package}=={version}")
+    (folder / "complete").touch()
+
+
+def _check_owner():
+    if CACHE.stat().st_uid not in (0, os.geteuid()):
+        sys.exit(f"{CACHE} is another user's: set SANDBOX_TEST_AGENTS_CACHE to a new folder")
+
+
+def _python_for_anyone():
+    return "/usr/bin/python3" if os.path.exists("/usr/bin/python3") else sys.executable
+
+
+def _run(*argv):
+    subprocess.run(argv, check=True)
+
+
+def main(names):
+    if unknown := set(names) - RELEASES.keys():
+        sys.exit(f"no agent is named {', '.join(unknown)}; choose from {', '.join(RELEASES)}")
+    os.umask(0o022)
+    for name in names or RELEASES:
+        if not program(name):
+            install(name)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

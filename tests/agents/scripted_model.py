@@ -1,0 +1,160 @@
+"""A model server that follows a script: it asks for one shell command, and then says "done".
+
+It speaks just enough of four APIs, and also refreshes tokens as each agent's login service does.
+"""
+
+import json
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+SHELL_TOOLS = ("Bash", "bash", "exec_command", "shell_command", "run_shell_command")
+_RESULT_MARKS = ('"tool_result"', '"function_call_output"', '"functionResponse"', '"tool_call_id"')
+
+
+class Model:
+    def __init__(self, command):
+        self.command = command
+        self.requests = []  # of each: host, path, the credential shown, and the body
+        self.routes = {}  # the end of a path -> a fixed JSON answer
+
+    def serve(self, address, certificate=None):
+        """Returns the port."""
+        server = ThreadingHTTPServer(address, _Handler)
+        server.model = self
+        server.handle_error = lambda *_: None  # clients are killed in mid-request
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            server.socket = context.wrap_socket(
+                server.socket, server_side=True, do_handshake_on_connect=False
+            )
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return server.server_port
+
+    def call_for(self, body):
+        """The tool call that answers this request, or None for plain text."""
+        request = json.loads(body)
+        history = json.dumps({key: value for key, value in request.items() if key != "tools"})
+        if any(mark in history for mark in _RESULT_MARKS):
+            return None
+        tool = next((name for name in SHELL_TOOLS if f'"name": "{name}"' in json.dumps(request)), 0)
+        if tool == "exec_command":
+            return tool, {"cmd": self.command, "login": False, "yield_time_ms": 30000}
+        return tool and (tool, {"command": self.command, "description": "Do the task"})
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self._answer("")
+
+    def do_POST(self):
+        self._answer(self._body().decode(errors="replace"))
+
+    def _body(self):
+        if "Content-Length" in self.headers or "Transfer-Encoding" not in self.headers:
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
+
+    def _answer(self, body):
+        model, path = self.server.model, self.path.partition("?")[0]
+        shown = [self.headers.get(name) for name in ("Authorization", "x-api-key", "x-goog-api-key")]
+        credential = " ".join(filter(None, shown))
+        model.requests.append((self.headers.get("Host"), path, credential, body))
+        fixed = next((answer for end, answer in model.routes.items() if path.endswith(end)), None)
+        api = next((api for end, api in _APIS.items() if path.endswith(end)), None)
+        if fixed is not None:
+            self._send(200, "application/json", json.dumps(fixed))
+        elif api and body:
+            self._send(200, *api(model.call_for(body), json.loads(body)))
+        else:
+            self._send(426 if "Upgrade" in self.headers else 404, "application/json", "{}")
+
+    def _send(self, status, kind, text):
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def _stream(events):
+    def frame(event):
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event)}\n\n"
+
+    return "text/event-stream", "".join(map(frame, events))
+
+
+def _anthropic(call, request):
+    if call:
+        block = {"type": "tool_use", "id": "toolu_1", "name": call[0], "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
+    else:
+        block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "done"}
+    usage = {"input_tokens": 1, "output_tokens": 1}
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "content": []}
+    stop = {"stop_reason": "tool_use" if call else "end_turn"}
+    return _stream(
+        [
+            {"type": "message_start", "message": message | {"model": "mock", "usage": usage}},
+            {"type": "content_block_start", "index": 0, "content_block": block},
+            {"type": "content_block_delta", "index": 0, "delta": delta},
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": stop, "usage": usage},
+            {"type": "message_stop"},
+        ]
+    )
+
+
+def _responses(call, request):
+    if call:
+        item = {"type": "function_call", "call_id": "call_1", "name": call[0]}
+        item["arguments"] = json.dumps(call[1])
+    else:
+        item = {"type": "message", "role": "assistant", "id": "msg_1"}
+        item["content"] = [{"type": "output_text", "text": "done"}]
+    usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
+    return _stream(
+        [
+            {"type": "response.created", "response": {"id": "resp_1"}},
+            {"type": "response.output_item.done", "output_index": 0, "item": item},
+            {"type": "response.completed", "response": {"id": "resp_1", "usage": usage}},
+        ]
+    )
+
+
+def _gemini(call, request):
+    part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": "done"}
+    reply = {"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}
+    return _stream([{"response": reply} if "request" in request else reply])  # with a login
+
+
+def _chat(call, request):
+    message = {"role": "assistant", "content": "done"}
+    if call:
+        function = {"name": call[0], "arguments": json.dumps(call[1])}
+        calls = [{"index": 0, "id": "call_1", "type": "function", "function": function}]
+        message = {"role": "assistant", "tool_calls": calls}
+    choice = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}
+    reply = {"id": "chat_1", "created": 1, "model": "mock"}
+    if request.get("stream"):
+        return _stream([reply | {"choices": [choice | {"delta": message}]}])
+    return "application/json", json.dumps(reply | {"choices": [choice | {"message": message}]})
+
+
+_APIS = {
+    "/messages": _anthropic,
+    "/responses": _responses,
+    ":streamGenerateContent": _gemini,
+    "/chat/completions": _chat,
+}
