@@ -6,7 +6,7 @@ import os
 
 from sandbox.policy import Policy
 
-# What --clean-env keeps, beside the LC_ variables. GitHub's runner finds a job's strays by the last.
+# What --clean-env keeps, beside LC_*. GitHub's runner finds a job's strays by the last one.
 BASE = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ", "LANG", "LANGUAGE"),
     *("TERM", "COLORTERM", "NO_COLOR", "CI", "RUNNER_TRACKING_ID"),

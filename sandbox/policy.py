@@ -49,8 +49,15 @@ class Option(Generic[_T]):
         return (self._parse(value),)
 
 
+def _can_be_passed(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        return False
+
+
 def _text(value: object) -> str:
-    if not isinstance(value, str) or not value or "\0" in value:
+    if not isinstance(value, str) or not value or not _can_be_passed(value):
         raise ValueError(f"{quoted(value)} is not allowed; give some text, without NUL")
     return value
 
@@ -105,7 +112,7 @@ def _run_name(value: object) -> str:
 
 def _variable(value: object) -> str:
     # The value is never shown: it may be a secret.
-    if not isinstance(value, str) or not value.partition("=")[0] or "\0" in value:
+    if not isinstance(value, str) or not value.partition("=")[0] or not _can_be_passed(value):
         raise ValueError("write a variable as NAME or NAME=VALUE, without NUL")
     return value
 

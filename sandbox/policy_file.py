@@ -25,10 +25,10 @@ _MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
 _LIKELY_CAUSES = {
     "[\u2018\u2019\u201c\u201d]": "it has curly quotes; use straight ones",
     "[\u00a0\u200b\u202f\ufeff]": "it has a no-break or invisible space; use a plain one",
-    r"^\s*--": "write a key without its dashes, as in: timeout = \"10m\"",
+    r"^\s*--": 'write a key without its dashes, as in: timeout = "10m"',
     r"^\s*[\w-]+\s*(:|\s[^=\s])": "write an option as: key = value",
     r"=\s*(?i:true|false|yes|no|on|off)\s*$": "a switch is true or false, in lower case",
-    r"=\s*\[?\s*[^\s\"'\[]": 'text needs quotes, as in: timeout = "10m"',
+    r"^[^=]*=\s*\[?\s*[^\s\"'\[]": 'text needs quotes, as in: timeout = "10m"',
     r"\\": "inside double quotes, write \\ as \\\\, or use single quotes",
 }
 
@@ -71,6 +71,8 @@ def _check(key: str, value: object, table: Mapping[str, Any]) -> None:
     name = _flag_name(key)
     if name in ("policy", "dry-run"):
         raise ValueError(f"{name} works only as a flag: --{name}")
+    if name.lstrip("-") in _KEYS and name not in _KEYS:
+        raise ValueError(f"write a key without its dashes: {name.lstrip('-')}")
     if name not in _KEYS:
         if isinstance(value, dict):
             raise ValueError(f"there is no section {quoted(key)}; put every key at the top")

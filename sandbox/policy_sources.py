@@ -4,26 +4,164 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import PolicyError
-from sandbox.policy import Policy
+from sandbox.policy import OPTIONS, Policy
+from sandbox.text import quoted
 
-_RULES = ("write", "read", "hide", "protect", "allow_socket")
+if TYPE_CHECKING:
+    from sandbox.account import Account
+
+FILE_RULES = ("write", "read", "hide", "protect")
+_PATH_LISTS = (*FILE_RULES, "allow_socket")
 _OUTPUTS = ("report", "log")
 
 
 def resolve(policy: Policy, cwd: str, environ: Mapping[str, str]) -> Policy:
-    """File rules are relative to `cwd`, the run's folder; our own files, to the caller's."""
-    if policy.profile or policy.policy:
-        raise PolicyError("profiles and policy files are not built yet")
-    given = dict(policy.given)
-    for name in given.keys() & _RULES:
-        given[name] = [os.path.join(cwd, os.path.expanduser(path)) for path in given[name]]
-    for name in given.keys() & _OUTPUTS:
-        given[name] = os.path.join(os.getcwd(), os.path.expanduser(given[name]))
-    return Policy(**given)
+    """The effective policy. Makes the folders and placeholders that its profiles need."""
+    effective, missing = plan(policy, cwd, environ)
+    for path, content in missing.items():
+        _account(effective.user, environ).create(path, content)
+    return effective
+
+
+def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, dict[str, str]]:
+    """The effective policy, and what must be made for it: path -> content. Changes nothing.
+
+    File rules are relative to `cwd`, the run's folder; our own files, to the caller's.
+    """
+    if policy.given.keys().isdisjoint((*_PATH_LISTS, *_OUTPUTS, "profile", "policy")):
+        return policy, {}
+    sources = [policy]
+    if policy.policy:
+        from sandbox import policy_file
+
+        sources = [policy_file.load(path := _callers_path(policy.policy, environ))]
+        sources.append(policy | Policy(policy=path))
+    user = sources[-1].user or sources[0].user
+    sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
+    effective, missing = _merge(sources), dict[str, str]()
+    if effective.profile:
+        effective, missing = _with_profiles(sources, cwd, environ)
+    file = effective.policy
+    if file and os.path.isfile(file) and any(_is_within(file, each) for each in effective.write):
+        effective = _merge([Policy(protect=file), effective])
+    return effective, missing
 
 
 def adapt_command(policy: Policy, argv: list[bytes]) -> list[bytes]:
     """The command, with whatever arguments its profile needs."""
-    return argv
+    if not policy.profile:
+        return argv
+    from sandbox import profiles
+
+    return profiles.adapt_command(policy.profile, argv)
+
+
+def notices(policy: Policy, argv: list[bytes]) -> list[str]:
+    """What a profile could not do for this command."""
+    if not policy.profile:
+        return []
+    from sandbox import profiles
+
+    return profiles.notices(policy.profile, argv)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + "/").startswith(os.path.realpath(folder).rstrip("/") + "/")
+
+
+def _with_profiles(
+    sources: list[Policy], cwd: str, environ: Mapping[str, str]
+) -> tuple[Policy, dict[str, str]]:
+    from sandbox import profiles
+    from sandbox.profiles.expansion import Expansion
+
+    asked = _merge(sources)
+    stack = profiles.stack(asked.profile)
+    account = _account(asked.user, environ)
+    assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
+    expansion = Expansion(stack.values(), account, cwd, environ, assigned)
+    effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
+    named = map(os.path.realpath, asked.write)
+    holds_home = any(_is_within(home, cwd) for home in (account.home, account.listed_home) if home)
+    if holds_home and cwd in effective.write and os.path.realpath(cwd) not in named:
+        raise PolicyError(
+            f"a profile makes the working folder writable, and {quoted(cwd)} holds the whole home "
+            "folder; start in a project's folder, or add --read . or --write ."
+        )
+    return Policy(**effective.given | {"profile": list(stack)}), expansion.missing
+
+
+def _merge(sources: list[Policy]) -> Policy:
+    """Later ones go on top. A later rule for a path replaces an earlier source's rules for it."""
+    merged = sources[0]
+    for source in sources[1:]:
+        given = dict(merged.given)
+        granted = (*source.write, *source.read, *source.hide, *source.allow_socket)
+        ruled = set(map(os.path.normpath, granted))  # by name: a planted link lifts nothing
+        for name in given.keys() & FILE_RULES:
+            given[name] = [path for path in given[name] if os.path.normpath(path) not in ruled]
+        if source.given.get("net") == "host":
+            given.pop("allow_host", None)  # they would keep the network shut
+        merged = Policy(**given) | source
+    repeatable = ("env",)  # the last one for a name counts
+    lists = (name for name in merged.given if OPTIONS[name].is_list and name not in repeatable)
+    return Policy(
+        **merged.given | {name: list(dict.fromkeys(merged.given[name])) for name in lists}
+    )
+
+
+def _with_absolute_paths(
+    policy: Policy, user: str | None, cwd: str, environ: Mapping[str, str]
+) -> Policy:
+    given: dict[str, Any] = dict(policy.given)
+    for name in given.keys() & _PATH_LISTS:
+        given[name] = [
+            _as_on_disk(OPTIONS[name].flag, text, _absolute(text, user, cwd, environ))
+            for text in given[name]
+        ]
+    for name in given.keys() & _OUTPUTS:
+        given[name] = _callers_path(given[name], environ)
+    return Policy(**given)
+
+
+def _callers_path(path: str, environ: Mapping[str, str]) -> str:
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = ""
+    return _absolute(path, None, cwd, environ)
+
+
+def _absolute(path: str, user: str | None, cwd: str, environ: Mapping[str, str]) -> str:
+    return path if os.path.isabs(path) else _account(user, environ).absolute(path, cwd)
+
+
+def _account(user: str | None, environ: Mapping[str, str]) -> Account:
+    from sandbox.account import Account
+
+    return Account(user, environ)
+
+
+def _as_on_disk(flag: str, text: str, path: str) -> str:
+    """A rule for a path that is not there does nothing, so a slip in it must not pass."""
+    if os.path.lexists(path):
+        return path
+    if not path.isascii():
+        import unicodedata
+
+        for form in ("NFC", "NFD"):  # an accent can be typed in two ways that look the same
+            if os.path.lexists(other := unicodedata.normalize(form, path)):
+                return other
+    for slip, cause in (
+        (text != text.strip(), "it starts or ends with a space"),
+        ("$" in text, "variables are not expanded; use ~ or the full path"),
+        ("*" in text, "patterns are not expanded; name the folder, or each file"),
+        ("\\" in text, "folders are separated by /"),
+        (", " in text or ",~" in text or ",/" in text, "give each path by itself"),
+    ):
+        if slip:
+            raise PolicyError(f"{flag}: {quoted(text)} does not exist: {cause}")
+    return path

@@ -46,7 +46,8 @@ def _seconds_in(text: str) -> float | None:
 
 def format_duration(seconds: float) -> str:
     if seconds < 1:
-        return f"{seconds * 1000:.3g}ms" if 0 < seconds < 0.9995 else f"{round(seconds)}s"
+        milliseconds = max(seconds * 1000, 0.001)  # less would need an exponent
+        return f"{milliseconds:.3g}ms" if 0 < seconds < 0.9995 else f"{round(seconds)}s"
     if seconds < 59.95:
         return f"{round(seconds, 1):g}s"
     text, rest = "", round(seconds)
@@ -82,9 +83,9 @@ def parse_signal(value: object) -> int:
     """A signal's number, from that number or its name in any case, with or without SIG."""
     number = value
     if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
-        name = value.strip().upper()
+        name = value.strip().upper().removeprefix("SIG")
         digits = name.isascii() and name.isdigit()
-        known = signal.Signals.__members__.get("SIG" + name.removeprefix("SIG"))
+        known = signal.Signals.__members__.get("SIG" + name)
         number = int(name) if digits else known
     if isinstance(number, bool) or not isinstance(number, int) or not 0 < number < signal.NSIG:
         raise ValueError(f"{quoted(value)} is not a signal; use a name such as TERM, INT or HUP")

@@ -3,15 +3,105 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 
+from sandbox import policy_sources
 from sandbox.cli.foreground import Foreground
+from sandbox.cli.output import tell
 from sandbox.cli.run import gather
+from sandbox.launch import Launch
+from sandbox.policy import OPTIONS, Policy
+from sandbox.report import Report, redacted
+from sandbox.text import printable
+from sandbox.units import format_duration, format_size, signal_name
+
+_FORMATS = {"DUR": format_duration, "SIZE": format_size, "SIG": signal_name}
+_ALWAYS_SHOWN = ("timeout", "grace", "signal", "net")
+_COLUMN = max(len(name) for name in OPTIONS) + 2
 
 
 def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
-    launch = gather(options, command or ["true"])._replace(dry_run=True)
-    with open(os.dup(1), "w") as stdout:
-        report = Foreground(launch).run()
-        print(launch.policy, report["backend"], report["seal"], report["enforcement"], file=stdout)
+    policy, missing = policy_sources.plan(Policy(**options), _current_folder(), os.environ)
+    argv = [os.fsencode(word) for word in command]
+    argv = policy_sources.adapt_command(policy, argv) if argv else argv
+    with open(os.dup(1), "w", errors="backslashreplace") as stdout:  # the run silences ours
+        launch = gather(_what_can_be_tried(policy, missing), command or ["true"])
+        foreground = Foreground(launch._replace(dry_run=True))
+        report = foreground.run()
+        report["notices"] += policy_sources.notices(policy, argv) if argv else []
+        sections = {
+            "Command": _command(argv, launch),
+            "Policy": _options(policy, launch),
+            "Made at the start": missing,
+            "On this host": _enforcement(report) if not report["exit_code"] else (),
+        }
+        for title, lines in sections.items():
+            if body := "".join(f"  {printable(line)}\n" for line in lines):
+                stdout.write(f"{title}\n{body}")
+    if report["exit_code"]:
+        tell([f"the run would be refused: {report['error'] or report['reason']}"])
     raise SystemExit(report["exit_code"])
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def _what_can_be_tried(policy: Policy, missing: Mapping[str, str]) -> dict[str, object]:
+    """The policy without what a real start would make first, and with nothing left to expand."""
+    given = {name: v for name, v in policy.given.items() if name not in ("profile", "policy")}
+    absent = {path.rstrip("/") for path in missing}
+    for name in given.keys() & {"write", "read"}:
+        given[name] = [path for path in given[name] if path not in absent]
+    return given | {"quiet": True}  # notices are part of the answer, on stdout
+
+
+def _command(argv: Sequence[bytes], launch: Launch) -> list[str]:
+    return [shlex.join(redacted(map(os.fsdecode, argv), launch.secrets))] if argv else []
+
+
+def _options(policy: Policy, launch: Launch) -> Iterator[str]:
+    for name, option in OPTIONS.items():
+        value = getattr(policy, name)
+        if name == "env":
+            values = _variables(policy, launch)
+        elif name == "net":
+            values = ["none" if policy.allow_host else value]
+        elif name == "timeout" and not value:
+            values = ["none"]
+        elif name not in policy.given and name not in _ALWAYS_SHOWN:
+            continue
+        elif option.metavar is None:
+            values = [str(value).lower()]
+        else:
+            show = _FORMATS.get(option.metavar, str)
+            values = [show(each) for each in (value if option.is_list else [value])]
+        yield from _rows(option.flag[2:], values)
+
+
+def _variables(policy: Policy, launch: Launch) -> list[str]:
+    """Names only."""
+    present = {os.fsdecode(entry.partition(b"=")[0]) for entry in launch.environ}
+    names = dict.fromkeys(item.partition("=")[0] for item in policy.env)
+    unset = " ".join(name for name in names if name not in present)
+    return [name for name in names if name in present] + ([f"not set: {unset}"] if unset else [])
+
+
+def _enforcement(report: Report) -> Iterator[str]:
+    route = f" ({report['backend_route']})" if report["backend_route"] else ""
+    yield from _rows("backend", [report["backend"] + route])
+    yield from _rows("guarantee", [report["cleanup"]["guarantee"].replace("_", " ")])
+    yield from _rows("seal", [report["seal"]])
+    for name, how in report["enforcement"].items():
+        yield from _rows(name.replace("_", "-"), [how])
+    yield from _rows("left open", report["open_ways"])
+    yield from _rows("notice", report["notices"])
+
+
+def _rows(label: str, values: Sequence[str]) -> Iterator[str]:
+    for number, value in enumerate(values):
+        yield f"{'' if number else label + ' ':<{_COLUMN}}{value}"

@@ -26,7 +26,9 @@ def with_key(name, url, command):
         variables = {"ANTHROPIC_API_KEY": KEY, **pointing("ANTHROPIC_BASE_URL", url)}
         return Recipe(["-p", TASK, "--dangerously-skip-permissions"], variables)
     if name == "codex":
-        provider = f'model_providers.mock={{name="mock",base_url="{url}/v1",env_key="CODEX_API_KEY"}}'
+        provider = (
+            f'model_providers.mock={{name="mock",base_url="{url}/v1",env_key="CODEX_API_KEY"}}'
+        )
         chosen = ["-c", "model_provider=mock", "-c", provider] if url else []
         return Recipe(["exec", "-m", "mock", *chosen, TASK], {"CODEX_API_KEY": KEY})
     if name == "gemini":
@@ -41,7 +43,14 @@ def with_key(name, url, command):
         model = "anthropic/claude-sonnet-4-5"
         return Recipe(["run", "-m", model, TASK], {"ANTHROPIC_API_KEY": KEY})
     # aider declines the shell commands that a model suggests, but runs its own test command.
-    arguments = ["--yes-always", "--model", "gpt-4o", "--map-tokens", "0", "--no-show-release-notes"]
+    arguments = [
+        "--yes-always",
+        "--model",
+        "gpt-4o",
+        "--map-tokens",
+        "0",
+        "--no-show-release-notes",
+    ]
     arguments += ["--message", f"/test {command}; exit 1"]
     return Recipe(arguments, {"OPENAI_API_KEY": KEY, **pointing("OPENAI_API_BASE", f"{url}/v1")})
 
@@ -55,10 +64,18 @@ def with_login(name):
     if name == "claude":
         login = {"accessToken": "stale", "refreshToken": "stale", "expiresAt": 1}
         login |= {"scopes": tokens["scope"].split(), "subscriptionType": "max"}
-        return Recipe(arguments, {}, {".claude/.credentials.json": {"claudeAiOauth": login}}, routes)
+        return Recipe(
+            arguments, {}, {".claude/.credentials.json": {"claudeAiOauth": login}}, routes
+        )
     if name == "codex":
         stale = {"id_token": _token(1), "access_token": _token(1), "refresh_token": "stale"}
-        login = {"tokens": stale | {"account_id": "account"}, "last_refresh": "2020-01-01T00:00:00Z"}
+        login = {
+            "tokens": stale | {"account_id": "account"},
+            "last_refresh": "2020-01-01T00:00:00Z",
+        }
+        account = {"id": "account", "workspace_backend_origin": "https://chatgpt.com"}
+        account["account_routing_override"] = "NO_CONSTRAINT"
+        routes |= {"/accounts/check": {"accounts": [account]}}
         arguments = [*arguments, "--disable", "enable_request_compression"]
         return Recipe(arguments, {}, {".codex/auth.json": login}, routes)
     if name == "gemini":
@@ -82,7 +99,11 @@ def _gemini_settings(kind):
 
 def _token(expiry):
     account = {"chatgpt_account_id": "account", "chatgpt_plan_type": "pro"}
-    claims = {"exp": int(expiry), "email": "user@example.com", "https://api.openai.com/auth": account}
+    claims = {
+        "exp": int(expiry),
+        "email": "user@example.com",
+        "https://api.openai.com/auth": account,
+    }
     parts = [json.dumps(part).encode() for part in ({"alg": "none"}, claims, "made up")]
     return ".".join(base64.urlsafe_b64encode(part).decode().rstrip("=") for part in parts)
 

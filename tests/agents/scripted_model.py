@@ -64,7 +64,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, body):
         model, path = self.server.model, self.path.partition("?")[0]
-        shown = [self.headers.get(name) for name in ("Authorization", "x-api-key", "x-goog-api-key")]
+        shown = [
+            self.headers.get(name) for name in ("Authorization", "x-api-key", "x-goog-api-key")
+        ]
         credential = " ".join(filter(None, shown))
         model.requests.append((self.headers.get("Host"), path, credential, body))
         fixed = next((answer for end, answer in model.routes.items() if path.endswith(end)), None)
@@ -124,9 +126,12 @@ def _responses(call, request):
         item = {"type": "message", "role": "assistant", "id": "msg_1"}
         item["content"] = [{"type": "output_text", "text": "done"}]
     usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
+    item |= {"id": "item_1", "status": "completed"}
+    created = {"id": "resp_1", "created_at": 1, "model": "mock"}
     return _stream(
         [
-            {"type": "response.created", "response": {"id": "resp_1"}},
+            {"type": "response.created", "response": created},
+            {"type": "response.output_item.added", "output_index": 0, "item": item},
             {"type": "response.output_item.done", "output_index": 0, "item": item},
             {"type": "response.completed", "response": {"id": "resp_1", "usage": usage}},
         ]
@@ -135,7 +140,9 @@ def _responses(call, request):
 
 def _gemini(call, request):
     part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": "done"}
-    reply = {"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}
+    reply = {
+        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]
+    }
     return _stream([{"response": reply} if "request" in request else reply])  # with a login
 
 

@@ -1,0 +1,96 @@
+"""The shipped policies. Each is a policy file beside this module, with these additions:
+
+$NAME in a path    the folder that the variable names. `[places]` has the defaults; without a
+                   value the rule is dropped. `$PRIVATE_CACHE` is ours, one for each project
+a `write` or       made if it is missing; without the slash, a missing path is dropped
+`read` ending /
+a `protect` with * whatever matches at the start
+[placeholders]     path -> content: protected, and made if missing so that the run cannot make it
+[command]          `arguments` go after `program`, to turn its own sandbox off, unless its
+                   arguments (one a line) match `unless`. It is refused if they match `conflict`
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sandbox.errors import PolicyError
+from sandbox.policy import suggest
+from sandbox.text import quoted
+
+Profile = dict[str, Any]
+
+_FOLDER = os.path.dirname(__file__)
+
+
+def names() -> list[str]:
+    return sorted(name[:-5] for name in os.listdir(_FOLDER) if name.endswith(".toml"))
+
+
+def stack(wanted: Iterable[str]) -> dict[str, Profile]:
+    """These profiles, each after those it builds on, and each once."""
+    found: dict[str, Profile] = {}
+    for text in wanted:
+        if (name := text.strip().lower()) not in names():
+            raise PolicyError(f"--profile: {_why_unknown(text)}")
+        found |= stack(_load(name).get("profile", ())) | {name: _load(name)}
+    return found
+
+
+def _why_unknown(text: str) -> str:
+    if "," in text:
+        return f"{quoted(text)} is not one name; give each profile by itself"
+    if "/" in text or text.endswith(".toml"):
+        return f"{quoted(text)} is not a shipped profile; a file goes after --policy"
+    nearest = suggest(text, names()) or "."
+    return f"there is no profile {quoted(text)}{nearest} Choose from {', '.join(names())}"
+
+
+@functools.cache
+def _load(name: str) -> Profile:
+    with open(os.path.join(_FOLDER, f"{name}.toml"), "rb") as file:
+        return tomllib.load(file)
+
+
+def adapt_command(wanted: Iterable[str], argv: Sequence[bytes]) -> list[bytes]:
+    """Only a command that is the agent itself is changed."""
+    program, *words = map(os.fsdecode, argv)
+    options = "\n".join(word for word in _before("--", words) if "\n" not in word)
+    for name, profile in stack(wanted).items():
+        rule = profile.get("command")
+        if not rule or os.path.basename(program) != rule["program"]:
+            continue
+        if "conflict" in rule and (found := re.search(rule["conflict"], options)):
+            raise PolicyError(
+                f"{' '.join(found[0].split())} turns on {name}'s own sandbox, which cannot be "
+                f"relied on inside this one; leave it out (--read . keeps the project read-only)"
+            )
+        if not re.search(rule["unless"], options):
+            return [argv[0], *map(os.fsencode, rule["arguments"]), *argv[1:]]
+    return list(argv)
+
+
+def notices(wanted: Iterable[str], argv: Sequence[bytes]) -> list[str]:
+    """For an agent that a wrapper seems to start, whose arguments are out of our reach."""
+    line = os.fsdecode(b" ".join(argv))
+    found = []
+    for profile in stack(wanted).values():
+        rule = profile.get("command", {})
+        if "conflict" not in rule or os.path.basename(os.fsdecode(argv[0])) == rule["program"]:
+            continue
+        mentioned = re.search(rf"(^|[\s/;&(]){rule['program']}(@\S*|\.js)?(\s|$)", line)
+        if mentioned and not re.search(rule["unless"], "\n".join(line.split())):
+            found.append(
+                f"{rule['program']}'s own sandbox is still on, and may fail in this one; "
+                f"give it {' '.join(rule['arguments'])}"
+            )
+    return found
+
+
+def _before(end: str, words: list[str]) -> list[str]:
+    return words[: words.index(end)] if end in words else words
