@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 
 from sandbox_platform import gitfolders
 from sandbox_platform.contract import Refused, Request
@@ -11,6 +12,7 @@ from sandbox_platform.contract import Refused, Request
 WRITE, READ, HIDE = "write", "read", "hide"
 
 _MOST_LINKS = 40
+_MOST_NAMED = 3
 
 
 class PathRule:
@@ -23,8 +25,14 @@ class PathRule:
         # The real path; and the real place of each link on the way to it, by replacing which
         # the run could make the name mean another file.
         self.path, self.links = follow(named)
-        self.exists = os.path.exists(self.path)
-        self.is_folder = os.path.isdir(self.path)
+        try:
+            found = os.stat(self.path)
+        except OSError:
+            self.exists = self.is_folder = self.has_other_names = False
+        else:
+            self.exists = True
+            self.is_folder = stat.S_ISDIR(found.st_mode)
+            self.has_other_names = stat.S_ISREG(found.st_mode) and found.st_nlink > 1
 
     def __repr__(self) -> str:
         return f"--{'protect' if self.soft else self.access} {self.named}"
@@ -86,6 +94,21 @@ def resolve(request: Request) -> FileRules:
     for name in sorted(protected):
         _protect(rules, PathRule(name, READ, soft=True))
     return rules
+
+
+def unprotected(names: Sequence[str], why: str) -> str:
+    """The notice for soft rules that are not enforced."""
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"{why}, the run can write {', '.join(names[:_MOST_NAMED])}{more}"
+
+
+def other_names(rules: FileRules) -> list[str]:
+    """Notices for files that have hard links already. Those inside a folder are not sought."""
+    return [
+        f"{rule.named} has other hard links, which its rule does not cover"
+        for rule in rules.rules
+        if rule.access != WRITE and rule.has_other_names
+    ]
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -2,14 +2,43 @@
 
 from __future__ import annotations
 
-from sandbox_platform.contract import Backend, Enclosure, Request, Unavailable
+from sandbox_platform.contract import Backend, Enclosure, Layer, Request, Unavailable
 
 
 def create(seal: str, request: Request, backend: Backend) -> Enclosure:
-    if seal != "off" or request.confines_files or request.confines_network or request.user:
-        raise Unavailable("not built yet")
-    return Enclosure("off")
+    if seal == "namespaces":
+        from sandbox_platform.linux.seal.namespace_seal import NamespaceSeal
+
+        layers: list[Layer] = [NamespaceSeal(request, backend)]
+        if request.confines_network:
+            from sandbox_platform.linux.network import namespace_layer
+
+            layers.append(namespace_layer(request))
+        return Enclosure(seal, layers, owns_pids=True)
+    if seal == "landlock":
+        from sandbox_platform.linux.seal.landlock_seal import layers_for
+
+        return Enclosure(seal, layers_for(request))
+    return Enclosure(seal, _unsealed(request))
+
+
+def _unsealed(request: Request) -> list[Layer]:
+    if request.confines_files or request.confines_network:
+        raise Unavailable("file and network rules need a seal")
+    layers: list[Layer] = []
+    if request.user:
+        from sandbox_platform.linux.seal.account import Account, AccountLayer
+
+        layers.append(AccountLayer(Account(request)))
+    if request.protect:
+        from sandbox_platform.pathrules import unprotected
+
+        layers.append(Layer())
+        layers[-1].notices.append(unprotected(request.protect, "without a seal"))
+    return layers
 
 
 def explain_refusal(error: OSError) -> Unavailable:
-    return Unavailable(f"namespaces are refused: {error.strerror}")
+    from sandbox_platform.linux.seal.refusal import explain
+
+    return explain(error)

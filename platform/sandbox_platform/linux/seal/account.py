@@ -1,0 +1,110 @@
+"""Who the command runs as: the caller, or the user that --user names."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pwd
+import stat
+
+from sandbox_platform.contract import Layer, Refused, Request
+
+# These lead to the caller's own files, which the other user cannot or must not use.
+_PERSONAL = (
+    *("XDG_RUNTIME_DIR", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
+    *("DBUS_SESSION_BUS_ADDRESS", "MAIL", "SANDBOX_STATE_DIR"),
+)
+
+
+class Account:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.uid, self.gid = os.geteuid(), os.getegid()
+        self.home = request.environ.get("HOME", "")
+        self._entry: pwd.struct_passwd | None = None
+        if request.user:
+            entry = _look_up(request.user)
+            if self.uid == 0:
+                self._entry = entry
+                self._groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+                self.uid, self.gid, self.home = entry.pw_uid, entry.pw_gid, entry.pw_dir
+            elif entry.pw_uid != self.uid:
+                raise Refused(f"--user {entry.pw_name} needs root; run sandbox with sudo")
+        self.is_root = self.uid == 0
+
+    def describe(self) -> dict[str, str]:
+        return {"user": f"uid {self.uid}, gid {self.gid}"} if self._request.user else {}
+
+    def may_change(self, folder: str) -> bool:
+        """Whether permissions could let it add or rename entries. An ACL shows as group bits."""
+        try:
+            found = os.stat(folder)
+        except OSError:
+            return False
+        return self.is_root or found.st_uid == self.uid or bool(found.st_mode & 0o022)
+
+    def make_folder(self, path: str, mode: int = 0o700) -> None:
+        os.mkdir(path, 0o700)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            os.fchmod(fd, mode)
+            if self._entry:
+                os.fchown(fd, self.uid, self.gid)
+        finally:
+            os.close(fd)
+
+    def assume(self, environ: dict[bytes, bytes]) -> None:
+        """In the command's process."""
+        if (entry := self._entry) is None:
+            return
+        for fd in self._request.fds.values():
+            self._share(fd)
+        try:
+            os.setgroups(self._groups)
+            os.setresgid(self.gid, self.gid, self.gid)
+            os.setresuid(self.uid, self.uid, self.uid)
+        except OSError as error:
+            raise Refused(f"cannot become {entry.pw_name}: {error.strerror}") from None
+        login = {"HOME": entry.pw_dir, "USER": entry.pw_name, "LOGNAME": entry.pw_name}
+        login["SHELL"] = entry.pw_shell or "/bin/sh"
+        for name in (*login, *_PERSONAL):
+            key = name.encode()
+            if key in environ and os.fsdecode(environ[key]) != self._request.environ.get(name):
+                continue  # set by --env
+            environ.pop(key, None)
+            if name in login:
+                environ[key] = os.fsencode(login[name])
+
+    def _share(self, fd: int) -> None:
+        """Opening /dev/stdout checks the permissions of the pipe or terminal behind it."""
+        try:
+            if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
+                writes = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+                os.fchmod(fd, stat.S_IMODE(os.fstat(fd).st_mode) | (0o022 if writes else 0o044))
+            elif os.tcgetpgrp(fd) == os.getpid():  # only a terminal made for this run
+                os.fchown(fd, self.uid, -1)
+        except OSError:
+            pass
+
+
+class AccountLayer(Layer):
+    """--user without a seal."""
+
+    def __init__(self, account: Account) -> None:
+        super().__init__()
+        self._account = account
+        self.enforcement |= account.describe()
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        self._account.assume(environ)
+
+
+def _look_up(name: str) -> pwd.struct_passwd:
+    try:
+        return pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        pass
+    try:
+        return pwd.getpwuid(int(name))
+    except (KeyError, ValueError, OverflowError):
+        raise Refused(f"--user: there is no user {name!r}; `getent passwd` lists them") from None

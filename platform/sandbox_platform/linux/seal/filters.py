@@ -1,0 +1,63 @@
+"""The last step of both seals: shut the calls that lead round them, and give up privileges."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterable
+
+from sandbox_platform.linux import seccomp
+from sandbox_platform.linux.seal import capabilities
+from sandbox_platform.linux.seal.account import Account
+from sandbox_platform.linux.seccomp import Argument, Rule, any_bit
+
+NEW_MOUNTS, NEW_CGROUP, NEW_USER, NEW_PIDS = 0x20000, 0x2000000, 0x10000000, 0x20000000
+
+_UNSHARE_EMPTY_MOUNTS = 0x100000
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_PRIO_USER = 2
+_DENY = seccomp.fail(errno.EPERM)
+
+
+def finish(account: Account, environ: dict[bytes, bytes], rules: Iterable[Rule]) -> None:
+    always = [
+        # CLONE_INTO_CGROUP heeds neither read-only mounts nor Landlock, and a filter cannot see
+        # this call's flags. On ENOSYS the C library falls back on clone, as it does in Docker.
+        Rule("clone3", seccomp.fail(errno.ENOSYS)),
+        # Both type into a terminal, where the caller's shell would read it.
+        Rule("ioctl", _DENY, [Argument(1, _TIOCSTI)]),
+        Rule("ioctl", _DENY, [Argument(1, _TIOCLINUX)]),
+    ]
+    seccomp.install([*always, *rules], with_32_bit=True)
+    kept = capabilities.KEPT_BY_ROOT if account.is_root else 0
+    capabilities.bound(kept)
+    account.assume(environ)
+    capabilities.keep_only(kept)
+
+
+def no_cgroup_namespaces() -> list[Rule]:
+    """In one of its own, a process can mount its cgroups afresh, and writable."""
+    return [Rule(call, _DENY, [any_bit(0, NEW_CGROUP)]) for call in ("clone", "unshare")]
+
+
+def no_mount_namespaces() -> list[Rule]:
+    """A mount point can be renamed or removed from a namespace in which it is not one."""
+    return [
+        Rule("clone", _DENY, [any_bit(0, NEW_MOUNTS)]),
+        Rule("unshare", _DENY, [any_bit(0, NEW_MOUNTS | _UNSHARE_EMPTY_MOUNTS)]),
+        Rule("setns", _DENY),
+    ]
+
+
+def no_meddling(supervisors: Iterable[int]) -> list[Rule]:
+    """One uid is all that it takes to kill a process by a limit, or starve it by priority."""
+    other = Argument(0, 0, equal=False)
+    rules = [
+        Rule("prlimit64", _DENY, [other, Argument(2, 0, equal=False)]),
+        Rule("prlimit64", _DENY, [other, Argument(2, 0, equal=False, high=True)]),
+        Rule("setpriority", _DENY, [Argument(0, _PRIO_USER)]),
+    ]
+    for pid in supervisors:
+        rules.append(Rule("setpriority", _DENY, [Argument(1, pid)]))
+        for call in ("sched_setaffinity", "sched_setattr", "sched_setscheduler"):
+            rules.append(Rule(call, _DENY, [Argument(0, pid)]))
+    return rules

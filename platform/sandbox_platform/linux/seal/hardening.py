@@ -1,0 +1,89 @@
+"""The kernel's own file systems, as the `namespaces` seal shows them. All of this runs in init."""
+
+from __future__ import annotations
+
+import os
+
+from sandbox_platform.linux.seal import devices, mountapi
+from sandbox_platform.linux.seal.mountapi import NO_DEVICES, READ_ONLY, Mount
+from sandbox_platform.pathrules import is_within
+
+CGROUPS = ("cgroup", "cgroup2")
+SETTINGS = (
+    *("sysfs", "debugfs", "tracefs", "securityfs", "selinuxfs", "configfs", "bpf", "pstore"),
+    *("efivarfs", "binfmt_misc", "fusectl", "devtmpfs"),
+)
+KINDS = ("proc", *CGROUPS, *SETTINGS)
+
+_PROC_SETTINGS = (
+    *("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "asound", "driver"),
+    *("dynamic_debug", "latency_stats"),
+)
+
+
+def harden(mounts: list[Mount], for_root: bool) -> list[str]:
+    """Returns notices. Copies that are made afterwards inherit the changes."""
+    if for_root:
+        _keep_usual_devices_only()
+    top = "/sys" if for_root else "/sys/fs/cgroup"
+    try:
+        mountapi.change(top, READ_ONLY)
+    except OSError:
+        top = "/proc"  # not a mount point, so each mount is done by itself
+    notices = []
+    for mount in mounts:
+        matters = for_root or mount.kind == "proc" or mount.kind in CGROUPS
+        if not matters or is_within(mount.point, top) or is_within(mount.point, "/proc"):
+            continue
+        if mount.is_in_sight():
+            if mount.kind == "proc":  # of a chroot, say: it would show the host's processes
+                _cover(mount.point)
+            else:
+                mountapi.change(mount.point, READ_ONLY, recursive=False)
+        elif for_root and mount.is_writable and mount.kind in ("proc", "sysfs"):
+            # While such a mount exists, a user namespace may make another that is writable.
+            notices.append(f"root can change kernel settings, as {mount.point} is out of reach")
+    return notices
+
+
+def protect_proc() -> None:
+    """For root, whose uid is all that these files ask for. It stops nested mounts of /proc."""
+    for name in _PROC_SETTINGS:
+        if os.access(path := f"/proc/{name}", os.F_OK):
+            mountapi.attach(mountapi.copy(path, READ_ONLY), path)
+
+
+def pin(paths: list[str]) -> None:
+    """Keep these from being renamed or removed, and cover the host's /proc while at it.
+
+    The kernel refuses that for a mount point of this namespace, by whichever mount it is reached.
+    So each is made one out of sight, where the new /proc will lie on top. A mount in plain sight
+    would also stop files from being moved in and out of the folder.
+    """
+    mountapi.mount_tmpfs("/proc", "mode=0")
+    for number, path in enumerate(paths):
+        is_folder = os.path.isdir(path) and not os.path.islink(path)
+        for name in (place := f"/proc/{number}", lid := f"/proc/{number}.lid"):
+            mountapi.make_mount_point(name, is_folder)
+        mountapi.attach(mountapi.copy(path, READ_ONLY, recursive=False), place)
+        mountapi.attach(mountapi.copy(lid), place)
+
+
+def _cover(path: str) -> None:
+    if os.path.isdir(path):
+        mountapi.mount_tmpfs(path, "mode=555")
+        mountapi.change(path, READ_ONLY)
+    else:
+        mountapi.change(path, READ_ONLY)
+
+
+def _keep_usual_devices_only() -> None:
+    trees = {}
+    for path in devices.usual():
+        # /dev/ptmx looks for /dev/pts beside it, which a mount of it alone does not have.
+        source = "/dev/pts/ptmx" if path == "/dev/ptmx" else path
+        if not os.path.islink(path) and os.path.exists(source):
+            trees[path] = mountapi.copy(source, 0 if path == "/dev/pts" else READ_ONLY)
+    mountapi.change("/", NO_DEVICES)
+    for path, tree in trees.items():
+        mountapi.attach(tree, path)

@@ -1,0 +1,201 @@
+"""The `landlock` seal, for hosts that refuse namespaces. What it can do depends on the kernel."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+
+from sandbox_platform import pathrules
+from sandbox_platform.contract import Layer, Refused, Request, Unavailable
+from sandbox_platform.linux.seal import devices, filters, landlock, mountapi, temporary, waysout
+from sandbox_platform.linux.seal.account import Account
+from sandbox_platform.linux.seal.grants import grant
+from sandbox_platform.linux.seal.landlock import (
+    EXECUTE,
+    MAKE_AND_REMOVE,
+    READ_FILE,
+    READ_FOLDER,
+    REFER,
+    TRUNCATE,
+    WRITE_FILE,
+    Ruleset,
+)
+from sandbox_platform.linux.seal.sockets import Sockets
+from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+
+assert sys.platform == "linux"
+
+_NEWER = "use a newer kernel, or allow namespaces (see `sandbox doctor`)"
+_CHANGING = WRITE_FILE | TRUNCATE | MAKE_AND_REMOVE
+
+
+def layers_for(request: Request) -> list[Layer]:
+    seal = LandlockSeal(request)
+    return [seal, *seal.sockets.layers(seal)]
+
+
+class LandlockSeal(Layer):
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._request = request
+        self._account = Account(request)
+        self._version = _require_landlock(request)
+        self._supervisors = [os.getppid(), os.getpid()]
+        self._variables: dict[str, str] = {}
+        self._temporary: str | None = None
+        asked = pathrules.resolve(request)
+        self.sockets = Sockets(request, self._account, asked, self._version)
+        self._files = FileRules(asked.default)
+        self._adopt_rules(asked)
+        self._guard_kernel()
+        self._guard_schedulers()
+        self._guard_records()
+        if request.write:
+            self._plan_own_folders()
+        self._describe()
+
+    # In the keeper
+
+    def _adopt_rules(self, asked: FileRules) -> None:
+        unprotected = []
+        for rule in asked.rules:
+            if rule.access == WRITE or (rule.exists and self._can_keep(rule, asked)):
+                self._files.add(rule)
+            elif rule.soft:
+                unprotected.append(rule.named)
+            elif rule.exists:
+                raise Unavailable(
+                    f"Landlock cannot enforce {rule}, which is beneath a writable folder",
+                    "give --write only for folders that do not hold it, or allow namespaces",
+                )
+        if unprotected:
+            self.notices.append(pathrules.unprotected(unprotected, "under Landlock"))
+        self.notices += pathrules.other_names(self._files)
+        here = os.path.realpath(self._request.cwd or "/")
+        if (rule := asked.rule_for(here)) and rule.access == HIDE and rule.path != here:
+            raise Refused(
+                f"the working folder {here} is hidden from the run; "
+                "start elsewhere, or add --read . or --write ."
+            )
+
+    def _can_keep(self, rule: PathRule, rules: FileRules) -> bool:
+        """No new file can be made in the folders above it, so none may be in use for that."""
+        above = {folder for way in (rule.path, *rule.links) for folder in parents(way)}
+        return not any(rules.access(f) == WRITE and self._account.may_change(f) for f in above)
+
+    def _restrict(self, path: str, access: str = READ) -> None:
+        """A guard of the seal's, which no --write for a path beneath it lifts."""
+        rule = PathRule(path, access)
+        for given in self._files.rules:
+            if given.access == WRITE and pathrules.is_within(given.path, rule.path):
+                raise Refused(f"{given}: the seal guards that; name another, or use --seal off")
+        if rule.exists and self._files.access(rule.path) not in (access, HIDE):
+            self._files.add(rule)
+
+    def _guard_kernel(self) -> None:
+        is_root = self._account.is_root
+        try:
+            mounts = mountapi.table(("cgroup", "cgroup2", *(("sysfs", "proc") * is_root)))
+        except OSError as error:
+            raise Unavailable(f"cannot read /proc: {error.strerror}") from None
+        for mount in mounts:
+            settings = f"{mount.point}/sys/kernel/core_pattern"
+            if mount.is_writable and (mount.kind != "proc" or os.access(settings, os.W_OK)):
+                self._restrict(mount.point)
+        for disk in devices.disks(self._account.uid) if is_root or self._request.hide else ():
+            self._restrict(disk, HIDE if self._request.hide else READ)
+
+    def _guard_schedulers(self) -> None:
+        """no_new_privs is enough for others. Root would have to do without new files in /etc."""
+        if not self._account.is_root or not waysout.schedulers_are_running():
+            return
+        paths = map(os.path.realpath, filter(os.path.exists, waysout.SCHEDULER_PATHS))
+        if WRITE in map(self._files.access, paths):
+            self.open_ways.append("cron and at, through their folders")
+            self.notices.append('"clean" does not cover work started through cron or at')
+
+    def _guard_records(self) -> None:
+        if not (folder := self._request.state_folder):
+            return
+        rule = PathRule(folder, READ)
+        if self._files.access(rule.path) != WRITE:
+            if self._request.write:  # for `sandbox` inside the run
+                own = temporary.make(self._request, self._account, "tmp")
+                self._variables["SANDBOX_STATE_DIR"] = f"{own}/sandbox-state"
+        elif self._account.may_change(rule.path) or not self._can_keep(rule, self._files):
+            self.open_ways.append(f"the records in {folder} are writable")
+
+    def _plan_own_folders(self) -> None:
+        self._temporary = temporary.make(self._request, self._account, "tmp")
+        self._files.add(PathRule(self._temporary, WRITE))
+        for path in ("/dev/shm", *devices.usual()):
+            rule = PathRule(path, WRITE)
+            if (given := self._files.rule_for(rule.path)) is None or given.path == "/":
+                self._files.add(rule)
+
+    def _describe(self) -> None:
+        self.enforcement["seal"] = f"Landlock version {self._version} and seccomp"
+        self.enforcement |= self._account.describe()
+        for name in ("write", "read", "hide"):
+            if getattr(self._request, name):
+                self.enforcement[name] = "Landlock, for contents but not modes, owners or times"
+        if self._request.protect:
+            self.enforcement["protect"] = "Landlock, unless beneath a writable folder"
+        if self._request.confines_files:
+            self.notices.append("Landlock cannot stop chmod, chown or touch on read-only files")
+        if self._version < landlock.WITH_SCOPES:
+            self.open_ways.append("signals to processes outside the run")
+            self.notices.append("the run can signal processes outside it before Linux 6.12")
+
+    # In init, and in the command's process
+
+    def in_init(self) -> None:
+        self._supervisors.append(os.getpid())
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        self._ruleset().enforce()
+        rules = [*filters.no_cgroup_namespaces(), *filters.no_meddling(self._supervisors)]
+        filters.finish(self._account, environ, rules)
+        self.sockets.redirect_multiplexers(environ)
+        environ |= {name.encode(): os.fsencode(value) for name, value in self._variables.items()}
+        chosen = os.path.realpath(os.fsdecode(environ.get(b"TMPDIR", b"/tmp")))
+        if self._temporary and self._files.access(chosen) != WRITE:
+            temporary.redirect(environ, self._temporary)
+
+    def _ruleset(self) -> Ruleset:
+        files = self._files
+        accesses = {files.default, *(rule.access for rule in files.rules)}
+        # Each right that is handled costs a little on every open, so only those in question are.
+        handled = REFER | (_CHANGING if accesses != {WRITE} else 0)
+        handled |= READ_FILE | READ_FOLDER | EXECUTE if HIDE in accesses else 0
+        handled |= landlock.CONNECT if self._version >= landlock.WITH_CONNECT else 0
+        handled &= ~TRUNCATE if self._version < landlock.WITH_TRUNCATE else ~0
+        scopes = landlock.SIGNALS | landlock.ABSTRACT_SOCKETS
+        ruleset = Ruleset(handled, scopes if self._version >= landlock.WITH_SCOPES else 0)
+        ruleset.grant("/", REFER)  # a move that would gain a file any right is still refused
+        if handled & WRITE_FILE:
+            grant(ruleset, _CHANGING, files, (WRITE,))
+        if handled & READ_FILE:
+            grant(ruleset, READ_FILE | EXECUTE, files, (WRITE, READ))
+            grant(ruleset, READ_FOLDER, files, (WRITE, READ), folders_only=True)
+        if handled & landlock.CONNECT:
+            self.sockets.grant(ruleset)
+        for fd in self._request.fds.values():  # so that /dev/stdout and the like can be opened
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if not flags & os.O_PATH and not os.path.isdir(f"/proc/self/fd/{fd}"):
+                writing = WRITE_FILE | TRUNCATE
+                by_mode = (READ_FILE, writing, READ_FILE | writing, 0)
+                ruleset.grant_open(fd, by_mode[flags & os.O_ACCMODE])
+        return ruleset
+
+
+def _require_landlock(request: Request) -> int:
+    version = landlock.version()
+    if not version:
+        raise Unavailable("this kernel has no Landlock", "add landlock to the lsm= boot option")
+    if version < landlock.WITH_REFER:
+        raise Unavailable("before Linux 5.19, Landlock stops moves between folders", _NEWER)
+    if version < landlock.WITH_TRUNCATE and request.confines_files:
+        raise Unavailable("before Linux 6.2, Landlock lets any file be emptied", _NEWER)
+    return version

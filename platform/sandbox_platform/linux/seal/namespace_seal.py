@@ -1,0 +1,246 @@
+"""The `namespaces` seal: init is pid 1, and mounts decide what the run can reach."""
+
+from __future__ import annotations
+
+import os
+
+from sandbox_platform import pathrules
+from sandbox_platform.contract import Backend, Layer, Refused, Request, Unavailable
+from sandbox_platform.linux import cgroupfs, libc
+from sandbox_platform.linux.seal import (
+    descriptors,
+    devices,
+    filters,
+    hardening,
+    landlock,
+    mountapi,
+    refusal,
+    sshconfig,
+    temporary,
+    waysout,
+)
+from sandbox_platform.linux.seal.account import Account
+from sandbox_platform.linux.seal.view import PRIVATE, View
+from sandbox_platform.pathrules import HIDE, READ, WRITE, PathRule
+
+_STATE_ENTRIES = {"tag", "open", "done"}
+
+
+class NamespaceSeal(Layer):
+    def __init__(self, request: Request, backend: Backend) -> None:
+        super().__init__()
+        self._request = request
+        self._account = Account(request)
+        self._ids = (os.geteuid(), os.getegid())
+        self._has_user_namespace = os.geteuid() != 0
+        self._has_own_cgroup = getattr(backend, "leaf", None) is not None
+        self.clone_flags = filters.NEW_PIDS | filters.NEW_MOUNTS
+        self.clone_flags |= filters.NEW_USER if self._has_user_namespace else 0
+        try:
+            self._mounts = mountapi.table(hardening.KINDS)
+        except OSError as error:
+            raise Unavailable(f"cannot read /proc: {error.strerror}") from None
+        self._cwd = _current_folder()
+        self._temporary: str | None = None
+        self._rules = [] if self._may_mount_cgroups() else filters.no_cgroup_namespaces()
+
+        self._files = pathrules.resolve(request)
+        if self._files.access("/") == HIDE:
+            raise Unavailable("a mount cannot hide /")
+        ways = waysout.WaysOut(request, self._account)
+        self._guards = ways.places
+        self._view = View(self._files, self._guards, self._account)
+        self._pinned: set[str] = set()
+        self._guard(ways)
+        self._plan_file_rules()
+        self._plan_own_folders(ways)
+        self._scopes = self._plan_abstract_sockets(ways)
+        self.open_ways += ways.opened()
+        self._describe()
+
+    # In the keeper
+
+    def _may_mount_cgroups(self) -> bool:
+        """Only if what a new mount would show is the run's own cgroup, or is not writable."""
+        if self._account.is_root and any(mount.kind == "cgroup" for mount in self._mounts):
+            return False
+        try:
+            return self._has_own_cgroup or not self._account.may_change(cgroupfs.own_path())
+        except Unavailable:
+            return False
+
+    def _guard(self, ways: waysout.WaysOut) -> None:
+        ways.make_multiplexer_folders()
+        for rule in self._guards.rules:
+            if rule.is_folder and ways.services.get(rule.path) in waysout.MULTIPLEXERS:
+                rule.access = PRIVATE  # so that the run can have a server of its own
+        if self._account.is_root:
+            for path in filter(os.path.exists, waysout.SCHEDULER_PATHS):
+                self._guards.add(PathRule(path, READ))
+        elif self._request.confines_files:
+            for path in devices.disks(self._account.uid):
+                self._guards.add(PathRule(path, HIDE))
+        for path in _state_folders(self._request.state_folder):
+            self._guards.add(rule := PathRule(path, PRIVATE))  # for `sandbox` inside the run
+            self._pin(rule)
+
+    def _plan_file_rules(self) -> None:
+        is_exposed = False
+        absent = []
+        for rule in self._files.rules:
+            guarded = self._guards.access(rule.path)
+            if not rule.soft and rule.access != HIDE and guarded not in (WRITE, rule.access):
+                raise Refused(f"{rule}: the seal guards that; see --allow-socket, or --seal off")
+            if rule.access == WRITE:
+                continue
+            if rule.soft and not rule.exists and guarded == WRITE:
+                absent.append(rule)
+            elif rule.exists:
+                self._pin(rule)
+                reachable = WRITE in map(self._files.access_above, (rule.path, *rule.links))
+                asked = not rule.soft or rule.named in self._request.protect
+                is_exposed |= asked and (reachable or bool(self._files.anchors(rule)))
+        self.notices += pathrules.other_names(self._files)
+        if absent:
+            self.notices.append(pathrules.unprotected([r.named for r in absent], "being absent"))
+        if is_exposed and self._request.confines_files:
+            self._rules += filters.no_mount_namespaces()
+
+    def _pin(self, rule: PathRule) -> None:
+        for path in self._files.anchors(rule):
+            if self._account.may_change(os.path.dirname(path)) and os.path.lexists(path):
+                self._pinned.add(path)
+
+    def _plan_own_folders(self, ways: waysout.WaysOut) -> None:
+        files = self._files
+        shown = [rule.named for rule in ways.allowed]
+        if self._request.write:
+            if files.access(self._cwd or "/") == READ and self._cwd != "/tmp":
+                shown.append(self._cwd or "/")  # it may be in /tmp
+            for path, access in (("/dev/shm", PRIVATE), ("/dev/pts", WRITE)):
+                if files.rule_for(path) is None:
+                    files.add(PathRule(path, access))
+            self._plan_temporary_folder()
+        for path in shown:
+            if files.access((rule := PathRule(path, READ)).path) in (HIDE, PRIVATE):
+                files.add(rule)
+
+    def _plan_temporary_folder(self) -> None:
+        rule = PathRule("/tmp", PRIVATE)
+        given = self._files.rule_for(rule.path)
+        self._temporary = "/tmp"
+        if given and given.access == WRITE:
+            return
+        if given and (given.access, given.path) == (READ, rule.path):
+            self._temporary = temporary.make(self._request, self._account, "tmp")
+            self._files.add(PathRule(self._temporary, WRITE))
+        else:
+            backing = temporary.make(self._request, self._account, "tmp", is_mounted=True)
+            self._view.backing[rule.path] = backing
+            self._files.add(rule)
+
+    def _plan_abstract_sockets(self, ways: waysout.WaysOut) -> int:
+        if self._request.confines_network:
+            return 0  # they belong to the network namespace
+        version = landlock.version()
+        if version > landlock.WITH_SCOPES:
+            return landlock.ABSTRACT_SOCKETS
+        # In version 6, a scope breaks renames under any Landlock rules that the run then adds.
+        names = ways.abstract_sockets()
+        if names and version == landlock.WITH_SCOPES:
+            return landlock.ABSTRACT_SOCKETS
+        if names:
+            self.open_ways += [f"the abstract socket {name}" for name in names]
+            self.notices.append(f'"clean" does not cover work started through {", ".join(names)}')
+        return 0
+
+    def _describe(self) -> None:
+        kinds = "user, PID and mount" if self._has_user_namespace else "PID and mount"
+        self.enforcement["seal"] = f"{kinds} namespaces, read-only cgroups and seccomp"
+        self.enforcement |= self._account.describe()
+        ways = {
+            "write": "all other mounts are read-only, and /tmp is private",
+            "read": "read-only mounts",
+            "hide": "empty mounts on top",
+            "protect": "read-only mounts",
+            "allow_socket": "mounted through",
+        }
+        self.enforcement |= {name: how for name, how in ways.items() if getattr(self._request, name)}
+
+    # In init
+
+    def in_init(self) -> None:
+        try:
+            if self._has_user_namespace:
+                self._map_ids()
+            # A mount that the host makes later must not arrive writable. Otherwise it is welcome.
+            is_confined = self._request.confines_files
+            mountapi.change("/", propagation=mountapi.PRIVATE if is_confined else mountapi.FOLLOWER)
+            self.notices += hardening.harden(self._mounts, self._account.is_root)
+            hardening.pin(sorted(self._pinned))
+            if self._has_user_namespace:
+                sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
+            procs = [mount.options for mount in self._mounts if mount.point == "/proc"]
+            mountapi.mount_proc(like=procs[-1] if procs else ["relatime"])
+        except OSError as error:
+            raise refusal.explain(error) from None
+        descriptors.make_files_read_only(self._request.fds, self._files)
+        self._view.build()
+        descriptors.reopen_folders(self._request.fds)
+        self._enter_folder()
+
+    def _map_ids(self) -> None:
+        libc.prctl(libc.PR_SET_DUMPABLE, 1)  # or our files in /proc would be root's
+        uid, gid = self._ids
+        maps = {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}
+        for name, text in maps.items():
+            fd = os.open(f"/proc/self/{name}", os.O_WRONLY)
+            try:
+                os.write(fd, text.encode())
+            finally:
+                os.close(fd)
+
+    def _enter_folder(self) -> None:
+        """Again, by name: the folder that we are in lies beneath the new mounts."""
+        try:
+            os.chdir(self._cwd)
+        except OSError as error:
+            if self._cwd and self._view.is_covered(self._cwd):
+                raise Refused(
+                    f"the working folder {self._cwd} is hidden from the run; "
+                    "start elsewhere, or add --read . or --write ."
+                ) from None
+            if self._request.confines_files or pathrules.is_within(self._cwd, "/proc"):
+                raise Refused(f"cannot start in the working folder: {error.strerror}") from None
+
+    # In the command's process
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        if self._account.is_root:
+            hardening.protect_proc()  # only now: the network's layer has settings to make
+        if self._has_own_cgroup:
+            libc.call("unshare", filters.NEW_CGROUP)
+        if self._scopes:
+            landlock.Ruleset(0, self._scopes).enforce()
+        filters.finish(self._account, environ, self._rules)
+        chosen = os.path.realpath(os.fsdecode(environ.get(b"TMPDIR", b"/")))
+        if self._temporary and self._view.access(chosen) != WRITE:
+            temporary.redirect(environ, self._temporary)
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def _state_folders(path: str | None) -> list[str]:
+    """SANDBOX_STATE_DIR may name a folder that has other uses."""
+    try:
+        if path is None:
+            return []
+        shared = not set(os.listdir(path)) <= _STATE_ENTRIES or os.path.samefile(path, ".")
+        return [f"{path}/open", f"{path}/done"] if shared else [path]
+    except OSError:
+        return [f"{path}/open", f"{path}/done"]

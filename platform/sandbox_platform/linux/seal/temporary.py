@@ -1,0 +1,30 @@
+"""Folders that are a run's own, and are removed with it."""
+
+from __future__ import annotations
+
+import os
+
+from sandbox_platform.contract import Refused, Request
+from sandbox_platform.linux.seal.account import Account
+
+
+def make(request: Request, account: Account, name: str, is_mounted: bool = False) -> str:
+    """One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above."""
+    try:
+        scratch = request.scratch()
+        if not os.path.isdir(path := f"{scratch}/{name}"):
+            account.make_folder(path, 0o1777 if is_mounted else 0o700)
+        if not is_mounted and account.uid != os.geteuid():
+            os.chmod(scratch, 0o711)
+    except OSError as error:
+        problem = f"cannot make the run's temporary folder: {error.strerror}"
+        raise Refused(f"{problem}; set TMPDIR to a writable folder") from None
+    return path
+
+
+def redirect(environ: dict[bytes, bytes], folder: str) -> None:
+    if folder != "/tmp" or b"TMPDIR" in environ:
+        environ[b"TMPDIR"] = os.fsencode(folder)
+    for name in (b"TMP", b"TEMP"):
+        if name in environ:
+            environ[name] = os.fsencode(folder)
