@@ -73,7 +73,7 @@ class LandlockSeal(Layer):
             self.notices.append(pathrules.unprotected(unprotected, "under Landlock"))
         self.notices += pathrules.other_names(self._files)
         here = os.path.realpath(self._request.cwd or "/")
-        if (rule := asked.rule_for(here)) and rule.access == HIDE and rule.path != here:
+        if asked.access(here) == asked.access_above(here) == HIDE:
             raise Refused(
                 f"the working folder {here} is hidden from the run; "
                 "start elsewhere, or add --read . or --write ."

@@ -165,7 +165,9 @@ class NamespaceSeal(Layer):
             "protect": "read-only mounts",
             "allow_socket": "mounted through",
         }
-        self.enforcement |= {name: how for name, how in ways.items() if getattr(self._request, name)}
+        self.enforcement |= {
+            name: how for name, how in ways.items() if getattr(self._request, name)
+        }
 
     # In init
 

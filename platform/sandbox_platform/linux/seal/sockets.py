@@ -101,7 +101,9 @@ class Sockets:
             paths = sorted(path for path, each in self._services.items() if each == service)
             seal.open_ways.append(f"{service}: {', '.join(paths)}")
         if services:
-            seal.notices.append(f'"clean" does not cover work started through {", ".join(services)}')
+            seal.notices.append(
+                f'"clean" does not cover work started through {", ".join(services)}'
+            )
         if self._request.hide:
             seal.notices.append("before Linux 7.1, Landlock cannot hide a socket")
         if self._request.state_folder and self._account.uid == os.geteuid():

@@ -119,7 +119,10 @@ class WaysOut:
         self._shut_folder("screen", self._environ.get("SCREENDIR", ""))
         self._shut_folder("screen", f"{self._account.home}/.screen")
         if self._account.is_root:  # who may use everybody's
-            for service, top, prefix in (("tmux", "/tmp", "tmux-"), ("screen", "/run/screen", "S-")):
+            for service, top, prefix in (
+                ("tmux", "/tmp", "tmux-"),
+                ("screen", "/run/screen", "S-"),
+            ):
                 for name in _names_in(top):
                     if name.startswith(prefix):
                         self._shut_folder(service, f"{top}/{name}")
@@ -195,7 +198,9 @@ def _socket_paths(address: str) -> Iterator[str]:
         for field in each.removeprefix("unix://").removeprefix("unix:").split(","):
             first, *escapes = os.fsencode(field.removeprefix("path=")).split(b"%")
             try:
-                yield os.fsdecode(first + b"".join(bytes([int(e[:2], 16)]) + e[2:] for e in escapes))
+                yield os.fsdecode(
+                    first + b"".join(bytes([int(e[:2], 16)]) + e[2:] for e in escapes)
+                )
             except ValueError:
                 yield field
 
