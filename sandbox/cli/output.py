@@ -12,10 +12,16 @@ _PATIENCE = 2.0
 
 
 def tell(lines: Iterable[str]) -> None:
-    """A closed stderr, or one that nobody reads, must not hold up or fail the run."""
-    data = "".join(f"sandbox: {printable(line)}\n" for line in lines).encode()
+    write_patiently(2, "".join(f"sandbox: {printable(line)}\n" for line in lines).encode())
+
+
+def write_patiently(fd: int, data: bytes) -> None:
+    """A closed stream, or one that nobody reads, must not hold up or fail the run."""
     try:
-        while data and select.select([], [2], [], _PATIENCE)[1]:
-            data = data[os.write(2, data[: select.PIPE_BUF]) :]
+        while data and select.select([], [fd], [], _PATIENCE)[1]:
+            try:
+                data = data[os.write(fd, data[: select.PIPE_BUF]) :]
+            except BlockingIOError:
+                pass  # another writer took the room
     except OSError:
         pass

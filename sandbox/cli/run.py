@@ -15,12 +15,18 @@ from sandbox.launch import Launch
 from sandbox.policy import Policy
 from sandbox.report import EXIT_FAILED, Report
 from sandbox_platform import forking, host
+from sandbox_platform.contract import RUN_ID_VARIABLE
 
 
 def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:
     launch = gather(options, command)
-    foreground = Foreground(launch)
-    report = foreground.run()
+    if _in_github_step():
+        from sandbox.github import run_in_step
+
+        report, cancelled_by = run_in_step(launch)
+    else:
+        foreground = Foreground(launch)
+        report, cancelled_by = foreground.run(), foreground.cancelled_by
     ordinary = report["outcome"] in ("exited", "signalled") and not report["cleanup"]["ended"]
     if (
         not ordinary
@@ -31,7 +37,7 @@ def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:
         from sandbox.messages import closing_lines
 
         tell(closing_lines(report, launch.policy.quiet))
-    _exit_as(report, foreground.cancelled_by)
+    _exit_as(report, cancelled_by)
 
 
 def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
@@ -42,7 +48,12 @@ def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
     os.close(spare)
     try:
         argv = [os.fsencode(word) for word in command]
-        launch = Launch.gather(Policy(**options), argv, host.environ_at_exec(), fds)
+        policy = Policy(**options)
+        if _in_github_step():
+            from sandbox.github import steering_paths
+
+            policy |= Policy(protect=steering_paths(os.environ))
+        launch = Launch.gather(policy, argv, host.environ_at_exec(), fds)
     except PolicyError as error:
         tell([str(error)])
         os._exit(EXIT_FAILED)
@@ -50,6 +61,11 @@ def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
         if fd > 2:
             os.close(fd)
     return launch
+
+
+def _in_github_step() -> bool:
+    """Inside another run, that one deals with the runner."""
+    return os.environ.get("GITHUB_ACTIONS") == "true" and RUN_ID_VARIABLE not in os.environ
 
 
 def _exit_as(report: Report, cancelled_by: int | None) -> NoReturn:
