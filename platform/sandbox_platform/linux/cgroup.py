@@ -17,6 +17,7 @@ from sandbox_platform.linux.cgroupfs import Cgroup
 from sandbox_platform.linux.subreaper import SubreaperBackend
 
 _DELEGATE = "run under `systemd-run --user --scope -p Delegate=yes`, or as root"
+_MOST_CGROUPS = 1000  # that the run may make: each round of a teardown visits them all
 
 
 class CgroupBackend(SubreaperBackend):
@@ -44,6 +45,7 @@ class CgroupBackend(SubreaperBackend):
         backend = None
         try:
             backend = cls(Cgroup.make(path))
+            backend._try_write("cgroup.max.descendants", str(_MOST_CGROUPS))
             backend.leaf = Cgroup.make(f"{path}/run")
             if (kind := backend.leaf.read("cgroup.type").strip()) != "domain":
                 raise OSError(0, f"it would be of type '{kind}'")
@@ -85,18 +87,23 @@ class CgroupBackend(SubreaperBackend):
     def listed(self) -> set[int]:
         return self.box.pids()
 
+    def terminate(self, signal: int) -> list[Member]:
+        found = super().terminate(signal)
+        self.box.thaw()  # or a member that the run has frozen would sleep through its grace
+        return found
+
     def kill(self) -> list[Member]:
-        # Each process is signalled by itself as well: cgroup.kill misses one that has left the
-        # cgroup and, before late 2026, one whose main thread has exited.
-        if os.access("cgroup.kill", os.F_OK, dir_fd=self.box.fd):
-            self._try_write("cgroup.kill", "1")
-            return super().kill()
-        # Before Linux 5.14. A frozen process cannot fork ahead of us, and still dies of KILL.
-        self._try_write("cgroup.freeze", "1")
+        # Without cgroup.kill, before Linux 5.14: a frozen process cannot fork ahead of us, and
+        # still dies of KILL.
+        frozen = not self._try_write("cgroup.kill", "1") and self._try_write("cgroup.freeze", "1")
+        self._try_write("cpu.max", "max")  # dying takes CPU time too
         try:
+            # Each process is signalled by itself as well: cgroup.kill misses one that has left
+            # the cgroup and, before late 2026, one whose main thread has exited.
             return super().kill()
         finally:
-            self._try_write("cgroup.freeze", "0")
+            if frozen:
+                self._try_write("cgroup.freeze", "0")
 
     def is_empty(self) -> bool:
         return not self.box.is_populated()
@@ -117,8 +124,9 @@ class CgroupBackend(SubreaperBackend):
             self.box.remove()
             self.box.close()
 
-    def _try_write(self, name: str, text: str) -> None:
+    def _try_write(self, name: str, text: str) -> bool:
         try:
             self.box.write(name, text)
         except OSError:
-            pass  # the signals remain, and verification is a separate reading
+            return False  # the signals remain, and verification is a separate reading
+        return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -42,6 +43,11 @@ def is_cgroup(fd: int) -> bool:
     return ctypes.c_long.from_buffer(facts).value == _CGROUP2_SUPER_MAGIC
 
 
+def parse_counters(text: str) -> dict[str, int]:
+    """A file of `key number` lines, such as cgroup.events."""
+    return {key: int(value) for key, value in map(str.split, text.splitlines())}
+
+
 def _unescape(field: bytes) -> str:
     if b"\\" in field:
         field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
@@ -69,22 +75,25 @@ class Cgroup:
         return _insist(self.fd, name, lambda: procfs.read(name, dir_fd=self.fd)).decode()
 
     def write(self, name: str, text: str) -> None:
-        fd = _insist(self.fd, name, lambda: os.open(name, os.O_WRONLY, dir_fd=self.fd))
-        try:
-            os.write(fd, text.encode())
-        finally:
-            os.close(fd)
+        _write(self.fd, name, text)
 
     def counters(self, name: str) -> dict[str, int]:
-        """A file of `key number` lines, such as cgroup.events."""
-        return {key: int(value) for key, value in map(str.split, self.read(name).splitlines())}
+        return parse_counters(self.read(name))
+
+    def controllers(self) -> set[str]:
+        return set(self.read("cgroup.controllers").split())
+
+    def has(self, name: str) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self.fd)
 
     def is_populated(self) -> bool:
         """Whether it or a cgroup below has a live process. Empty pid lists prove nothing."""
         try:
             return bool(self.counters("cgroup.events")["populated"])
-        except FileNotFoundError:
-            return False  # removed, which the kernel allows only once it is empty
+        except OSError as error:
+            # Removed, as systemd may do at any moment: the kernel allows that only once it is
+            # empty. Any other failure leaves the question open.
+            return error.errno not in (errno.ENOENT, errno.ENODEV)
 
     def pids(self) -> set[int]:
         """The processes here and in the cgroups below, which the run may have made."""
@@ -95,6 +104,14 @@ class Cgroup:
             except OSError:
                 pass  # removed meanwhile; or threaded, and then listed by its parent
         return found - {0}  # 0 stands for a process outside our PID namespace
+
+    def thaw(self) -> None:
+        """Undo every freeze, here and below."""
+        for fd, _, _ in self._walk():
+            try:
+                _write(fd, "cgroup.freeze", "0")
+            except OSError:
+                pass  # removed meanwhile, or before Linux 5.2
 
     def remove(self) -> bool:
         """Remove it with all below it. False if something keeps it."""
@@ -137,6 +154,14 @@ class Cgroup:
                 os.close(fd)
 
 
+def _write(folder: int, name: str, text: str) -> None:
+    fd = _insist(folder, name, lambda: os.open(name, os.O_WRONLY, dir_fd=folder))
+    try:
+        os.write(fd, text.encode())
+    finally:
+        os.close(fd)
+
+
 def _read_procs(fd: int) -> bytes:
     return _insist(fd, "cgroup.procs", lambda: procfs.read("cgroup.procs", dir_fd=fd))
 
@@ -145,8 +170,13 @@ def _subfolders(fd: int) -> list[str]:
     try:
         if os.fstat(fd).st_nlink == 2:
             return []
-        with _insist(fd, ".", lambda: os.scandir(fd)) as entries:
-            return [entry.name for entry in entries if entry.is_dir()]
+        # Opened anew, since our other processes share the position of `fd`.
+        listing = _insist(fd, ".", lambda: os.open(".", _FOLDER, dir_fd=fd))
+        try:
+            with os.scandir(listing) as entries:
+                return [entry.name for entry in entries if entry.is_dir()]
+        finally:
+            os.close(listing)
     except OSError:
         return []
 

@@ -1,0 +1,212 @@
+"""The `systemd` backend against real managers, as root and as a user with no login variables."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support import LINUX, PATIENCE, wait_for
+from support.cgroups import (
+    FULL,
+    cgroup_of,
+    cgroups_of,
+    needs_root_shape,
+    pids_of,
+    systemctl,
+    units_of,
+    use,
+    when_full,
+)
+
+rough = pytest.mark.rough
+ROUTE = "SANDBOX_SYSTEMD_ROUTE"
+ROUTES = ["pystemd", "busctl"]
+
+
+def scope_of(tree):
+    return cgroup_of(pids_of(tree)[0]).parents[1]
+
+
+def assert_nothing_stays(cli, *run_ids):
+    wait_for(lambda: not units_of(*run_ids, user=cli.user), "the manager to forget the scope")
+    assert not cgroups_of(*run_ids)
+
+
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
+def test_no_bus_library_is_imported_into_the_keeper(cli):
+    done = cli.run(
+        command=["true"], env=cli.env | {"PYTHONPROFILEIMPORTTIME": "1", ROUTE: "busctl"}
+    )
+    assert "sandbox_platform.linux.systemd" in done.err
+    assert "pystemd" not in done.err
+    if not Path("/run/systemd/system").exists():
+        assert "systemd.manager" not in done.err
+
+
+@rough
+@pytest.mark.parametrize(
+    ("account", "route"),
+    [
+        ("cli", "pystemd"),
+        ("user_cli", "busctl"),
+        *when_full(("cli", "busctl"), ("user_cli", "pystemd")),
+    ],
+)
+def test_the_command_starts_in_a_scope_that_goes_with_the_run(request, account, route):
+    cli = use(request.getfixturevalue(account), "systemd")
+    cli.env |= {ROUTE: route, "DBUS_SESSION_BUS_ADDRESS": "unix:path=/nonexistent"}
+    cli.env.pop("XDG_RUNTIME_DIR", None)
+    words = ["$HOME", "${X}", "$$", "%h", "%%", "a b", "\\n", ";"]
+    script = 'grep ^0:: /proc/self/cgroup; printf "%s\\n" "$@"; exit 3'
+    done = cli.run("--timeout", "1h", command=["sh", "-c", script, "sh", *words])
+    assert (done.returncode, done.report["backend_route"]) == (3, route), done.err
+    cgroup, *arrived = done.out.splitlines()
+    name = f"sandbox-{done.report['id']}"
+    assert cgroup.endswith(f"/{name}.scope/{name}/run")
+    assert ("/user@" in cgroup) == bool(cli.user or os.geteuid())
+    assert arrived == words
+    assert done.report["usage"]["peak_memory_bytes"] > 0
+    assert_nothing_stays(cli, done.report["id"])
+
+
+@rough
+def test_stopping_the_scope_ends_the_run_in_good_order(user_cli, tree):
+    cli = use(user_cli, "systemd")
+    run = cli.start("--timeout", "1h", "--grace", 1, "--pids", 99999, command=tree.command("deaf"))
+    tree.wait_for()
+    unit = scope_of(tree).name
+    shown = systemctl("show", "-p", "RuntimeMaxUSec,TasksMax", unit, user=cli.user)
+    assert sorted(shown.splitlines()) == ["RuntimeMaxUSec=1h 1min 1s", "TasksMax=infinity"]
+    systemctl("stop", unit, user=cli.user)
+    assert tree.is_gone()
+    assert (run.finish().returncode, run.report["cleanup"]["verdict"]) == (143, "clean")
+    assert_nothing_stays(cli, run.report["id"])
+
+
+@rough
+@needs_root_shape
+@pytest.mark.parametrize("signal_name", ["SIGKILL", *when_full("SIGTERM")])
+def test_stopping_the_calling_service_ends_the_run(cli, tree, signal_name):
+    service, report = f"caller-{os.getpid()}.service", cli.folder / "report.json"
+    caller = ["systemd-run", "--quiet", "--collect", "--unit", service]
+    caller += [f"-pKillSignal={signal_name}", f"-ESANDBOX_STATE_DIR={cli.state}"]
+    run = [*cli.argv, "run", "--seal", "off", "--report", report, "--", *tree.command("daemon")]
+    subprocess.run([*caller, *run], check=True)
+    tree.wait_for()
+    assert service not in scope_of(tree).parts
+    systemctl("stop", service)
+    wait_for(report.exists, "the report")
+    assert tree.is_gone()
+    assert json.loads(report.read_text())["cleanup"]["verdict"] == "clean"
+
+
+@rough
+def test_the_client_ends_the_run_when_the_keeper_is_killed(cli, tree):
+    run = use(cli, "systemd").start("--grace", 0.1, command=tree.command("deaf"))
+    tree.wait_for()
+    for pid in (scope_of(tree) / "keeper/cgroup.procs").read_text().split():
+        if Path(f"/proc/{pid}/comm").read_text() == "sandbox-keeper\n":
+            os.kill(int(pid), signal.SIGKILL)
+    run.wait(PATIENCE)
+    assert tree.is_gone()
+    assert (run.report["outcome"], run.report["cleanup"]["verdict"]) == ("abandoned", "clean")
+    assert_nothing_stays(cli, run.report["id"])
+
+
+# Stands in for a keeper that has died with its init and its client, and has a short lifetime.
+ALONE = """
+import os, sys
+from sandbox_platform.contract import Request
+from sandbox_platform.linux.systemd import SystemdBackend, manager
+
+start = manager.Manager.start
+unknown = [("PropertyOfALaterVersion", "t", 1)]
+manager.Manager.start = lambda *arguments: start(*arguments[:-1], unknown + arguments[-1])
+request = Request(**dict.fromkeys(Request._fields))._replace(
+    run_id=sys.argv[1], environ=dict(os.environ), lifetime=4, grace=0, claim=lambda site: None
+)
+if SystemdBackend.create(request).fork() == 0:
+    os.execv(sys.argv[2], sys.argv[2:])
+"""
+
+
+@rough
+@pytest.mark.parametrize("route", ROUTES if FULL else ROUTES[1:])
+def test_the_manager_alone_ends_the_run_though_it_lacks_a_property(cli, tree, route):
+    use(cli, "systemd")
+    run_id = f"alone{os.getpid()}"
+    argv = [sys.executable, "-c", ALONE, run_id, *tree.command("daemon")]
+    subprocess.run(argv, env=cli.env | {ROUTE: route}, check=True)
+    tree.wait_for()
+    tree.wait_until_gone()
+    assert_nothing_stays(cli, run_id)
+
+
+@rough
+@needs_root_shape
+@pytest.mark.parametrize("route", ROUTES if FULL else ROUTES[:1])
+def test_a_manager_that_hangs_is_passed_over_and_does_nothing_later(user_cli, tree, route):
+    user = user_cli.user
+    manager = int(systemctl("show", "--value", "-pMainPID", f"user@{user.pw_uid}.service"))
+    user_cli.env[ROUTE] = route
+    os.kill(manager, signal.SIGSTOP)
+    try:
+        run = user_cli.start("--seal", "off", command=tree.command("alone"))
+        tree.wait_for()
+    finally:
+        os.kill(manager, signal.SIGCONT)
+    # Through the bus, so that the manager has dealt with our call before it answers.
+    assert user_cli.run("--seal", "off", command=["true"]).report["backend"] == "systemd"
+    wait_for(lambda: "sandbox-" not in systemctl("list-units", "--all", user=user), "no scope")
+    run.terminate()
+    assert run.finish().report["backend"] == "subreaper"
+
+
+@rough
+@needs_root_shape
+@pytest.mark.parametrize("space", ["PID", *when_full("cgroup")])
+def test_a_manager_outside_our_namespace_is_left_alone(cli, space):
+    remount = "umount -l /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup &&"
+    script = f'{remount if space == "cgroup" else ""} exec "$@"'
+    unshare = ["unshare", "--fork", "--mount-proc", f"--{space.lower()}"]
+    cli.argv = [*unshare, "sh", "-c", script, "sh", *cli.argv]
+    done = cli.run("--backend", "systemd", command=["true"])
+    assert done.returncode == 125
+    assert f"outside this {space} namespace" in done.err
+
+
+@rough
+def test_a_run_within_a_run_stays_inside_it(cli):
+    inner = ["env", "-u", "SANDBOX_RUN_ID", *cli.argv, "run", "--seal", "off"]
+    done = use(cli, "systemd").run(command=[*inner, "grep", "^0::", "/proc/self/cgroup"])
+    assert f"/sandbox-{done.report['id']}/run/sandbox-" in done.out
+
+
+@rough
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("account", ["user_cli", *when_full("cli")])
+def test_many_runs_across_a_reload_leave_no_unit_and_no_cgroup(request, account):
+    cli = use(request.getfixturevalue(account), "systemd")
+    endings = [
+        ([], ["false"], 1),
+        (["--timeout", 0.01], ["sleep", "50"], 124),
+        ([], ["/nonexistent"], 127),
+        (["--memory", "99M"], ["sh", "-c", "setsid sleep 50 &"], 0),
+    ]
+
+    def run(number):
+        if number == 1:
+            systemctl("daemon-reload", user=cli.user)
+        options, command, expected = endings[number % len(endings)]
+        done = cli.run(*options, command=command, env=cli.env | {ROUTE: ROUTES[number % 3 % 2]})
+        assert done.returncode == expected, done.err
+        return done.report["id"]
+
+    with ThreadPoolExecutor(2) as pool:
+        run_ids = list(pool.map(run, range(200 if FULL else 4)))
+    assert_nothing_stays(cli, *run_ids)
