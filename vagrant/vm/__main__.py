@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
         # QEMU keeps the disk open, so its folder can go at once: not even KILL leaves it behind.
         with tempfile.TemporaryDirectory(prefix="job-", dir=image.cache_folder()) as scratch:
             command = ["bash", "-c", arguments.command]
-            disk = payload.make_disk(Path(scratch), command, guest_environment(kvm), carry)
+            disk = payload.make_disk(folder, Path(scratch), command, guest_environment(kvm), carry)
             stack.enter_context(machine.time_limit(arguments.time_limit))
             guest = stack.enter_context(machine.start(folder, state, disk, kvm))
         return relay(guest, arguments.results)

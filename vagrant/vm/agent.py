@@ -5,7 +5,6 @@ import json
 import os
 import select
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import BinaryIO
@@ -36,13 +35,6 @@ def prepare_files(carried: list[str]) -> None:
         os.makedirs(destination, exist_ok=True)
         subprocess.run(["mount", "--bind", f"/srv/carried/{index}", destination], check=True)
     subprocess.run(["chown", "-R", "tester:", CHECKOUT], check=True)
-    packages = [name for name in ("sandbox", "platform") if Path(CHECKOUT, name).is_dir()]
-    compilers = [
-        subprocess.Popen([sys.executable, "-m", "compileall", "-qq", name], cwd=CHECKOUT)
-        for name in packages
-    ]
-    for compiler in compilers:
-        compiler.wait()
 
 
 def run_command(port: BinaryIO, command: list[str], environment: dict[str, str]) -> int:

@@ -7,11 +7,12 @@ import subprocess
 import time
 from pathlib import Path
 
-from image import VAGRANT, GuestError, call, tool
+from image import VAGRANT, GuestError, cached, call, tool
 
 CHECKOUT = VAGRANT.parent
 # A saved state remembers the size of its disks. The file is sparse.
 DISK_BYTES = 16 << 30
+GUEST_PYTHON = "python3.13"
 
 
 def checkout_files() -> list[str]:
@@ -39,13 +40,37 @@ def parse_carry(text: str) -> tuple[Path, str]:
     return source, guest or str(source)
 
 
+def byte_compile(image: Path, checkout: Path) -> None:
+    """Run the guest's own Python on the host: under emulation this takes seconds on every run."""
+
+    def extract(folder: Path) -> None:
+        (folder / "lib").mkdir()
+        for request in (
+            f'rdump /usr/bin/{GUEST_PYTHON} "{folder}"',
+            f'rdump /usr/lib/{GUEST_PYTHON} /usr/lib/x86_64-linux-gnu "{folder}/lib"',
+        ):
+            call("debugfs", "-R", request, image / "disk")
+
+    home = cached("python", [image.name], extract)
+    libraries = home / "lib/x86_64-linux-gnu"
+    loader = (libraries / "ld-linux-x86-64.so.2", "--library-path", libraries)
+    # A file that does not compile is for the job to report.
+    script = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2)"
+    python = (home / GUEST_PYTHON, "-BPS", "-c", script)
+    call("env", "-i", f"PYTHONHOME={home}", *loader, *python, checkout)
+
+
 def make_blank_disk(disk: Path) -> None:
     with disk.open("wb") as file:
         file.truncate(DISK_BYTES)
 
 
 def make_disk(
-    scratch: Path, command: list[str], environment: dict[str, str], carry: list[tuple[Path, str]]
+    image: Path,
+    scratch: Path,
+    command: list[str],
+    environment: dict[str, str],
+    carry: list[tuple[Path, str]],
 ) -> Path:
     tree = scratch / "tree"
     (tree / "carried").mkdir(parents=True)
@@ -53,6 +78,7 @@ def make_disk(
         target = tree / "checkout" / name
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(CHECKOUT / name, target, follow_symlinks=False)
+    byte_compile(image, tree / "checkout")
     folders = {f"carried/{index}": source for index, (source, _) in enumerate(carry)}
     if (CHECKOUT.parent / "shared").is_dir():
         folders["shared"] = CHECKOUT.parent / "shared"
