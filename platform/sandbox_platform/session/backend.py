@@ -12,7 +12,7 @@ from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Request, Site
 from sandbox_platform.session import table
 from sandbox_platform.session.family import Family
-from sandbox_platform.session.process import Process
+from sandbox_platform.process import Process
 from sandbox_platform.session.tracker import Tracker
 from sandbox_platform.session.witness import Witness
 

@@ -19,7 +19,7 @@ from sandbox_platform import host
 from sandbox_platform.session import table
 from sandbox_platform.session.bounded import BoundedReader
 from sandbox_platform.session.environments import Environments
-from sandbox_platform.session.process import Process
+from sandbox_platform.process import Process
 
 _MOST_PASSES = 50
 _LONGEST_SEARCH = 1.0  # a tree may grow as fast as we look; later rounds find the rest
@@ -58,7 +58,8 @@ class Family:
         """Read the known ones again. One that is stuck stays as it was."""
         for pid, process in self.read(self.known).items():
             if process and process.birth == self.known[pid].birth:
-                self.admit(process)
+                # macOS does not tell the session of a process that has begun to exit.
+                self.admit(process._replace(sid=process.sid or self.known[pid].sid))
             else:
                 del self.known[pid]
                 self.roots.discard(pid)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sandbox_platform.contract import Unavailable
 from sandbox_platform.linux import procfs
-from sandbox_platform.session.process import Process
+from sandbox_platform.process import Process
 
 if TYPE_CHECKING:
     from sandbox_platform.loop import Loop

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from typing import TYPE_CHECKING
 
@@ -31,6 +33,10 @@ class Tracker:
             self._watch_forks_of(pid)
         self._look_in(self._pause)
         loop.at(host.now() + _LOAD_AFTER, environments.load)
+        if sys.platform == "darwin":
+            # psutil links Apple's frameworks, which abort if they start up in the fork of a
+            # process that has had threads. The keeper was forked before any, its sides are not.
+            os.register_at_fork(before=environments.load)
 
     def stop(self) -> None:
         self._paid_until = float("inf")

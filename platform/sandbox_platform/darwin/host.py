@@ -1,0 +1,174 @@
+"""macOS's side of the interface that `sandbox` uses. `linux/host.py` has the same names, and says
+what each is for. Not run on a Mac."""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import fcntl
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from sandbox_platform import forking
+from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Site, Unavailable
+from sandbox_platform.darwin import libsystem, table
+from sandbox_platform.darwin.poller import Poller, now
+from sandbox_platform.darwin.table import Handle, birth
+
+if TYPE_CHECKING:
+    from sandbox_platform.sampling import Use
+
+assert sys.platform == "darwin"
+
+__all__ = ["Handle", "Poller", "birth", "now"]
+
+BACKENDS = ("session",)
+SEALS = ("seatbelt",)
+WAIT_ALL = 0
+OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+
+_F_GETPATH = 50  # bsd/sys/fcntl.h
+_PATH_MAX = 1024  # bsd/sys/syslimits.h
+_PARENT_CHECK_PAUSE = 0.25
+_umask_lock = _thread.allocate_lock()
+
+
+def create_backend(name: str, request: Request) -> Backend:
+    from sandbox_platform.session import SessionBackend
+
+    if request.cpus:
+        raise Refused("--cpus needs a cgroup, which macOS lacks; try `nice` or `taskpolicy -b`")
+    backend = SessionBackend.create(request)
+    if request.memory or request.pids:
+        from sandbox_platform.sampling import Sampler
+
+        backend.limits.append(Sampler(backend, request.memory, request.pids, _measure))
+    return backend
+
+
+def _measure(pid: int) -> Use | None:
+    from sandbox_platform.sampling import Use
+
+    try:
+        return Use(libsystem.footprint(pid), libsystem.pid_info(pid, libsystem.TASK_INFO)[0])
+    except OSError:
+        return None
+
+
+def recover_backend(run_id: str, site: Site) -> Backend | None:
+    return None
+
+
+def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure:
+    from sandbox_platform.darwin import enclosure
+
+    seatbelt = enclosure.Seatbelt(libsystem.enter_sandbox, libsystem.may_look_up, _kernel_path)
+    return enclosure.create(seal, request, backend, seatbelt)
+
+
+def _kernel_path(path: str) -> str:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    try:
+        return _path_of(fd)
+    finally:
+        os.close(fd)
+
+
+def _path_of(fd: int) -> str:
+    return os.fsdecode(fcntl.fcntl(fd, _F_GETPATH, bytes(_PATH_MAX)).partition(b"\0")[0])
+
+
+def preload() -> None:
+    for name in ("session", "darwin.enclosure"):
+        __import__(f"sandbox_platform.{name}")
+
+
+def fork(clone_flags: int) -> int:
+    return os.fork()
+
+
+def explain_refused_fork(error: OSError) -> Unavailable:
+    return Unavailable(f"cannot fork: {error.strerror}")
+
+
+def become_subreaper() -> None:
+    raise OSError(errno.ENOTSUP, "macOS has no subreapers")
+
+
+def take_role(name: str) -> None:
+    """A process cannot rename itself here."""
+
+
+def refuse_tracing() -> None:
+    """Reading another process already takes a debugger's entitlement, and the user's consent."""
+
+
+def signal_when_parent_exits(number: int) -> None:
+    """A thread looks now and then. It holds no kqueue, since callers close all descriptors."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_CHECK_PAUSE)
+        os.kill(os.getpid(), number)
+
+    mask = forking.set_signal_mask(forking.ALL_SIGNALS)  # which the thread inherits
+    try:
+        _thread.start_new_thread(watch, ())
+    except RuntimeError:
+        pass  # a side process also ends when its channel does
+    finally:
+        forking.set_signal_mask(mask)
+
+
+def children(pid: int) -> list[int]:
+    return sorted(table.children([pid]))
+
+
+def peek_exit(pid: int) -> int | None:
+    if (found := libsystem.waitid(pid, libsystem.WEXITED | libsystem.WNOWAIT)) is None:
+        return None
+    code, status = found
+    return status << 8 if code == libsystem.CLD_EXITED else status
+
+
+def take_stop(pid: int) -> int | None:
+    try:
+        found = libsystem.waitid(pid, libsystem.WSTOPPED)
+    except ChildProcessError:
+        return None
+    return found[1] if found else None
+
+
+def pid_space() -> str:
+    return libsystem.sysctl_text("kern.bootsessionuuid")  # bsd/kern/kern_sysctl.c
+
+
+def describe(
+    pid: int, stdin: tuple[int, int] | None, stdout: tuple[int, int] | None
+) -> dict[str, Any]:
+    from sandbox_platform.darwin import inspection
+
+    return inspection.describe(pid)
+
+
+def environ_at_exec() -> list[bytes]:
+    return [name + b"=" + value for name, value in os.environb.items()]
+
+
+def socket_address(folder: int, name: str) -> str:
+    """Binding fails if this is longer than the 104 bytes of sun_path (bsd/sys/un.h)."""
+    return os.path.join(_path_of(folder), name)
+
+
+def inherited_traits() -> object:
+    return (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), os.getgroups())
+
+
+def current_umask() -> int:
+    """It can be read only by setting it. A file made in that instant is private, never open."""
+    with _umask_lock:
+        os.umask(mask := os.umask(0o077))
+    return mask

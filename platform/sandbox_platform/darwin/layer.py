@@ -1,0 +1,145 @@
+"""The seal, the file rules and the network rules of a run on macOS, as one Seatbelt profile."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sandbox_platform import pathrules
+from sandbox_platform.contract import Layer, Request, Service, Unavailable
+from sandbox_platform.darwin import places, probe
+from sandbox_platform.darwin.mark import carries_mark
+from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
+from sandbox_platform.pathrules import HIDE, WRITE, FileRules, PathRule
+
+if TYPE_CHECKING:
+    import socket
+
+    from sandbox_platform.darwin.enclosure import Seatbelt
+    from sandbox_platform.session import SessionBackend
+
+_LOOPBACK = "127.0.0.1"
+
+
+class SeatbeltLayer(Layer):
+    def __init__(self, request: Request, backend: SessionBackend, seatbelt: Seatbelt) -> None:
+        super().__init__()
+        self._request = request
+        self._backend = backend
+        self._seatbelt = seatbelt
+        self._listener: socket.socket | None = None
+        self._services: list[Service] = []
+        self._edits: list[Callable[[dict[bytes, bytes]], object]] = []
+        self.profile = Profile(request.run_id)
+        self.enforcement["seal"] = "seatbelt"
+        self.open_ways += ["Mach and XPC services", *request.allow_socket]
+        try:
+            if request.confines_network:
+                self._confine_network()
+            self._confine_files()
+            self._shut_services()
+            self._probe()
+        except BaseException:
+            self.release()
+            raise
+
+    def services(self) -> list[Service]:
+        return self._services
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        for edit in self._edits:
+            edit(environ)
+        try:
+            self._enter()
+        except OSError as error:
+            raise Unavailable(f"the profile was refused: {error.strerror}") from None
+
+    def launched(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    def release(self) -> None:
+        self.launched()
+        self._backend.trust_seatbelt_mark(False)
+
+    def _enter(self) -> None:
+        self._seatbelt.enter(self.profile.text, self.profile.parameters)
+
+    def _real(self, path: str) -> str:
+        return places.as_the_kernel_spells(path, self._seatbelt.kernel_path)
+
+    def _confine_network(self) -> None:
+        from sandbox_platform import gateway, hostrules
+
+        request = self._request
+        outbound = list(request.publish)
+        if request.allow_host:
+            outbound.append(port := self._start_proxy())
+            self._edits.append(lambda environ: gateway.point_at_proxy(environ, _LOOPBACK, port))
+            # Programs do not take loopback through a proxy.
+            addresses = hostrules.Rules(request.allow_host).addresses()
+            outbound += [number for address, number in addresses if address in (_LOOPBACK, "::1")]
+            self.enforcement["allow_host"] = "seatbelt and a proxy"
+        else:
+            self._edits.append(lambda environ: gateway.forget_proxy(environ, request.environ))
+            self.fields["network"] = hostrules.empty_account("none")
+            self.enforcement["net"] = "seatbelt"
+        self.profile.confine_network(outbound, request.publish)
+
+    def _start_proxy(self) -> int:
+        import socket
+
+        from sandbox_platform import gateway
+
+        self._listener = socket.create_server((_LOOPBACK, 0), backlog=128)
+        self._services.append(gateway.proxy_service(self._request, self._listener.fileno()))
+        return int(self._listener.getsockname()[1])
+
+    def _confine_files(self) -> None:
+        request = self._request
+        named = {
+            option: tuple(map(self._rule_name, getattr(request, option)))
+            for option in ("write", "read", "hide", "protect")
+        }
+        cwd = request.cwd and self._real(request.cwd)
+        rules = pathrules.resolve(request._replace(cwd=cwd, **named))  # type: ignore[arg-type]
+        if request.write:
+            self._give_temporary_folder(rules)
+        self.profile.confine_files(rules)
+        if request.state_folder:  # after the user's rules, so that none of them opens it
+            records = PathRule(self._rule_name(request.state_folder), HIDE)
+            self.profile.shut_away(rules, records)
+        self.enforcement |= {option: "seatbelt" for option in named if named[option]}
+
+    def _rule_name(self, path: str) -> str:
+        """The name as given if it will do, since the links in it have to be pinned."""
+        real = self._real(path)
+        return path if real == pathrules.follow(path)[0] else real
+
+    def _give_temporary_folder(self, rules: FileRules) -> None:
+        """Nothing can be mounted over /tmp here."""
+        folder = os.path.join(self._real(self._request.scratch()), "tmp")
+        os.makedirs(folder, 0o700, exist_ok=True)
+        rules.add(PathRule(folder, WRITE))
+        self._edits.append(lambda environ: environ.update({b"TMPDIR": os.fsencode(folder)}))
+
+    def _shut_services(self) -> None:
+        request = self._request
+        shut = [self._real(path) for path in places.service_sockets(request.environ)]
+        self.profile.set_sockets("deny", shut + [RESOLVER_SOCKET] * request.confines_network)
+        self.profile.set_sockets("allow", map(self._real, request.allow_socket))
+
+    def _probe(self) -> None:
+        request = self._request
+        canary = os.path.join(self._real(request.scratch()), "canary")
+        self.profile.deny_writing(canary)
+
+        def is_marked(pid: int) -> bool:
+            return carries_mark(request.run_id, pid, self._seatbelt.may_look_up)
+
+        if probe.try_profile(self._enter, canary, request.confines_network, is_marked):
+            request.claim({"seatbelt_mark": True})
+            self._backend.trust_seatbelt_mark(True)
+        else:
+            self.notices.append("sandbox_check does not show the run's Seatbelt mark on this macOS")

@@ -1,0 +1,121 @@
+"""The text of a Seatbelt profile. Paths and names travel beside it, as parameters.
+
+Of the rules for one operation, the last that matches wins. A rule for a single operation outranks
+one for a family (`file-write*`) wherever it stands, so an allow and the deny that narrows it are
+always spelled alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from sandbox_platform.darwin import mark
+from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+
+_SEAL = """\
+(version 1)
+(allow default)
+(deny signal)
+(allow signal (target same-sandbox))
+(deny mach-priv-task-port)
+(allow mach-priv-task-port (target same-sandbox))
+(deny job-creation)
+(deny lsopen)
+(deny appleevent-send)
+(deny file-ioctl (ioctl-command TIOCSTI))"""
+
+_READ_ONLY_BY_DEFAULT = """\
+(deny file-write*)
+(allow file-write* (literal "/dev/null") (literal "/dev/zero") (literal "/dev/dtracehelper"))
+(allow file-write* (literal "/dev/tty") (literal "/dev/ptmx") (regex #"^/dev/ttys[0-9]+$"))
+(allow file-write* (subpath "/dev/fd"))"""
+
+# Both services would carry data out for the run: one in the names it asks for, one in downloads.
+_NO_NETWORK = """\
+(deny network*)
+(allow network-outbound (remote unix-socket))
+(allow network-bind network-inbound (local unix-socket))
+(deny mach-lookup (global-name "com.apple.dnssd.service"))
+(deny mach-lookup (global-name-prefix "com.apple.nsurlsessiond"))"""
+
+RESOLVER_SOCKET = "/private/var/run/mDNSResponder"
+
+
+class Profile:
+    """Starts as the seal. Call the methods in the order in which they stand here."""
+
+    def __init__(self, run_id: str) -> None:
+        self._lines = [_SEAL]
+        self._names: dict[str, str] = {}
+        denied, allowed = mark.services(run_id)
+        self._lines.append(f"(deny mach-lookup (global-name {self._parameter(denied)}))")
+        self._lines.append(f"(allow mach-lookup (global-name {self._parameter(allowed)}))")
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return {name: value for value, name in self._names.items()}
+
+    def confine_network(self, outbound: Iterable[int], inbound: Iterable[int]) -> None:
+        """Only these loopback ports stay open. Seatbelt can name no other host."""
+        self._lines.append(_NO_NETWORK)
+        for port in sorted(set(outbound)):
+            self._lines.append(f'(allow network-outbound (remote ip "localhost:{port:d}"))')
+        for port in sorted(set(inbound)):
+            address = f'(local ip "localhost:{port:d}")'
+            self._lines.append(f"(allow network-bind network-inbound {address})")
+
+    def confine_files(self, rules: FileRules) -> None:
+        if rules.default == READ:
+            self._lines.append(_READ_ONLY_BY_DEFAULT)
+        for rule in rules.rules:
+            self._add_rule(rules, rule)
+        for rule in rules.rules:
+            self._pin(rules, rule)
+
+    def shut_away(self, rules: FileRules, hidden: PathRule) -> None:
+        """Hide one more path, whatever `rules` say about it or about what is in it."""
+        self._add_rule(rules, hidden)
+        self._pin(rules, hidden)
+
+    def deny_writing(self, path: str) -> None:
+        self._on_path("deny", "file-write*", path)
+
+    def set_sockets(self, verdict: str, paths: Iterable[str]) -> None:
+        """Allow or deny connections to the Unix sockets at or beneath these paths."""
+        for path in paths:
+            place = f"(remote unix-socket (subpath {self._parameter(path)}))"
+            self._lines.append(f"({verdict} network-outbound {place})")
+
+    def _add_rule(self, rules: FileRules, rule: PathRule) -> None:
+        self._on_path("allow" if rule.access == WRITE else "deny", "file-write*", rule.path)
+        if rule.access == HIDE:
+            self._on_path("deny", "file-read*", rule.path)
+            self.set_sockets("deny", [rule.path])
+        elif rules.access_above(rule.path) == HIDE:
+            self._on_path("allow", "file-read*", rule.path)
+            self.set_sockets("allow", [rule.path])
+            for parent in parents(rule.path):  # realpath and getcwd look at each on the way
+                if rules.access(parent) == HIDE:
+                    self._on_path("allow", "file-read-metadata", parent, "literal")
+
+    def _pin(self, rules: FileRules, rule: PathRule) -> None:
+        """Rules go by name, so a file whose folder was renamed would be out of their reach."""
+        if rule.access == WRITE:
+            return
+        for anchor in rules.anchors(rule):
+            self._on_path("deny", "file-write-unlink", anchor, "literal")
+            if rule.access == READ:  # or a missing folder could be moved in, contents and all
+                self._on_path("deny", "file-write-create", anchor, "literal")
+
+    def _on_path(self, verdict: str, operation: str, path: str, extent: str = "subpath") -> None:
+        line = f"({verdict} {operation} ({extent} {self._parameter(path)}))"
+        if extent == "subpath" or line not in self._lines:
+            self._lines.append(line)
+
+    def _parameter(self, value: str) -> str:
+        name = self._names.setdefault(value, f"P{len(self._names)}")
+        return f'(param "{name}")'

@@ -1,0 +1,133 @@
+"""macOS's process table, and signals that check it first. Not run on a Mac."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import sys
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from sandbox_platform.contract import Unavailable
+from sandbox_platform.darwin import libsystem, poller
+from sandbox_platform.darwin.mark import carries_mark
+from sandbox_platform.process import Process
+
+if TYPE_CHECKING:
+    from sandbox_platform.loop import Loop
+
+assert sys.platform == "darwin"
+
+_SSTOP, _SZOMB = 4, 5  # bsd/sys/proc.h
+
+
+def require() -> None:
+    """Two of the layouts are checked against what we know, since one of them is private."""
+    own = read(os.getpid())
+    if own is None or (own.ppid, own.pgid) != (os.getppid(), os.getpgrp()) or not own.birth:
+        raise Unavailable("proc_pidinfo does not answer as expected on this macOS")
+
+
+def pids() -> list[int]:
+    return libsystem.list_pids(libsystem.PROC_ALL_PIDS)
+
+
+def children(parents: Collection[int]) -> set[int]:
+    return {pid for each in parents for pid in libsystem.list_pids(libsystem.PROC_PPID_ONLY, each)}
+
+
+def read(pid: int) -> Process | None:
+    """The birth is the kernel's count of processes at the fork, which an exec keeps (forkproc in
+    bsd/kern/kern_fork.c). Unlike the start time it does not follow the wall clock, and any user
+    may read it."""
+    try:
+        birth, parent_birth = libsystem.pid_info(pid, libsystem.UNIQUE_INFO)
+        ppid, pgid, status, name = libsystem.pid_info(pid, libsystem.SHORT_INFO)
+    except (ProcessLookupError, PermissionError):
+        return None
+    try:
+        sid = os.getsid(pid)
+    except OSError:
+        sid = 0  # it has begun to exit: getsid in bsd/kern/kern_prot.c no longer finds it
+    name = os.fsdecode(name.partition(b"\0")[0])
+    is_dead = status == _SZOMB
+    return Process(pid, birth, ppid, pgid, sid, name, _state(pid, status), is_dead, parent_birth)
+
+
+def _state(pid: int, status: int) -> str:
+    """A sleeping process keeps the status SRUN; only its threads tell."""
+    if status in (_SSTOP, _SZOMB):
+        return "T" if status == _SSTOP else "Z"
+    try:
+        return "R" if libsystem.pid_info(pid, libsystem.TASK_INFO)[1] else "S"
+    except OSError:
+        return "?"  # another user's, or exiting
+
+
+def birth(pid: int) -> int | None:
+    """With the pid, this names one process. None for one that is gone or a zombie."""
+    process = read(pid)
+    return process.birth if process and not process.is_dead else None
+
+
+def is_marked(run_id: str, pid: int) -> bool:
+    return carries_mark(run_id, pid, libsystem.may_look_up)
+
+
+def cue_on_forks(loop: Loop, cue: Callable[[], object]) -> Callable[[int], object]:
+    """The event does not name the child (filt_procevent in bsd/kern/kern_event.c), and the kernel
+    refuses NOTE_TRACK, so a fork is only a cue to look."""
+    queue = poller.new_queue()
+
+    def on_forks() -> None:
+        queue.control(None, 256, 0)
+        cue()
+
+    def watch(pid: int) -> None:
+        event = select.kevent(pid, select.KQ_FILTER_PROC, select.KQ_EV_ADD, select.KQ_NOTE_FORK)
+        try:
+            queue.control([event], 0)
+        except OSError:
+            pass  # it has gone
+
+    loop.on_readable(queue.fileno(), on_forks)
+    return watch
+
+
+class Handle:
+    """There is no pidfd. The birth is checked just before kill(2), which leaves microseconds in
+    which all pids would have to be used up."""
+
+    __slots__ = ("_birth", "pid")
+
+    def __init__(self, pid: int) -> None:
+        """Raises ProcessLookupError if there is no such process."""
+        self.pid = pid
+        self._birth = self._current_birth()
+        if self._birth is None:
+            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+
+    def send(self, number: int) -> bool:
+        """False if the kernel denies us. A process that has gone counts as reached."""
+        try:
+            if self.exists():
+                os.kill(self.pid, number)
+        except PermissionError:
+            return False
+        except ProcessLookupError:
+            pass
+        return True
+
+    def exists(self) -> bool:
+        """Whether the process, if only as a zombie, still has its pid."""
+        return self._current_birth() == self._birth
+
+    def close(self) -> None:
+        pass
+
+    def _current_birth(self) -> int | None:
+        try:
+            return int(libsystem.pid_info(self.pid, libsystem.UNIQUE_INFO)[0])
+        except OSError:
+            return None
