@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox_platform import forking
 from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Site, Unavailable
-from sandbox_platform.darwin import libsystem, table
-from sandbox_platform.darwin.poller import Poller, now
-from sandbox_platform.darwin.table import Handle, birth
+from sandbox_platform.darwin import libsystem, poller, table
+
+assert sys.platform == "darwin"
 
 if TYPE_CHECKING:
     from sandbox_platform.sampling import Use
 
-assert sys.platform == "darwin"
-
-__all__ = ["Handle", "Poller", "birth", "now"]
+Handle = table.Handle
+Poller = poller.Poller
+birth = table.birth
+now = poller.now
 
 BACKENDS = ("session",)
 SEALS = ("seatbelt",)

@@ -108,8 +108,9 @@ class SeatbeltLayer(Layer):
             self._give_temporary_folder(rules)
         self.profile.confine_files(rules)
         if request.state_folder:  # after the user's rules, so that none of them opens it
-            records = PathRule(self._rule_name(request.state_folder), HIDE)
-            self.profile.shut_away(rules, records)
+            for name in ("open", "done"):
+                records = self._rule_name(os.path.join(request.state_folder, name))
+                self.profile.shut_away(rules, PathRule(records, HIDE))
         self.enforcement |= {option: "seatbelt" for option in named if named[option]}
 
     def _rule_name(self, path: str) -> str:

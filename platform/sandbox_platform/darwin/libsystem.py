@@ -112,14 +112,17 @@ def enter_sandbox(profile: str, parameters: Mapping[str, str]) -> None:
 def may_look_up(pid: int, service: str) -> bool | None:
     """Whether that process's profile allows it the Mach service. None if there is no answer."""
     try:
-        function = _private("sandbox_check")
-        quietly = _INT.in_dll(_lib, "SANDBOX_CHECK_NO_REPORT").value
+        function, quietly = _private("sandbox_check"), _no_report()
     except (OSError, ValueError):
         return None
     # It is variadic. Told only the fixed arguments, ctypes puts the rest where arm64 wants them.
     function.argtypes = [_INT, _TEXT, _INT]
     filtered = _SANDBOX_FILTER_GLOBAL_NAME | quietly
     return {0: True, 1: False}.get(function(pid, b"mach-lookup", filtered, _TEXT(service.encode())))
+
+
+def _no_report() -> int:
+    return _INT.in_dll(_lib, "SANDBOX_CHECK_NO_REPORT").value
 
 
 def _private(name: str) -> Any:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Request, Site
+from sandbox_platform.process import Process
 from sandbox_platform.session import table
 from sandbox_platform.session.family import Family
-from sandbox_platform.process import Process
 from sandbox_platform.session.tracker import Tracker
 from sandbox_platform.session.witness import Witness
 

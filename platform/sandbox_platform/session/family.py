@@ -16,10 +16,10 @@ import os
 from collections.abc import Callable, Collection, Iterable
 
 from sandbox_platform import host
+from sandbox_platform.process import Process
 from sandbox_platform.session import table
 from sandbox_platform.session.bounded import BoundedReader
 from sandbox_platform.session.environments import Environments
-from sandbox_platform.process import Process
 
 _MOST_PASSES = 50
 _LONGEST_SEARCH = 1.0  # a tree may grow as fast as we look; later rounds find the rest

@@ -1,0 +1,147 @@
+"""Whole runs through the macOS layer: the real one on a Mac, and over a stand-in on Linux."""
+
+import ast
+import signal
+import sys
+
+import pytest
+
+from support import LINUX, PYTHON, ROOT, scaled
+from support.cli import SANDBOX, Sandbox
+
+STAND_IN = [sys.executable, "-P", str(ROOT / "tests/support/darwin_stand_in.py")]
+needs_stand_in = pytest.mark.skipif(not LINUX, reason="needs Linux")
+
+
+@pytest.fixture
+def mac(folder):
+    sandbox = Sandbox(folder, STAND_IN if LINUX else SANDBOX)
+    yield sandbox
+    sandbox.close()
+
+
+def public_names(path):
+    names = set()
+    for node in ast.parse(path.read_text()).body:
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name):
+            names |= set(ast.literal_eval(node.value)) if target.id == "__all__" else {target.id}
+    return {name for name in names if not name.startswith("_")}
+
+
+def test_macos_has_every_name_that_linux_has():
+    package = ROOT / "platform/sandbox_platform"
+    assert public_names(package / "linux/host.py") == public_names(package / "darwin/host.py")
+
+
+@pytest.mark.parametrize(("script", "code"), [("exit 7", 7), ("kill -TERM $$", 143)])
+def test_an_ordinary_run_keeps_its_code_and_gets_one_notice(mac, script, code):
+    done = mac.run(command=["sh", "-c", f"echo out; {script}"])
+    assert (done.returncode, done.out, done.said) == (code, "out\n", [])
+    assert (done.report["backend"], done.report["seal"]) == ("session", "off")
+    (notice,) = done.report["notices"]
+    assert "not sealed" in notice
+
+
+def test_the_deadline_is_kept(mac):
+    done = mac.run("--timeout", scaled(0.3), command=["sleep", "50"])
+    assert done.returncode == 124
+    (entry,) = done.report["cleanup"]["ended"]
+    assert (entry["command"], entry["state"]) == (["sleep", "50"], "S")
+
+
+@pytest.mark.parametrize("shape", ["three_levels", "daemon", "deaf", "respawns", "stopped"])
+def test_a_tree_is_ended(mac, tree, shape):
+    run = mac.start("--grace", "0.3", command=tree.command(shape))
+    tree.wait_for()
+    run.terminate()
+    assert run.finish().report["cleanup"]["verdict"] == "clean"
+    assert tree.is_gone()
+    assert run.returncode == -signal.SIGTERM
+
+
+def test_a_live_run_can_be_reached(mac, tree):
+    run = mac.start("--name", "job", command=tree.command("three_levels"))
+    tree.wait_for()
+    assert mac("kill", "job").returncode == 0
+    assert tree.is_gone()
+    assert run.finish().report["outcome"] == "cancelled"
+
+
+def test_the_mark_finds_a_daemon_with_no_environment(mac, tree):
+    done = mac.run("--strict", command=["true"])
+    assert (done.returncode, done.report["seal"], done.report["notices"]) == (0, "seatbelt", [])
+    run = mac.start("--strict", command=tree.command("scrubbed_daemon"))
+    tree.wait_for()
+    run.terminate()
+    assert run.finish().report["cleanup"]["verdict"] == "clean"
+    assert tree.is_gone()
+
+
+def test_another_runs_mark_is_not_ours(mac, trees):
+    ours, neighbour = trees(), trees()
+    run = mac.start("--strict", command=ours.command("daemon"))
+    ours.wait_for()
+    mac.start("--strict", command=neighbour.command("tells_signals"))
+    neighbour.wait_for()
+    run.terminate()
+    run.finish()
+    assert ours.is_gone()
+    assert (neighbour.is_gone(), neighbour.heard) == (False, ["ready"])
+
+
+def test_memory_is_sampled(mac):
+    hog = "import time; held = bytearray(b'x') * (96 << 20); time.sleep(50)"
+    done = mac.run("--memory", "48M", command=[PYTHON, "-c", hog])
+    assert (done.returncode, done.report["enforcement"]["memory"]) == (123, "sampling")
+
+
+def test_with_write_the_run_gets_a_temporary_folder_of_its_own(mac, folder):
+    done = mac.run("--write", folder, command=["sh", "-c", 'touch "$TMPDIR/a" && echo "$TMPDIR"'])
+    assert (done.returncode, done.report["enforcement"]["write"]) == (0, "seatbelt")
+    assert done.report["id"] in done.out
+    assert not (ROOT / done.out.strip()).exists()
+
+
+def test_allow_host_goes_through_the_proxy(mac):
+    script = "import urllib.request as r; r.urlopen('http://denied.invalid/')"
+    done = mac.run("--allow-host", "allowed.invalid", command=[PYTHON, "-c", script])
+    assert "403" in done.err
+    assert done.report["network"]["route"] == "proxy"
+    assert "denied.invalid" in str(done.report["network"]["denied"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--cpus", "1"], "--cpus needs a cgroup"),
+        (["--backend", "cgroup"], "does not exist on this platform"),
+        (["--seal", "off", "--net", "none"], "only Seatbelt confines"),
+    ],
+)
+def test_what_macos_cannot_enforce_is_refused(mac, folder, options, cause):
+    done = mac.run(*options, command=["touch", "started"])
+    assert (done.returncode, (folder / "started").exists()) == (125, False)
+    assert cause in done.err
+
+
+@needs_stand_in
+@pytest.mark.parametrize(
+    ("seatbelt", "cause"),
+    [("toothless", "a write that the profile denies went through"), ("nested", "was refused")],
+)
+def test_confinement_is_refused_when_the_probe_fails(mac, folder, seatbelt, cause):
+    mac.env["STAND_IN_SEATBELT"] = seatbelt
+    done = mac.run("--write", folder, command=["touch", "started"])
+    assert (done.returncode, (folder / "started").exists()) == (125, False)
+    assert cause in done.err
+
+
+@needs_stand_in
+def test_without_the_mark_a_run_says_so_and_strict_refuses(mac, folder):
+    mac.env["STAND_IN_SEATBELT"] = "markless"
+    done = mac.run("--write", folder, command=["true"])
+    assert done.returncode == 0
+    assert "Seatbelt mark" in done.err
+    assert mac.run("--strict", command=["true"]).returncode == 125

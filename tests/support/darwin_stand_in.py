@@ -1,0 +1,234 @@
+"""`sandbox` with its macOS layer, on Linux: darwin_stand_in.py ARGUMENTS
+
+Only libSystem and kqueue are replaced, by answers from /proc in the structures of Apple's headers.
+Processes and signals are real, and nothing of Linux's own layer is loaded. This shows that the
+layer fits the rest and agrees with our reading of xnu. It cannot show that the reading is right.
+
+There is no Seatbelt here. STAND_IN_SEATBELT picks how its calls behave:
+
+    works      a hard limit, which is inherited and cannot be raised, plays the mark; what the
+               profile denies is denied to Python code, so up to the exec
+    markless   the same, but sandbox_check gives no answer
+    toothless  the profile is accepted, and denies nothing
+    nested     the profile is refused
+"""
+
+import collections
+import ctypes
+import errno
+import fcntl
+import os
+import resource
+import select
+import sys
+import zlib
+from ctypes import c_char, c_int32, c_uint32, c_uint64
+
+import psutil
+
+SEATBELT = os.environ.get("STAND_IN_SEATBELT", "works")
+MARK = resource.RLIMIT_RTTIME
+waitid = os.waitid
+
+
+def structure(*groups):
+    fields = [(name, kind) for kind, names in groups for name in names.split()]
+    return type("Structure", (ctypes.Structure,), {"_fields_": fields})
+
+
+ShortInfo = structure(
+    (c_uint32, "pid ppid pgid status"),
+    (c_char * 16, "comm"),
+    (c_uint32, "flags uid gid ruid rgid svuid svgid rfu"),
+)
+UniqueInfo = structure(
+    (c_char * 16, "uuid"),
+    (c_uint64, "uniqueid puniqueid"),
+    (c_int32, "idversion orig_ppidversion"),
+    (c_uint64, "reserve2 reserve3"),
+)
+TaskInfo = structure(
+    (c_uint64, "virtual resident total_user total_system threads_user threads_system"),
+    (c_int32, "policy faults pageins cow_faults sent received mach unix csw"),
+    (c_int32, "threadnum numrunning priority"),
+)
+Rusage = structure(
+    (c_char * 16, "uuid"),
+    (c_uint64, "user system idle interrupt pageins wired resident phys_footprint start exit"),
+)
+Siginfo = structure(
+    (c_int32, "signo errno code pid uid status"),
+    (c_uint64, "addr value band"),
+    (c_uint64 * 7, "pad"),
+)
+
+
+def stat(pid):
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            head, _, tail = file.read().rpartition(b")")
+    except OSError:
+        return None
+    return [head.partition(b"(")[2], *tail.split()] if tail else None
+
+
+def unique_id(pid):
+    return int(fields[20]) << 22 | pid if (fields := stat(pid)) else 0
+
+
+def fail(code, result):
+    ctypes.set_errno(code)
+    return result
+
+
+def copy_out(value, buffer):
+    assert ctypes.sizeof(value) <= ctypes.sizeof(buffer)
+    ctypes.memmove(buffer, ctypes.byref(value), ctypes.sizeof(value))
+    return ctypes.sizeof(value)
+
+
+def proc_listpids(kind, value, buffer, size):
+    pids = psutil.pids()
+    if kind != 1:
+        assert kind == 6
+        pids = [pid for pid in pids if (fields := stat(pid)) and int(fields[2]) == value]
+    pids = pids[: size // 4]
+    return copy_out((c_int32 * len(pids))(*pids), buffer)
+
+
+def proc_pidinfo(pid, flavor, zombies_too, buffer, size):
+    if not (fields := stat(pid)):
+        return fail(errno.ESRCH, 0)
+    name, state, ppid, pgid, threads = *fields[:2], int(fields[2]), int(fields[3]), int(fields[18])
+    is_zombie = state in b"ZX" and threads <= 1
+    if is_zombie and (flavor == 4 or not zombies_too):
+        return fail(errno.ESRCH, 0)
+    status = 5 if is_zombie else 4 if state == b"T" else 2
+    answers = {
+        4: TaskInfo(threadnum=threads, numrunning=state == b"R"),
+        13: ShortInfo(pid, ppid, max(pgid, 0), status, name[:15]),
+        17: UniqueInfo(uniqueid=int(fields[20]) << 22 | pid, puniqueid=unique_id(ppid)),
+    }
+    return copy_out(answers[flavor], buffer)
+
+
+def proc_pid_rusage(pid, flavor, buffer):
+    if not (fields := stat(pid)):
+        return fail(errno.ESRCH, -1)
+    return copy_out(Rusage(phys_footprint=int(fields[22]) * resource.getpagesize()), buffer) * 0
+
+
+def darwin_waitid(kind, pid, buffer, options):
+    bits = {0x01: os.WNOHANG, 0x04: os.WEXITED, 0x08: os.WSTOPPED, 0x20: os.WNOWAIT}
+    try:
+        found = waitid(kind, pid, sum(bits[bit] for bit in bits if options & bit))
+    except OSError as error:
+        return fail(error.errno, -1)
+    if found:
+        copy_out(Siginfo(code=found.si_code, pid=pid, status=found.si_status), buffer)
+    return 0
+
+
+def sysctlbyname(name, buffer, *rest):
+    buffer.value = {b"kern.bootsessionuuid": os.readlink(b"/proc/self/ns/pid")}[name]
+    return 0
+
+
+def sandbox_init_with_parameters(profile, flags, words, message):
+    if SEATBELT == "nested":
+        message._obj.value = b"Operation not permitted"
+        return -1
+    values = list(words)[1::2]
+    denied = next(value for value in values if value.endswith(b".denied"))
+    resource.setrlimit(MARK, (zlib.crc32(denied),) * 2)
+
+    def deny(event, arguments):
+        is_canary = event == "open" and str(arguments[0]).endswith("/canary")
+        is_shut = event == "socket.connect" and b"(deny network*)" in profile
+        if is_canary or is_shut or event == "os.kill":
+            raise PermissionError(errno.EPERM, os.strerror(errno.EPERM))
+
+    if SEATBELT != "toothless":
+        sys.addaudithook(deny)
+    return 0
+
+
+def sandbox_check(pid, operation, kind, name):
+    try:
+        is_denied = resource.prlimit(pid, MARK)[1] == zlib.crc32(name.value)
+    except OSError:
+        return 1
+    return -1 if SEATBELT == "markless" else int(is_denied)
+
+
+kevent = collections.namedtuple("kevent", "ident filter flags fflags data", defaults=(1, 0, 0))
+
+
+class Kqueue:
+    """Timers and forks are accepted and never fire: a timeout and a regular look back them up."""
+
+    def __init__(self):
+        self._epoll = select.epoll()
+        self._wanted = {}
+        self.fileno, self.close = self._epoll.fileno, self._epoll.close
+
+    def control(self, changes, most, timeout=None):
+        bits = {-1: select.EPOLLIN, -2: select.EPOLLOUT}
+        for change in changes or ():
+            if bit := bits.get(change.filter):
+                self._change(change.ident, bit, adds=change.flags & 1)
+        return [
+            kevent(fd, filter)
+            for fd, events in (self._epoll.poll(timeout, most) if most else ())
+            for filter, bit in bits.items()
+            if self._wanted[fd] & bit and events & (bit | select.EPOLLHUP | select.EPOLLERR)
+        ]
+
+    def _change(self, fd, bit, adds):
+        before = self._wanted.pop(fd, 0)
+        if before:
+            self._epoll.unregister(fd)
+        if after := before | bit if adds else before & ~bit:
+            self._epoll.register(fd, after)
+            self._wanted[fd] = after
+
+
+def install():
+    real_library, real_fcntl, real_getsid = ctypes.CDLL, fcntl.fcntl, os.getsid
+    functions = [proc_listpids, proc_pidinfo, proc_pid_rusage, sysctlbyname, sandbox_check]
+
+    class LibSystem(real_library):
+        def __init__(self, *arguments, **keywords):
+            super().__init__(*arguments, **keywords)
+            for function in (*functions, sandbox_init_with_parameters):
+                setattr(self, function.__name__, function)
+            self.waitid = darwin_waitid
+
+    def darwin_fcntl(fd, command, *argument):
+        if command == 50:
+            return os.readlink(b"/proc/self/fd/%d" % fd) + b"\0"
+        return real_fcntl(fd, command, *argument)
+
+    def getsid(pid):
+        if pid and (stat(pid) or b"ZZ")[1] == b"Z":
+            raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
+        return real_getsid(pid)
+
+    ctypes.CDLL, fcntl.fcntl, os.getsid, sys.platform = LibSystem, darwin_fcntl, getsid, "darwin"
+    vars(select).update(kqueue=Kqueue, kevent=kevent, KQ_NOTE_FORK=0x40000000)
+    vars(select).update(KQ_FILTER_READ=-1, KQ_FILTER_WRITE=-2, KQ_FILTER_PROC=-5)
+    vars(select).update(KQ_FILTER_TIMER=-7, KQ_EV_ADD=1, KQ_EV_DELETE=2, KQ_EV_ONESHOT=0x10)
+    for name in ("waitid", "pidfd_open", "O_PATH", "pipe2", "memfd_create", "splice", "eventfd"):
+        vars(os).pop(name, None)
+    sys.modules["sandbox_platform.linux"] = None  # so that importing it fails
+
+    from sandbox_platform.darwin import libsystem
+
+    libsystem._no_report = lambda: 0x40000000  # a variable of the library's
+
+
+if __name__ == "__main__":
+    install()
+    from sandbox.__main__ import main
+
+    main()
