@@ -12,7 +12,7 @@ assert sys.platform == "darwin"
 
 # bsd/sys/event.h: NOTE_USECONDS | NOTE_CRITICAL | NOTE_MACH_CONTINUOUS_TIME
 _PROMPT_AND_THROUGH_SLEEP = 0x02 | 0x20 | 0x80
-_FD_SETSIZE = 1024  # bsd/sys/_types.h
+_FD_SETSIZE = 1024  # bsd/sys/_types/_fd_def.h
 _LONGEST_WAIT = 86_400.0
 _EVENTS_AT_ONCE = 256
 _FILTERS = {select.POLLIN: select.KQ_FILTER_READ, select.POLLOUT: select.KQ_FILTER_WRITE}

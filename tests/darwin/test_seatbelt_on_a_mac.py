@@ -1,0 +1,80 @@
+"""What only a Mac can show. Each denial has a control, run with the seal off."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from support import PYTHON
+
+pytestmark = pytest.mark.skipif(sys.platform != "darwin", reason="needs macOS")
+
+
+def works(cli, options, script, *arguments):
+    done = cli.run(*options, command=["sh", "-c", script, "-", *arguments])
+    assert done.report["outcome"] == "exited", done.err
+    return done.returncode == 0
+
+
+def denied(cli, options, script, *arguments):
+    return not works(cli, options, script, *arguments) and works(
+        cli, ["--seal", "off"], script, *arguments
+    )
+
+
+def test_the_table_agrees_with_the_system():
+    from sandbox_platform.darwin import libsystem, table
+
+    own = table.read(os.getpid())
+    assert (own.ppid, own.pgid, own.sid) == (os.getppid(), os.getpgrp(), os.getsid(0))
+    assert own.state == "R"
+    assert 1 << 20 < libsystem.footprint(own.pid) < 1 << 32
+    assert {1, own.pid} <= set(table.pids())
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert child.pid in table.children([own.pid])
+        assert table.read(child.pid).parent_birth == own.birth < table.birth(child.pid)
+
+
+def test_signals_stay_inside(cli):
+    assert denied(cli, ["--strict"], "kill -0 $1", os.getpid())
+    assert works(cli, ["--strict"], "sleep 50 & kill $!")
+
+
+def test_no_launchd_job_can_be_made(cli):
+    label = f"sandbox.test.{os.getpid()}"
+    script = 'launchctl submit -l "$1" -- /usr/bin/true; launchctl list "$1"'
+    try:
+        assert denied(cli, ["--strict"], script, label)
+    finally:
+        subprocess.run(["launchctl", "remove", label])
+
+
+def test_only_what_write_names_can_be_written(cli, folder):
+    (inside := folder / 'a "b" (c)').mkdir()
+    assert works(cli, ["--write", inside], 'touch "$1/x" && echo >/dev/null', inside)
+    assert denied(cli, ["--write", inside], "touch outside")
+
+
+@pytest.mark.parametrize("spelling", ["{}", "/System/Volumes/Data{}", "upper", "short"])
+def test_a_hidden_path_stays_hidden_however_it_is_spelled(cli, folder, spelling):
+    (secret := folder / "keys" / "secret").parent.mkdir()
+    secret.write_text("x")
+    other = {"upper": str(secret).upper(), "short": str(secret).removeprefix("/private")}
+    options = ["--hide", other.get(spelling, spelling.format(secret))]
+    assert denied(cli, options, "cat keys/secret")
+    assert denied(cli, options, "mv keys moved && cat moved/secret")
+
+
+def test_the_network_is_shut_but_for_what_is_allowed(cli):
+    script = '"$1" -c "import socket; socket.create_connection((\'127.0.0.1\', $2))"'
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        assert denied(cli, ["--net", "none"], script, PYTHON, port)
+        assert denied(cli, ["--allow-host", "allowed.invalid"], script, PYTHON, port)
+        assert works(cli, ["--allow-host", f"localhost:{port}"], script, PYTHON, port)
+
+
+def test_the_records_are_out_of_reach(cli):
+    assert denied(cli, ["--strict"], 'ls "$SANDBOX_STATE_DIR/open"')
