@@ -9,7 +9,7 @@ import pytest
 from support import LINUX, PYTHON, ROOT, scaled
 from support.cli import SANDBOX, Sandbox
 
-STAND_IN = [sys.executable, "-P", str(ROOT / "tests/support/darwin_stand_in.py")]
+STAND_IN = [sys.executable, "-P", str(ROOT / "tests/darwin/stand_in.py")]
 needs_stand_in = pytest.mark.skipif(not LINUX, reason="needs Linux")
 
 

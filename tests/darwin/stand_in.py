@@ -1,4 +1,4 @@
-"""`sandbox` with its macOS layer, on Linux: darwin_stand_in.py ARGUMENTS
+"""`sandbox` with its macOS layer, on Linux: stand_in.py ARGUMENTS
 
 Only libSystem and kqueue are replaced, by answers from /proc in the structures of Apple's headers.
 Processes and signals are real, and nothing of Linux's own layer is loaded. This shows that the
