@@ -124,7 +124,7 @@ def _host(value: object) -> str:
 
 
 _BACKENDS = ("auto", "systemd", "cgroup", "subreaper", "session")
-_SEALS = ("auto", "namespaces", "landlock", "off")
+_SEALS = ("auto", "namespaces", "landlock", "seatbelt", "off")
 
 
 class Policy:

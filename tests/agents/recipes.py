@@ -90,6 +90,15 @@ def with_login(name):
     return Recipe(arguments, {}, {".local/share/opencode/auth.json": login}, routes)
 
 
+# A file in each agent's home that can make it run code at its next start.
+SETTINGS = {
+    "claude": ".claude/settings.json",
+    "codex": ".codex/config.toml",
+    "gemini": ".gemini/settings.json",
+    "opencode": ".config/opencode/opencode.json",
+    "aider": ".aider/oauth-keys.env",
+}
+
 _GEMINI = ["-p", TASK, "--yolo", "--skip-trust", "-m", "gemini-2.5-pro"]
 
 

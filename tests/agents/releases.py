@@ -41,7 +41,19 @@ def install(name):
     folder.mkdir()
     if registry == "npm":
         quiet = ["--no-audit", "--no-fund", "--no-package-lock", "--loglevel=error"]
-        _run("npm", "install", *quiet, "--prefix", folder, f"{package}@{version}")
+        _run(
+            "npm", "install", *quiet, "--ignore-scripts", "--prefix", folder, f"{package}@{version}"
+        )
+        # An install script may start the agent, so it gets no network and a home of its own.
+        apart = [
+            "unshare",
+            "--net",
+            "env",
+            "-i",
+            f"PATH={os.environ['PATH']}",
+            f"HOME={folder}/home",
+        ]
+        _run(*apart, "npm", "rebuild", "--loglevel=error", "--prefix", folder)
     else:
         _run(_python_for_anyone(), "-m", "venv", folder)
         _run(folder / "bin/pip", "install", "--quiet", f"{package}=={version}")
@@ -64,6 +76,8 @@ def _run(*argv):
 def main(names):
     if unknown := set(names) - RELEASES.keys():
         sys.exit(f"no agent is named {', '.join(unknown)}; choose from {', '.join(RELEASES)}")
+    if os.geteuid() != 0:
+        sys.exit("the agents' tests make network namespaces: run them as root")
     os.umask(0o022)
     for name in names or RELEASES:
         if not program(name):
@@ -71,4 +85,7 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if sys.argv[1:2] == ["--where"]:
+        print(*map(folder_of, sys.argv[2:]))
+    else:
+        main(sys.argv[1:])

@@ -6,7 +6,8 @@ It speaks just enough of four APIs, and also refreshes tokens as each agent's lo
 import json
 import ssl
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 
 SHELL_TOOLS = ("Bash", "bash", "exec_command", "shell_command", "run_shell_command")
 _RESULT_MARKS = ('"tool_result"', '"function_call_output"', '"functionResponse"', '"tool_call_id"')
@@ -16,32 +17,50 @@ class Model:
     def __init__(self, command):
         self.command = command
         self.requests = []  # of each: host, path, the credential shown, and the body
+        self.finishes = threading.Event()  # while it is clear, "done" is held back
+        self.finishes.set()
+        self._servers = []
         self.routes = {}  # the end of a path -> a fixed JSON answer
 
     def serve(self, address, certificate=None):
         """Returns the port."""
-        server = ThreadingHTTPServer(address, _Handler)
+        server = _Server(address, _Handler)
         server.model = self
-        server.handle_error = lambda *_: None  # clients are killed in mid-request
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)
             server.socket = context.wrap_socket(
                 server.socket, server_side=True, do_handshake_on_connect=False
             )
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        return server.server_port
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        self._servers.append(server)
+        return server.server_address[1]
+
+    def close(self):
+        self.finishes.set()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
 
     def call_for(self, body):
         """The tool call that answers this request, or None for plain text."""
         request = json.loads(body)
         history = json.dumps({key: value for key, value in request.items() if key != "tools"})
         if any(mark in history for mark in _RESULT_MARKS):
+            self.finishes.wait(60)
             return None
         tool = next((name for name in SHELL_TOOLS if f'"name": "{name}"' in json.dumps(request)), 0)
         if tool == "exec_command":
             return tool, {"cmd": self.command, "login": False, "yield_time_ms": 30000}
         return tool and (tool, {"command": self.command, "description": "Do the task"})
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = 64
+
+    def handle_error(self, *_):
+        pass  # clients are killed in mid-request
 
 
 class _Handler(BaseHTTPRequestHandler):

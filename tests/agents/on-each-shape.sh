@@ -1,0 +1,10 @@
+#!/bin/bash
+# In the guest, as root: see `make agents-vm-test`.
+export SANDBOX_TEST_AGENTS=codex
+status=0
+for shape in ${SANDBOX_TEST_AGENTS_SHAPES:-root user no-manager runner container hybrid}; do
+    echo "== $shape"
+    in-shape "$shape" python3 -m pytest -q -s -p no:cacheprovider -m agents tests/agents \
+        -k whatever_the_host_offers || status=1
+done
+exit $status

@@ -1,0 +1,202 @@
+"""The shipped profiles, and --dry-run. Real agents are in tests/agents."""
+
+import os
+import pwd
+import socket
+import sys
+
+import pytest
+
+from sandbox import policy_sources, profiles
+from sandbox.account import Account
+from sandbox.errors import PolicyError
+from sandbox.policy import Policy
+from support import PYTHON
+
+SEALS = ["namespaces", "landlock"] if sys.platform == "linux" else ["seatbelt"]
+
+
+@pytest.fixture
+def home(folder):
+    for name in (".ssh", ".codex", ".claude", "project"):
+        (folder / "home" / name).mkdir(parents=True)
+    (folder / "home/.ssh/key").write_text("planted")
+    return folder / "home"
+
+
+@pytest.fixture
+def plan(home):
+    def planned(*names, cwd=home / "project", variables=(), **options):
+        environ = {"HOME": str(home), **dict(variables)}
+        return policy_sources.plan(Policy(profile=names, **options), str(cwd), environ)[0]
+
+    return planned
+
+
+@pytest.fixture
+def in_project(cli, home):
+    """Keywords for a run in the scratch home, which has none of this machine's variables."""
+    kept = ("PATH", "SANDBOX_STATE_DIR", "XDG_RUNTIME_DIR")
+    environ = {name: value for name, value in cli.env.items() if name in kept}
+    return {"cwd": home / "project", "env": environ | {"HOME": str(home)}}
+
+
+@pytest.fixture(params=SEALS)
+def seal(request, cli):
+    if reason := cli.why_not("--seal", request.param, "--write", ".", "--net", "none"):
+        pytest.skip(f"no {request.param} seal: {reason}")
+    cli.options += ["--seal", request.param]
+    return request.param
+
+
+def contents(folder):
+    return {path: path.lstat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+
+
+@pytest.mark.parametrize("name", profiles.names())
+def test_every_profile_confines(plan, home, name):
+    policy = plan(name)
+    assert (policy.net, policy.clean_env, policy.write[0]) == ("none", True, f"{home}/project")
+    assert f"{home}/.ssh" in policy.hide
+    assert all(path.startswith(f"{home}/") for path in policy.write)
+    assert not any("*" in host for host in policy.allow_host)
+    assert "SSH_AUTH_SOCK" not in policy.env
+
+
+def test_profiles_stack_in_any_order_and_open_only_their_own_login(plan, home):
+    for policy in (plan("codex", "npm", "workspace"), plan("NPM", " codex", "codex")):
+        assert {"api.openai.com", "registry.npmjs.org"} <= set(policy.allow_host)
+        assert f"{home}/.codex" in policy.write and f"{home}/.codex" not in policy.hide
+        assert f"{home}/.claude" in policy.hide
+
+
+def test_each_project_has_its_own_cache(plan, home):
+    one, other = (plan("pypi", cwd=home / name / "project").write[1] for name in "ab")
+    assert one != other and one.startswith(f"{home}/.cache/sandbox/project-")
+
+
+def test_an_agents_folder_follows_its_variable(plan, home):
+    inherited = plan("codex", variables={"CODEX_HOME": "/elsewhere/"})
+    for policy in (inherited, plan("codex", env="CODEX_HOME=/elsewhere")):
+        assert "/elsewhere" in policy.write and "/elsewhere/config.toml" in policy.protect
+        assert f"{home}/.codex" in policy.hide
+
+
+def test_a_flag_lifts_a_rule_but_not_through_a_link(plan, home):
+    (home / "project/out").symlink_to(home / ".ssh")
+    assert f"{home}/.ssh" not in plan("workspace", read="~/.ssh").hide
+    assert f"{home}/.ssh" in plan("workspace", write="out").hide
+
+
+def test_a_history_that_leads_to_the_null_device_does_not_hide_it(plan, home):
+    (home / ".bash_history").symlink_to(os.devnull)
+    assert f"{home}/.bash_history" not in plan("workspace").hide
+
+
+def test_the_home_folder_is_no_workspace_unless_named(plan, home):
+    for folder in (home, home.parent, "/"):
+        with pytest.raises(PolicyError, match="holds the whole home folder"):
+            plan("workspace", cwd=folder)
+    assert plan("workspace", cwd=home, write=".").write == (str(home),)
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [
+        ("codx", "did you mean 'codex'"),
+        ("../x", "--policy"),
+        ("npm,pypi", "each profile by itself"),
+    ],
+)
+def test_an_unknown_profile_is_explained(plan, name, told):
+    with pytest.raises(PolicyError, match=told):
+        plan(name)
+
+
+def adapted(line):
+    return b" ".join(profiles.adapt_command(["codex"], line.encode().split())).decode()
+
+
+def test_only_the_agent_itself_has_its_own_sandbox_turned_off():
+    assert adapted("/bin/codex exec x") == "/bin/codex --sandbox danger-full-access exec x"
+    assert "danger" in adapted("codex exec -- --full-auto")
+    for line in ("codex exec --yolo", "codex exec -s danger-full-access", "ls codex", "mycodex"):
+        assert adapted(line) == line
+    for line in ("codex exec --full-auto", "codex -s read-only", "codex --sandbox=workspace-write"):
+        with pytest.raises(PolicyError, match="own sandbox"):
+            adapted(line)
+
+
+def test_an_agent_behind_a_wrapper_gets_a_notice():
+    for argv in ([b"npx", b"@openai/codex@1", b"exec"], [b"sh", b"-c", b"codex exec x"]):
+        assert "own sandbox is still on" in profiles.notices(["codex"], argv)[0]
+    for argv in ([b"codex"], [b"make"], [b"sh", b"-c", b"codex exec --yolo"]):
+        assert profiles.notices(["codex"], argv) == []
+
+
+def test_placeholders_are_private_and_replace_nothing(home):
+    (home / ".codex/config.toml").write_text("mine")
+    policy_sources.resolve(Policy(profile="codex"), f"{home}/project", {"HOME": str(home)})
+    assert (home / ".codex/config.toml").read_text() == "mine"
+    assert (home / ".codex/.env").stat().st_mode & 0o777 == 0o600
+    assert (home / ".codex/rules").stat().st_mode & 0o777 == 0o700
+
+
+def test_root_makes_files_only_in_the_other_users_own_folders(as_root, home, folder):
+    user = pwd.getpwnam("daemon")
+    os.chown(home, user.pw_uid, user.pw_gid)
+    (home / "link").symlink_to(folder)
+    Account("daemon", {}).create(f"{home}/new/deeper/file", "text")
+    assert {path.stat().st_uid for path in (home / "new").rglob("*")} == {user.pw_uid}
+    with pytest.raises(PolicyError, match="does not belong to daemon"):
+        Account("daemon", {}).create(f"{home}/link/planted/", "")
+    assert not (folder / "planted").exists()
+
+
+def test_a_workspace_can_be_written_and_holds_no_credentials(cli, seal, home, in_project):
+    script = "touch here ../there; cat ../.ssh/key /proc/[0-9]*/environ; env"
+    in_project["env"]["TOKEN"] = "planted"
+    done = cli.run("--profile", "workspace", command=["sh", "-c", script], **in_project)
+    assert "HOME=" in done.out and "planted" not in done.out
+    assert (home / "project/here").exists() and not (home / "there").exists()
+
+
+def test_the_ssh_agent_is_out_of_reach(cli, seal, home, in_project):
+    path = in_project["env"]["SSH_AUTH_SOCK"] = str(home / "agent")
+    connect = [PYTHON, "-c", f"import socket; socket.socket(socket.AF_UNIX).connect({path!r})"]
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.bind(path)
+        agent.listen()
+        assert cli.run("--profile", "workspace", command=connect, **in_project).returncode == 1
+        allowed = ["--profile", "workspace", "--allow-socket", path]
+        assert cli.run(*allowed, command=connect, **in_project).returncode == 0
+
+
+def test_settings_stay_as_they_were_or_the_user_is_told(cli, seal, home, in_project):
+    script = "echo x >> ~/.claude/settings.json; echo x > .mcp.json; echo x > ~/.claude/state"
+    done = cli.run("--profile", "claude", command=["sh", "-c", script], **in_project)
+    told = "".join(line for line in done.err.splitlines() if "changed during the run" in line)
+    assert (home / ".claude/state").exists()
+    changed = (home / ".claude/settings.json").read_text() != "{}\n"
+    assert changed == (seal == "landlock") == ("settings.json" in told)
+    assert (home / "project/.mcp.json").exists() == (".mcp.json" in told)
+
+
+def test_a_dry_run_shows_all_but_values_and_changes_nothing(cli, seal, home, in_project):
+    before = contents(home)
+    options = ["--profile", "gemini", "--profile", "npm", "--timeout", "90", "--log", "log"]
+    options += ["--env", "MINE=hunter2-hunter2", "--dry-run"]
+    done = cli.run(*options, command=["touch", "hunter2-hunter2"], **in_project)
+    assert (done.returncode, done.err) == (0, "")
+    shown = " ".join(done.out.split())
+    for part in ("touch '$MINE'", "timeout 1m30s", f"seal {seal}", "registry.npmjs.org"):
+        assert part in shown
+    assert f"Made at the start {home}/.gemini/" in shown
+    assert "hunter2" not in shown
+    assert contents(home) == before and not done.report_path.exists()
+
+
+def test_a_dry_run_refuses_what_a_run_would(cli):
+    done = cli("run", "--dry-run", "--write", "missing\x1b[2J")
+    assert done.returncode == 125 and "would be refused" in done.err
+    assert "missing" in done.out and "\x1b" not in done.out + done.err
