@@ -4,7 +4,7 @@ $NAME in a path    the folder that the variable names. `[places]` has the defaul
                    value the rule is dropped. `$PRIVATE_CACHE` is ours, one for each project
 a `write` or       made if it is missing; without the slash, a missing path is dropped
 `read` ending /
-a `protect` with * whatever matches at the start
+a `protect`        with *, whatever matches at the start; ending in /, a folder
 [placeholders]     path -> content: protected, and made if missing so that the run cannot make it
 [command]          `arguments` go after `program`, to turn its own sandbox off, unless its
                    arguments (one a line) match `unless`. It is refused if they match `conflict`

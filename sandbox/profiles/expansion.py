@@ -76,7 +76,7 @@ class Expansion:
     def _matches(self, text: str) -> list[str]:
         folder, _, name = (path := self._path(text)).rpartition("/")
         if not name.startswith("*"):
-            return [path]
+            return [path + "/" * text.endswith("/")]
         try:
             return [f"{folder}/{e}" for e in sorted(os.listdir(folder)) if e.endswith(name[1:])]
         except OSError:

@@ -134,9 +134,7 @@ def test_root_can_run_an_agent_as_another_user(errands, cli, folder):
     entry = pwd.struct_passwd(("agent", "x", 54321, 54321, "", str(errand.home), "/bin/sh"))
     with open("/etc/passwd") as accounts:
         (folder / "passwd").write_text(accounts.read() + ":".join(map(str, entry)) + "\n")
-    subprocess.run(
-        ["mount", "--bind", folder / "passwd", "/etc/passwd"], check=True
-    )  # the island's
+    subprocess.run(["mount", "--bind", folder / "passwd", "/etc/passwd"], check=True)
     options = ["--profile", AGENTS[0], "--user", "agent"]
     done = errand.start(errand.with_key(on_loopback=False), *options, owner=entry)
     errand.check(done.finish(timeout=LIFE))
