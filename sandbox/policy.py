@@ -51,7 +51,7 @@ class Option(Generic[_T]):
 
 def _can_be_passed(text: str) -> bool:
     try:
-        return b"\0" not in os.fsencode(text)
+        return b"\0" not in text.encode(errors="surrogateescape")
     except UnicodeError:
         return False
 
@@ -63,7 +63,17 @@ def _text(value: object) -> str:
 
 
 def _path(value: object) -> str:
-    return _text(os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value)
+    text = _text(os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value)
+    return _for_the_system(text)
+
+
+def _for_the_system(text: str) -> str:
+    """What the locale cannot spell, as under cron's, goes to the kernel as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeError:
+        return os.fsdecode(text.encode(errors="surrogateescape"))
+    return text
 
 
 def _switch(value: object) -> bool:
@@ -105,7 +115,8 @@ def _pattern(value: object) -> str:
 
 
 def _run_name(value: object) -> str:
-    if len(name := _text(value)) > 128 or not name.isprintable():
+    name = _text(value)  # a no-break space and an emoji's joiner print well enough
+    if len(name) > 128 or not name.replace("\xa0", "").replace("\u200d", "").isprintable():
         raise ValueError(f"{quoted(value)} is not a name of up to 128 printable characters")
     return name
 
@@ -114,7 +125,7 @@ def _variable(value: object) -> str:
     # The value is never shown: it may be a secret.
     if not isinstance(value, str) or not value.partition("=")[0] or not _can_be_passed(value):
         raise ValueError("write a variable as NAME or NAME=VALUE, without NUL")
-    return value
+    return _for_the_system(value)
 
 
 def _host(value: object) -> str:

@@ -25,6 +25,7 @@ _MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
 _LIKELY_CAUSES = {
     "[\u2018\u2019\u201c\u201d]": "it has curly quotes; use straight ones",
     "[\u00a0\u200b\u202f\ufeff]": "it has a no-break or invisible space; use a plain one",
+    r"^\s*```": "remove the Markdown fence",
     r"^\s*--": 'write a key without its dashes, as in: timeout = "10m"',
     r"^\s*[\w-]+\s*(:|\s[^=\s])": "write an option as: key = value",
     r"=\s*(?i:true|false|yes|no|on|off)\s*$": "a switch is true or false, in lower case",
@@ -54,7 +55,9 @@ def parse(data: bytes, source: str) -> Policy:
             _check(key, value, table)
         except ValueError as error:
             raise PolicyError(f"{_place_of(key, text, source)}: {error}") from None
-    return as_policy(table)
+    if not (policy := as_policy(table)).given:  # cut short, it would confine nothing
+        raise PolicyError(f"{source} sets no option; fill it in, or leave --policy out")
+    return policy
 
 
 def as_policy(table: Mapping[str, Any]) -> Policy:

@@ -77,6 +77,7 @@ def test_version_1_opens_however_it_was_saved(form):
         ("env = [A=hunter2]", "text needs quotes"),
         ('timeout = "soon"', "timeout: 'soon' is not a duration"),
         ("timeout = 10m", "text needs quotes"),
+        ("```toml", "Markdown fence"),
         ("timeout: 10m", "key = value"),
         ("--timeout = 5", "without its dashes"),
         ("--timeout 5", "without its dashes"),
@@ -103,11 +104,12 @@ def test_a_mistake_is_told_with_its_line(line, told):
     [
         ("\nname = 'café'".encode("cp1252"), "line 2: not UTF-8"),
         ("grace = 1".encode("utf-16-le"), "save it as UTF-8"),
+        (b"version = 1\n# nothing", "sets no option"),
         (b"#" * 300_000, "limit of 256K"),
         (b"write = " + b"[" * 50_000, "nested too deeply"),
         (b"pids = " + b"9" * 50_000, "too long"),
     ],
-    ids=["cp1252", "utf-16-without-mark", "large", "deep", "long"],
+    ids=["cp1252", "utf-16-without-mark", "empty", "large", "deep", "long"],
 )
 def test_a_file_that_cannot_be_read_says_why(data, told):
     with pytest.raises(PolicyError, match=told):
@@ -176,8 +178,16 @@ def test_a_slip_that_would_hide_nothing_is_refused(effective, path):
 
 
 def test_a_file_that_the_run_could_write_is_protected(effective, folder):
-    assert effective("", write=folder).protect == (f"{folder}/my policy.toml",)
-    assert effective("", write=".").protect == ()
+    assert effective("grace = 1", write=folder).protect == (f"{folder}/my policy.toml",)
+    assert effective("grace = 1", write=".").protect == ()
+
+
+def test_accents_work_in_a_locale_without_them(cli, folder):
+    (folder / "p.toml").write_text('name = "é"\nenv = "A=é"\nlog = "é.log"', encoding="utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = cli.run("--policy", "p.toml", command=["printenv", "A"], env=cli.env | ascii_only)
+    assert (done.returncode, done.report["name"]) == (0, "é")
+    assert (folder / "é.log").read_text(encoding="utf-8") == "é\n"
 
 
 def test_a_file_is_read_only_when_named(cli, folder):
