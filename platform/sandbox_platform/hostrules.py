@@ -128,6 +128,11 @@ class Rules:
     def allows(self, host: str, port: int) -> bool:
         return port in self.ports(host)
 
+    def host_for(self, host: str, port: int) -> str:
+        """`localhost`, where that is the rule behind a loopback address: either may answer."""
+        is_named = host in LOOPBACK_ADDRESSES and port in self._ports.get(LOCALHOST, ())
+        return LOCALHOST if is_named else host
+
     def addresses(self) -> list[tuple[str, int]]:
         """What is allowed by address."""
         literal = filter(as_address, self._ports)

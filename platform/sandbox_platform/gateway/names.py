@@ -15,6 +15,7 @@ from sandbox_platform.gateway.tally import not_allowed
 
 STAND_INS = ip_network("198.18.0.0/15")  # set aside for benchmarks, so on no real network
 OWN_ADDRESS = str(STAND_INS[1])
+DNS_PORT = 53
 NAME_LIMIT = 4096
 QUERY_LIMIT = 512
 

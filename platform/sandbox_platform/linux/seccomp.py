@@ -38,19 +38,22 @@ _X86_64, _AARCH64, _I386, _ARM = range(4)
 _AUDIT_ARCH = (0xC000003E, 0xC00000B7, 0x40000003, 0x40000028)
 _ABIS = {"x86_64": (_X86_64, _I386), "aarch64": (_AARCH64, _ARM)}
 
-# A call has 32-bit numbers only if that ABI has no second way to make it, such as socketcall.
+_ABSENT = 0xFFFFFFFE
+
+# On i386, a rule for a socket call needs one for socketcall beside it.
 _NUMBERS: dict[str, tuple[int, ...]] = {
     "accept": (43, 202),
     "accept4": (288, 242),
     "bind": (49, 200),
-    "connect": (42, 203),
+    "connect": (42, 203, 362, 283),
     "listen": (50, 201),
-    "sendmmsg": (307, 269),
-    "sendmsg": (46, 211),
-    "sendto": (44, 206),
-    "setsockopt": (54, 208),
-    "socket": (41, 198),
-    "socketpair": (53, 199),
+    "sendmmsg": (307, 269, 345, 374),
+    "sendmsg": (46, 211, 370, 296),
+    "sendto": (44, 206, 369, 290),
+    "setsockopt": (54, 208, 366, 294),
+    "socket": (41, 198, 359, 281),
+    "socketcall": (_ABSENT, _ABSENT, 102, _ABSENT),
+    "socketpair": (53, 199, 360, 288),
     "add_key": (248, 217, 286, 309),
     "bpf": (321, 280, 357, 386),
     "clone": (56, 220, 120, 120),
@@ -113,6 +116,11 @@ def any_bit(index: int, bits: int) -> Argument:
 def number(call: str) -> int:
     """The call's number on this machine, as a listener sees it."""
     return _NUMBERS[call][_abis()[0]]
+
+
+def is_call(seen: int, call: str) -> bool:
+    """For a listener whose calls' numbers differ from each other across both ABIs."""
+    return any(seen == _NUMBERS[call][abi] for abi in _abis())
 
 
 def forbid_new_privileges() -> None:

@@ -1,21 +1,39 @@
-"""Confining a run's network."""
+"""Confining a run's network, by one of two routes.
+
+    namespace   `namespace` makes one with no uplink; `uplink` gives it stand-in addresses;
+                `resolver` makes lookups end there; `doors` is the gateway's side of it
+    seccomp     `broker` installs `filters`; in init, `intake` reads each call; in the gateway's
+                process `connector` makes it, and `switchboard` decides where TCP may go
+
+A run with no more than `--net none`, or sockets to shut, imports nothing of the gateway's bulk.
+"""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
-from sandbox_platform.contract import Layer, Request, Unavailable
+from sandbox_platform.contract import Layer, Request
+
+assert sys.platform == "linux"
+
+# Asked with a real path and its device and inode; or, for an abstract socket, "@name" and None.
+IsShut = Callable[[str, tuple[int, int] | None], bool]
 
 
 def namespace_layer(request: Request) -> Layer:
     """For the `namespaces` seal: a network namespace with no uplink, and a gateway outside."""
-    raise Unavailable("not built yet")
+    from sandbox_platform.linux.network.namespace import NamespaceLayer
+
+    return NamespaceLayer(request) if request.confines_network else Layer()
 
 
-def broker_layer(request: Request, is_shut: Callable[[str], bool] | None) -> Layer:
-    """Without namespaces: seccomp hands each connection to the gateway.
+def broker_layer(request: Request, is_shut: IsShut | None) -> Layer:
+    """Without namespaces: seccomp hands each connection to the gateway. Raises `Unavailable`.
 
     It confines the network if the request asks for that, and refuses connections to the Unix
-    sockets for whose real path (or "@name", if abstract) `is_shut` holds.
+    sockets for which `is_shut` holds.
     """
-    raise Unavailable("not built yet")
+    from sandbox_platform.linux.network.broker import BrokerLayer
+
+    return BrokerLayer(request, is_shut or (lambda path, identity: False))

@@ -1,0 +1,148 @@
+"""The seccomp route: the run shares the host's network, but makes no connection itself.
+
+command   installs the filter, and sends its listener to both of the others
+init      in a thread, receives each call and reads its arguments
+gateway   judges the call, makes it, and answers
+"""
+
+from __future__ import annotations
+
+import _thread
+import errno
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from sandbox_platform import gateway, hostrules
+from sandbox_platform.channel import Channel
+from sandbox_platform.contract import Layer, Request, Service, Unavailable
+from sandbox_platform.linux import procfs, seccomp
+from sandbox_platform.linux.network import caller, filters, intake, listeners, parcels, resolver
+from sandbox_platform.linux.network.connector import Connector
+
+if TYPE_CHECKING:
+    from sandbox_platform.linux.network import IsShut
+    from sandbox_platform.linux.network.switchboard import Switchboard
+
+assert sys.platform == "linux"
+
+_CAP_SYS_PTRACE = 1 << 19
+_WAY_OUT = "run `sudo sandbox run --user NAME ...` on a host that allows namespaces"
+
+
+class BrokerLayer(Layer):
+    def __init__(self, request: Request, is_shut: IsShut) -> None:
+        super().__init__()
+        _check_access(request)
+        self._request = request
+        self._is_shut_by_seal = is_shut
+        self._resolver_folders: list[str] = []
+        self._switchboard: Switchboard | None = None
+        if request.confines_network:
+            self._confine(request)
+        self._gateway_end, self._init_end = parcels.pair()
+
+    def _confine(self, request: Request) -> None:
+        from sandbox_platform.linux.network import switchboard
+
+        self._switchboard = switchboard.Switchboard(request)
+        self._resolver_folders = resolver.daemon_folders(request.allow_socket)
+        self.fields["network"] = hostrules.empty_account("seccomp")
+        self.enforcement["net"] = "seccomp: the gateway makes each connection; no UDP"
+        if request.allow_host:
+            self.enforcement["allow_host"] = "stand-in addresses and a proxy, at the gateway"
+        if request.publish:
+            self.enforcement["publish"] = "the run's servers listen on the host's loopback"
+        try:
+            listeners.at_port("127.0.0.1", 1)
+        except OSError:
+            self.notices.append("the run cannot reach loopback, since this kernel lacks sock_diag")
+
+    def _is_shut(self, path: str, identity: tuple[int, int] | None) -> bool:
+        is_resolver = any(path.startswith(folder + "/") for folder in self._resolver_folders)
+        return is_resolver or self._is_shut_by_seal(path, identity)
+
+    def adopt(self, init: int) -> None:
+        self._ownership = listeners.Ownership(init)
+
+    def init_fds(self) -> Sequence[int]:
+        return [self._init_end.fileno()]
+
+    def beside_command(self) -> None:
+        _thread.start_new_thread(intake.serve, (self._init_end,))
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        if self._switchboard and self._request.allow_host:
+            self._switchboard.prepare(environ)
+        elif self._switchboard:
+            gateway.forget_proxy(environ, self._request.environ)
+        listener = _install(
+            filters.for_confining() if self._switchboard else filters.for_shutting()
+        )
+        try:
+            for end in (self._gateway_end, self._init_end):  # each arrives at the other
+                parcels.send(end, b"listener", [listener])
+        finally:
+            os.close(listener)
+
+    def services(self) -> list[Service]:
+        return [Service("gateway", self._serve, [self._gateway_end.fileno()])]
+
+    def _serve(self, keeper: Channel) -> None:
+        route = partial(self._switchboard.route, self._ownership) if self._switchboard else None
+        connector = Connector(self._gateway_end, self._ownership, self._is_shut, route)
+        if self._switchboard:
+            self._switchboard.serve(keeper, connector.run)
+        else:
+            connector.run(keeper)
+
+    def launched(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._gateway_end.close()
+        self._init_end.close()
+
+
+def _check_access(request: Request) -> None:
+    """Raises `Unavailable` unless init will be able to look into the run's processes."""
+    may_trace = caller.Identity.read(caller.status_of("self")).capabilities & _CAP_SYS_PTRACE
+    try:
+        scope = int(procfs.read("/proc/sys/kernel/yama/ptrace_scope"))
+    except (OSError, ValueError):
+        scope = 0
+    if scope > (2 if may_trace else 1):
+        reason = f"kernel.yama.ptrace_scope is {scope}, which hides where a process connects to"
+        raise Unavailable(reason, _WAY_OUT)
+    if not request.confines_network and not (
+        _can_take_sockets() and (may_trace or not request.user)
+    ):
+        # Swapping each socket for a new one would break UDP, and whatever binds first.
+        raise Unavailable("pidfd_getfd is refused", "give the container CAP_SYS_PTRACE")
+
+
+def _can_take_sockets() -> bool:
+    probe = os.open("/", os.O_PATH)
+    try:
+        os.close(intake.take_descriptor(os.getpid(), os.getpid(), probe))
+    except OSError:
+        return False
+    finally:
+        os.close(probe)
+    return True
+
+
+def _install(rules: Sequence[seccomp.Rule]) -> int:
+    install = partial(seccomp.install, rules, listen=True, with_32_bit=True)
+    try:
+        try:
+            return install(flags=seccomp.WAIT_KILLABLE)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return install()
+    except OSError as error:
+        cause = "another supervisor has them" if error.errno == errno.EBUSY else error.strerror
+        raise Unavailable(f"seccomp notifications are refused: {cause}", _WAY_OUT) from None

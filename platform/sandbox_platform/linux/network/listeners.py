@@ -1,0 +1,126 @@
+"""Who listens at an address, as sock_diag tells it, and whether that is the run itself.
+
+Not /proc/net: a run could forge lines there, or shift the host's past us while we read.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import os
+import struct
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from sandbox_platform import hostrules
+from sandbox_platform.linux import procfs
+from sandbox_platform.linux.network import caller
+
+assert sys.platform == "linux"
+
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
+_DUMP_REQUEST, _ERROR, _DONE = 0x301, 2, 3
+_LISTENING, _ANY_STATE = 1 << 10, 0xFFFFFFFF
+_INET_DIAG_SKV6ONLY, _UNIX_DIAG_NAME, _UDIAG_SHOW_NAME = 11, 0, 1
+_ONE_PASS = 24  # entries that surely fit the first reply; after it the kernel could skip some
+_REMEMBERED = 4096
+
+
+def at_port(address: str, port: int) -> list[int]:
+    """The inodes of the TCP listeners that might get a connection to there."""
+    wildcard = "::" if ":" in address else "0.0.0.0"
+    found = []
+    for family, size in ((_socket.AF_INET, 4), (_socket.AF_INET6, 16)):
+        request = struct.pack("BBxxI", family, _socket.IPPROTO_TCP, _LISTENING) + port.to_bytes(2)
+        entries = list(_dump(request + bytes(46)))
+        if len(entries) > _ONE_PASS:
+            raise caller.failure(errno.ECONNREFUSED)
+        for entry in entries:
+            bound = hostrules.address_from(entry[8 : 8 + size])
+            is_dual = bound == "::" and _attributes(entry[72:]).get(_INET_DIAG_SKV6ONLY) != b"\1"
+            if is_dual or bound in (address, wildcard):
+                found.append(int.from_bytes(entry[68:72], sys.byteorder))
+    return found
+
+
+def at_abstract_name(name: bytes) -> dict[int, int]:
+    """Socket type -> inode, for what has that name. Each type has names of its own."""
+    found = {}
+    request = struct.pack("B3xIII8x", _socket.AF_UNIX, _ANY_STATE, 0, _UDIAG_SHOW_NAME)
+    for entry in _dump(request):
+        kind, state, inode = struct.unpack_from("xBBxI", entry)
+        is_bound = kind == _socket.SOCK_DGRAM or 1 << state == _LISTENING
+        if is_bound and _attributes(entry[16:]).get(_UNIX_DIAG_NAME) == name:
+            found[kind] = inode
+    return found
+
+
+def _dump(request: bytes) -> Iterator[bytes]:
+    netlink = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+    try:
+        header = struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST)
+        netlink.send(header + request)
+        while True:
+            for kind, body in _records(netlink.recv(1 << 16), "IH10x"):
+                if kind in (_ERROR, _DONE):
+                    if code := -struct.unpack_from("i", body)[0]:
+                        raise caller.failure(code)
+                    return
+                yield body
+    finally:
+        netlink.close()
+
+
+def _attributes(data: bytes) -> dict[int, bytes]:
+    return dict(_records(data, "HH"))
+
+
+def _records(data: bytes, header: str) -> Iterator[tuple[int, bytes]]:
+    """Netlink's messages and their attributes both start with a length and a kind."""
+    start, size = 0, struct.calcsize(header)
+    while start < len(data):
+        length, kind = struct.unpack_from(header, data, start)
+        yield kind, data[start + size : start + length]
+        start += (length + 3) & ~3
+
+
+class Ownership:
+    def __init__(self, init: int) -> None:
+        self._init = init
+        self._known: set[int] = set()
+
+    def is_the_runs(self, inode: int, asker: caller.Identity) -> bool:
+        """Whether a descendant of init holds that socket."""
+        if inode in self._known:
+            return True
+        link = f"socket:[{inode}]"
+        for pid in self._descendants():
+            try:
+                if caller.looking_into(asker, partial(_holds, pid, link)):
+                    if len(self._known) >= _REMEMBERED:
+                        self._known.clear()
+                    self._known.add(inode)
+                    return True
+            except OSError:
+                pass
+        return False
+
+    def _descendants(self) -> Iterator[int]:
+        table = None if procfs.HAS_CHILDREN_FILES else procfs.children_by_scan()
+        waiting = [self._init]
+        while waiting:
+            parent = waiting.pop()
+            children = procfs.children(parent) if table is None else table.get(parent, [])
+            yield from children
+            waiting += children
+
+
+def _holds(pid: int, link: str) -> bool:
+    for fd in os.listdir(f"/proc/{pid}/fd"):
+        try:
+            if os.readlink(f"/proc/{pid}/fd/{fd}") == link:
+                return True
+        except FileNotFoundError:
+            pass
+    return False
