@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -83,7 +84,7 @@ def test_only_allowed_hosts_are_reached(net, ways_out):
         ("allowed.test", 22, "allowed.test:22"),
         (DENIED, 7, f"{DENIED}:7"),
     }
-    assert "denied denied.test; to allow it: --allow-host denied.test\n" in done.err
+    assert re.search("denied denied.test.*; to allow it: --allow-host denied.test\n", done.err)
 
 
 @each_mechanism

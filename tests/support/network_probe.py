@@ -83,6 +83,7 @@ lookup = attempt(socket.gethostbyname)
 def serve(address, family=socket.AF_INET, kind=socket.SOCK_STREAM):
     """An echo server. Returns the address that it got."""
     server = socket.socket(family, kind)
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     server.bind(address)
     server.listen()
 

@@ -17,10 +17,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from sandbox_platform import forking, hostrules
+from sandbox_platform import forking
 from sandbox_platform.contract import Refused
 from sandbox_platform.gateway.dial import family_of
-from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, STAND_INS
+from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS
 from sandbox_platform.linux import libc
 from sandbox_platform.linux.network import parcels
 
@@ -29,7 +29,7 @@ assert sys.platform == "linux"
 Addresses = Sequence[tuple[str, int]]
 
 _IP_PKTINFO = 8
-_RT_SCOPE_LINK = 253
+_RTN_LOCAL, _RT_SCOPE_HOST, _RT_TABLE_LOCAL = 2, 254, 255
 _PATIENCE = 60.0
 _LOOPBACK_INDEX = 1
 _IFA_F_NODAD = 2
@@ -97,17 +97,22 @@ def _configure(addresses: set[str]) -> None:
     with IPRoute() as netlink:
         add_address = partial(netlink.addr, "add", index=_LOOPBACK_INDEX)
         netlink.link("set", index=_LOOPBACK_INDEX, state="up")
-        # On the loopback device, an address makes its whole range local.
-        add_address(address=OWN_ADDRESS, prefixlen=STAND_INS.prefixlen)
-        for address in addresses - {OWN_ADDRESS, *hostrules.LOOPBACK_ADDRESSES}:
+        # Without an address beyond 127.0.0.1, getaddrinfo's AI_ADDRCONFIG would find nothing.
+        add_address(address=OWN_ADDRESS, prefixlen=32)
+        # Every IPv4 address is then our own: those that we do not listen on are refused at once,
+        # and by a packet that we can count.
+        netlink.route(
+            "add",
+            dst="0.0.0.0/0",
+            oif=_LOOPBACK_INDEX,
+            prefsrc=OWN_ADDRESS,
+            type=_RTN_LOCAL,
+            scope=_RT_SCOPE_HOST,
+            table=_RT_TABLE_LOCAL,
+        )
+        for address in addresses - {"::1"}:
             if ":" in address:
                 add_address(address=address, prefixlen=128, flags=_IFA_F_NODAD)
-            else:
-                add_address(address=address, prefixlen=32)
-        # Any other address then ends here too, and is refused where we can see it happen.
-        netlink.route(
-            "add", dst="0.0.0.0/0", oif=_LOOPBACK_INDEX, prefsrc=OWN_ADDRESS, scope=_RT_SCOPE_LINK
-        )
 
 
 def _sockets(addresses: Addresses) -> Iterator[tuple[str, socket.socket]]:
