@@ -36,7 +36,7 @@ class Sandbox:
         self._numbers = itertools.count()
         self._started = []
 
-    def popen(self, *arguments, **keywords):
+    def popen(self, *arguments, program=None, **keywords):
         """Any subcommand, with stdout and stderr piped as text, and no terminal."""
         defaults = {
             "cwd": self.folder,
@@ -47,7 +47,7 @@ class Sandbox:
             "text": True,
             "start_new_session": True,
         }
-        argv = [*self.argv, *(a if isinstance(a, bytes) else str(a) for a in arguments)]
+        argv = [*(program or self.argv), *(a if isinstance(a, bytes) else str(a) for a in arguments)]
         self._started.append(process := Process(argv, **defaults | self._identity | keywords))
         return process
 
@@ -65,6 +65,13 @@ class Sandbox:
     def run(self, *options, command, input=None, **keywords):
         stdin = {} if input is None else {"stdin": subprocess.PIPE}
         return self.start(*options, command=command, **stdin | keywords).finish(input)
+
+    def python(self, source, *arguments):
+        """Run a program that uses the library, as the same user."""
+        env = dict(self.env)
+        if self.argv != SANDBOX:
+            env["PYTHONPATH"] = os.path.dirname(self.argv[1])
+        return self(*arguments, program=[self.argv[0], "-W", "ignore", "-c", source], env=env)
 
     def why_not(self, *options):
         """None if a run with these options works here; else the product's own reason."""

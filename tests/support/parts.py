@@ -1,0 +1,26 @@
+"""Finding the processes of a `sandbox run` that a test has started."""
+
+import psutil
+
+
+def parts_of(client):
+    """Client, keeper and init of a run whose command is up."""
+    client = psutil.Process(client.pid)
+    (keeper,) = client.children()
+    (init,) = [child for child in keeper.children() if child.children()]
+    return {"client": client, "keeper": keeper, "init": init}
+
+
+def is_dead(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def kill_together(*processes):
+    """Stop them all first, so that none gets to react to another's death."""
+    for process in processes:
+        process.suspend()
+    for process in processes:
+        process.kill()

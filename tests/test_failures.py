@@ -1,0 +1,143 @@
+"""Any part of `sandbox` may die or be stopped: the tree is still ended, and the report written."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from support import LINUX, PATIENCE, scaled, wait_for
+from support.parts import is_dead, parts_of
+
+
+@pytest.fixture(params=["unsealed", "sealed"])
+def any_seal(request, cli, backend):
+    if request.param == "sealed":
+        cli.options += ["--seal", "auto"]
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
+def test_a_signal_cancels_and_then_ends_the_client(cli, tree, name):
+    number = signal.Signals[name]
+    run = cli.start(
+        command=tree.command("saves_on_term"),
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    )
+    tree.wait_for()
+    run.send_signal(number)
+    assert run.finish().returncode == -number
+    assert tree.is_gone()
+    assert tree.heard == ["ready", "saved"]
+    assert (run.report["outcome"], run.report["exit_code"]) == ("cancelled", 128 + number)
+
+
+def test_a_signal_that_the_caller_ignores_does_not_cancel(cli, tree):
+    run = cli.start(
+        command=tree.command("tells_signals"),
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),
+    )
+    tree.wait_for()
+    run.send_signal(signal.SIGHUP)
+    run.send_signal(signal.SIGUSR1)
+    tree.wait_for("SIGUSR1")
+    assert tree.heard == ["ready", "SIGUSR1"]
+
+
+@pytest.mark.parametrize("victim", ["client", "keeper", "init"])
+def test_the_run_is_ended_and_reported_when_a_part_is_killed(cli, backend, any_seal, tree, victim):
+    run = cli.start(command=tree.command("saves_on_term"))
+    tree.wait_for()
+    parts = parts_of(run)
+    os.killpg(run.pid, signal.SIGKILL) if victim == "client" else parts[victim].kill()
+    run.finish()  # the keeper holds stderr until it has finished
+    assert tree.is_gone()
+    report = run.report
+    assert (report["outcome"], report["exit_code"]) == ("abandoned", 125)
+    assert report["cleanup"]["verdict"] == "clean"
+    if not (victim == "init" and report["seal"] == "namespaces"):
+        assert tree.heard == ["ready", "saved"]
+    if victim != "client":
+        assert run.returncode == 125
+        assert victim in run.said[-1]
+    wait_for(lambda: all(map(is_dead, parts.values())), "our own processes to go")
+
+
+@pytest.mark.parametrize("victims", ["client", "keeper", "init", "client keeper init"])
+def test_the_deadline_holds_when_parts_are_stopped(cli, backend, tree, victims):
+    if not LINUX and " " in victims:
+        pytest.skip("needs Linux")
+    run = cli.start("--timeout", scaled(1.5), command=tree.command("daemon"))
+    tree.wait_for()
+    parts = parts_of(run)
+    for name in victims.split():
+        parts[name].suspend()
+    tree.wait_until_gone()
+    wait_for(run.report_path.exists, "the report")
+    run.send_signal(signal.SIGCONT)
+    assert run.finish().returncode == 124
+    assert run.report["cleanup"]["verdict"] == "clean"
+
+
+def test_init_ends_the_tree_when_client_and_keeper_both_die(cli, backend, tree):
+    run = cli.start(command=tree.command("saves_on_term"))
+    tree.wait_for()
+    parts = parts_of(run)
+    parts["client"].suspend()
+    parts["keeper"].kill()
+    parts["client"].kill()
+    tree.wait_until_gone()
+    assert tree.heard == ["ready", "saved"]
+    assert cli("gc").returncode == 0
+
+
+def test_a_keeper_killed_during_the_grace_leaves_the_outcome_as_it_was(cli, backend, tree):
+    run = cli.start("--grace", "1h", command=tree.command("tells_signals"))
+    tree.wait_for()
+    keeper = parts_of(run)["keeper"]
+    run.terminate()
+    tree.wait_for("SIGTERM")
+    keeper.kill()
+    wait_for(lambda: is_dead(keeper), "the keeper to die")
+    run.terminate()
+    assert run.finish().report["outcome"] == "cancelled"
+    assert tree.is_gone()
+    assert tree.heard == ["ready", "SIGTERM"]
+
+
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@pytest.mark.parametrize("victim", ["group", "keeper"])
+@pytest.mark.parametrize("steps", [0, 3, 10, 30, 100])
+def test_a_kill_during_start_up_leaves_nothing_or_a_report(cli, tree, victim, steps):
+    run = cli.start(command=tree.command("daemon"))
+    children = f"/proc/{run.pid}/task/{run.pid}/children"
+
+    def keeper():
+        with open(children) as listing:
+            return int(listing.read() or 0)
+
+    while not (pid := keeper()):
+        assert run.poll() is None
+    process = psutil.Process(pid)
+    for _ in range(steps):
+        process.memory_info(), process.cpu_times()  # lets the start-up get a little further
+    os.killpg(run.pid, signal.SIGKILL) if victim == "group" else process.kill()
+    run.communicate(timeout=PATIENCE)
+    assert tree.is_gone()
+    if tree.heard or victim == "keeper":
+        assert run.report["cleanup"]["verdict"] == "clean"
+    assert cli("ps", "--json").out.strip() == "[]"
+
+
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
+def test_nothing_of_ours_is_left(cli, backend, tree, folder):
+    (temporary := folder / "tmp").mkdir()
+    run = cli.start(command=tree.command("daemon"), env=cli.env | {"TMPDIR": str(temporary)})
+    tree.wait_for()
+    ours = [*parts_of(run).values(), *psutil.Process(run.pid).children(recursive=True)]
+    run.terminate()
+    run.wait(PATIENCE)
+    assert [process for process in ours if process.is_running()] == []  # a zombie would count
+    name = f"sandbox-{run.report['id']}"
+    assert [path for path, folders, _ in os.walk("/sys/fs/cgroup") if name in folders] == []
+    assert list(temporary.iterdir()) == list((cli.state / "open").iterdir()) == []
+    assert sorted(os.listdir(run.report_path.parent)) == [run.report_path.name, "state"]
