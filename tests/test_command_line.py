@@ -129,7 +129,7 @@ def test_an_ordinary_run_imports_nothing_heavy(cli):
 
 
 def test_a_module_that_the_run_plants_in_the_working_folder_is_never_imported(cli, folder):
-    plant = "for m in psutil shutil traceback; do echo 'open(\"hacked\", \"w\")' >$m.py; done"
+    plant = 'for m in psutil shutil traceback; do echo \'open("hacked", "w")\' >$m.py; done'
     cli.run("--backend", "session", "--seal", "off", command=["sh", "-c", f"{plant}; sleep 50 &"])
     assert (folder / "psutil.py").exists()
     assert not (folder / "hacked").exists()

@@ -177,7 +177,9 @@ def test_gc_ends_a_lost_run_and_leaves_a_live_one(cli, backend, trees):
 def test_under_namespaces_the_kernel_ends_a_lost_run_and_gc_can_prove_it(cli, tree):
     if reason := cli.why_not("--seal", "namespaces"):
         pytest.skip(f"no namespaces seal: {reason}")
-    run = cli.start("--seal", "namespaces", "--name", "lost", command=tree.command("scrubbed_daemon"))
+    run = cli.start(
+        "--seal", "namespaces", "--name", "lost", command=tree.command("scrubbed_daemon")
+    )
     tree.wait_for()
     lose(run)
     tree.wait_until_gone()
@@ -211,7 +213,9 @@ def test_gc_never_acts_on_a_records_word(cli, tree, folder):
     record = json.loads(path.read_text())
     run_id = record["report"]["id"]
     env = os.environ | {"SANDBOX_RUN_ID": "0" * 16}  # of a run that some other folder records
-    with subprocess.Popen(tree.command("tells_signals"), env=env, start_new_session=True) as stranger:
+    with subprocess.Popen(
+        tree.command("tells_signals"), env=env, start_new_session=True
+    ) as stranger:
         tree.wait_for()
         identity = [stranger.pid, host.birth(stranger.pid)]
         (fake := folder / f"sandbox-{run_id}").mkdir()

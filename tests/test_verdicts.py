@@ -27,7 +27,9 @@ def as_other_user(as_root, folder, user_cli):
     program = shutil.copy(os.path.realpath(PYTHON), folder / "become")
     os.chown(program, OTHER_USER, user_cli.user.pw_gid)
     os.chmod(program, 0o4750)
-    switch = f"import os, sys; os.setresuid(*[{OTHER_USER}] * 3); os.execv(sys.argv[1], sys.argv[1:])"
+    switch = (
+        f"import os, sys; os.setresuid(*[{OTHER_USER}] * 3); os.execv(sys.argv[1], sys.argv[1:])"
+    )
     return [str(program), "-IS", "-c", switch]
 
 

@@ -47,7 +47,10 @@ class Sandbox:
             "text": True,
             "start_new_session": True,
         }
-        argv = [*(program or self.argv), *(a if isinstance(a, bytes) else str(a) for a in arguments)]
+        argv = [
+            *(program or self.argv),
+            *(a if isinstance(a, bytes) else str(a) for a in arguments),
+        ]
         self._started.append(process := Process(argv, **defaults | self._identity | keywords))
         return process
 
