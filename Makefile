@@ -15,6 +15,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux
 	$(BIN)/mypy --cache-dir .mypy_cache/vagrant vagrant/vm vagrant/guest
+	$(BIN)/mypy --cache-dir .mypy_cache/scripts action examples/demo.py
 	@# the darwin check goes here
 
 format: $(VENV)/.dev

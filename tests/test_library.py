@@ -136,8 +136,8 @@ def test_a_policy_is_a_value_and_keywords_go_on_top():
 
 
 def test_a_notice_is_a_warning():
-    with pytest.warns(sandbox.SandboxWarning, match="does not cover work started"):
-        sandbox.run(["true"], allow_socket="/run/no-such.sock")
+    with pytest.warns(sandbox.SandboxWarning, match="found by a scan"):
+        sandbox.run(["true"], backend="session", seal="off")
 
 
 def test_start_shows_processes_and_cancels(backend, tree):

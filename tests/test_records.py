@@ -240,5 +240,7 @@ def test_doctor_agrees_with_what_runs_do(user_cli):
         if kind in ("backend", "seal"):
             refusal = user_cli.why_not("--seal", "off", f"--{kind}", name)
             assert check["works"] == (refusal is None)
-            assert check["works"] or (check["detail"] in refusal and check["fix"] in refusal)
+            assert check["works"] or (
+                check["detail"] in refusal and (check["fix"] or "") in refusal
+            )
     assert all(row["command"] == ["true"] for row in as_json(user_cli, "ps", "--all"))

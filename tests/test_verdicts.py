@@ -95,7 +95,8 @@ def test_the_library_raises_on_a_leak(user_cli, as_other_user, tree):
     source = (
         "import sandbox, sys\n"
         "try:\n"
-        "    sandbox.run(sys.argv[1:], backend='subreaper', seal='off', grace=0, capture_output=True)\n"
+        "    sandbox.run(sys.argv[1:], backend='subreaper', seal='off', grace=0,\n"
+        "                capture_output=True)\n"
         "except sandbox.LeakError as error:\n"
         "    print(error.result.exit_code, len(error.result.cleanup.survivors))\n"
     )

@@ -19,6 +19,7 @@ _COMMANDS = {
     "run": __name__,
     **dict.fromkeys(("ps", "tree", "show", "kill", "gc"), "sandbox.cli.runs"),
     "doctor": "sandbox.cli.doctor",
+    "audit": "sandbox.cli.audit",
 }
 
 
@@ -53,7 +54,10 @@ def _as_click_option(option: Option[Any]) -> click.Option:
 
         if option.metavar in ("FILE", "PATH"):
             return [CompletionItem(start, type="file")]
-        return [choice for choice in option.choices() if choice.startswith(start)]
+        from sandbox import profiles
+
+        choices = profiles.names() if option.name == "profile" else option.choices()
+        return [choice for choice in choices if choice.startswith(start)]
 
     if option.metavar is None:
         return click.Option([option.flag], is_flag=True, help=option.help)

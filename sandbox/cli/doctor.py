@@ -14,7 +14,7 @@ import sandbox
 from sandbox import records
 from sandbox.cli.display import json_option, print_json, print_table
 from sandbox.report import EXIT_FAILED
-from sandbox.supervisor.staging import split_refusal
+from sandbox.supervisor.preparation import split_refusal
 from sandbox_platform import host
 
 # It leaves a process behind, which holds a pipe: the pipe's end is our own proof.

@@ -40,3 +40,7 @@ class Sides:
     def kill(self, pid: int) -> None:
         if pid in self.pids:
             os.kill(pid, signal.SIGKILL)
+
+    def kill_all(self) -> None:
+        for pid in self.pids:
+            self.kill(pid)

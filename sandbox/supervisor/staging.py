@@ -1,31 +1,25 @@
-"""The keeper's first half: choose what works here, and bring the command to the brink of exec.
+"""Trying one seal for real: init and the command's process are set up, and wait.
 
-Each mechanism is tried for real. Nothing of the command's runs until the keeper says so, so a
-choice that fails half-way can be undone and the next one tried.
+Nothing of the command's runs until the keeper says so, so a choice that fails half-way can be
+undone and the next one tried.
 """
 
 from __future__ import annotations
 
 import os
-import re
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from sandbox.launch import Launch
-from sandbox.supervisor import scratch
 from sandbox.supervisor.init import become_init
 from sandbox.supervisor.init_link import InitLink
-from sandbox.supervisor.ledger import Ledger
-from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Unavailable
 from sandbox_platform.loop import Loop
-
-_T = TypeVar("_T")
 
 _SET_UP_LIMIT = 60.0
 _ABORT_LIMIT = 2.0
@@ -43,80 +37,35 @@ class Stage(NamedTuple):
     command: Channel  # ends at the exec, unless it brings `exec_failed`
 
 
-def make_request(launch: Launch, ledger: Ledger) -> Request:
-    policy = launch.policy
-
-    def make_scratch() -> str:
-        path = scratch.path_for(ledger.run_id, launch.caller_environ)
-        if "scratch" not in ledger.site:
-            ledger.claim({"scratch": path})
-            os.mkdir(path, 0o700)
-        return path
-
-    return Request(
-        run_id=ledger.run_id,
-        cwd=launch.cwd,
-        environ=launch.caller_environ,
-        fds=launch.fds,
-        lifetime=policy.timeout + policy.grace + KILL_LIMIT if policy.timeout else None,
-        state_folder=ledger.state.path if ledger.state else None,
-        claim=ledger.claim,
-        scratch=make_scratch,
-        **{name: getattr(policy, name) for name in Request._fields if hasattr(policy, name)},
-    )
-
-
-def first_that_works(
-    kind: str, wanted: str, names: Sequence[str], attempt: Callable[[str], _T]
-) -> tuple[_T, list[str]]:
-    """Also returns why the stronger ones did not work. Raises `Refused` if none does."""
-    if wanted != "auto" and wanted not in names:
-        raise Refused(f"--{kind} {wanted} does not exist on this platform; use --{kind} auto")
-    reasons: list[str] = []
-    for name in names if wanted == "auto" else [wanted]:
-        try:
-            return attempt(name), reasons
-        except Unavailable as error:
-            reasons.append(f"{name}: {error}" + (f" (to fix: {error.fix})" if error.fix else ""))
-    subject = (
-        f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
-    )
-    raise Refused(f"{subject} here. {'; '.join(reasons)}")
-
-
-def split_refusal(text: str) -> tuple[str, str | None]:
-    """The reasons in a message of `first_that_works`, and the first fix that it names."""
-    pattern = r" \(to fix: (.*?)\)(?=; \w+: |$)"
-    reasons = text.partition(" here. ")[2] or text
-    return re.sub(pattern, "", reasons), next(iter(re.findall(pattern, reasons)), None)
-
-
 class Stager:
     def __init__(
         self,
         launch: Launch,
-        request: Request,
-        backend: Backend,
         loop: Loop,
         client_to_init: Channel,
         is_interrupted: Callable[[], bool],
     ) -> None:
         self._launch = launch
-        self._request = request
-        self._backend = backend
         self._loop = loop
         self._client_to_init = client_to_init
         self._is_interrupted = is_interrupted
 
-    def attempt(self, seal: str) -> Stage:
+    def attempt(self, request: Request, backend: Backend, seal: str) -> Stage:
         """On failure nothing is left of the attempt."""
-        enclosure = host.create_enclosure(seal, self._request, self._backend)
+        enclosure = host.create_enclosure(seal, request, backend)
         to_init, init_end = Channel.pair()
         to_command, command_end = Channel.pair()
+
+        def be_init() -> int:
+            to_init.close()
+            to_command.close()
+            channels = (init_end, self._client_to_init, command_end)
+            return become_init(self._launch, request.run_id, backend, enclosure, *channels)
+
         pid = None
         try:
             try:
-                pid = self._fork_init(enclosure, init_end, command_end, [to_init, to_command])
+                pid = _fork_into(enclosure, be_init)
             finally:
                 init_end.close()
                 command_end.close()
@@ -130,32 +79,6 @@ class Stager:
             for layer in reversed(enclosure.layers):
                 layer.release()
             raise
-
-    def _fork_init(
-        self, enclosure: Enclosure, keeper: Channel, command: Channel, not_its: list[Channel]
-    ) -> int:
-        def body() -> int:
-            for channel in not_its:
-                channel.close()
-            return become_init(
-                self._launch,
-                self._request.run_id,
-                self._backend,
-                enclosure,
-                keeper,
-                self._client_to_init,
-                command,
-            )
-
-        flags = 0
-        for layer in enclosure.layers:
-            flags |= layer.clone_flags
-        try:
-            return forking.spawn(body, partial(host.fork, flags))
-        except OSError as error:
-            if not flags:
-                raise
-            raise host.explain_refused_fork(error) from None
 
     def _await_ready(
         self, enclosure: Enclosure, pid: int, init: InitLink, command: Channel
@@ -191,6 +114,18 @@ class Stager:
             layer.open_ways += open_ways
             layer.enforcement |= enforcement
         return Stage(enclosure, pid, init, leaders[0], command)
+
+
+def _fork_into(enclosure: Enclosure, body: Callable[[], int]) -> int:
+    flags = 0
+    for layer in enclosure.layers:
+        flags |= layer.clone_flags
+    try:
+        return forking.spawn(body, partial(host.fork, flags))
+    except OSError as error:
+        if not flags:
+            raise
+        raise host.explain_refused_fork(error) from None
 
 
 def abort(init_pid: int) -> None:

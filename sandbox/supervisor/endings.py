@@ -1,0 +1,70 @@
+"""Why a run ends, when several things may have a say."""
+
+from __future__ import annotations
+
+from sandbox.report import EXIT_FAILED, EXIT_LIMIT, EXIT_TIMED_OUT, Ending
+from sandbox_platform import host
+from sandbox_platform.channel import Message
+from sandbox_platform.loop import Loop
+
+_EXIT_CODES = {"idle": EXIT_TIMED_OUT, "limit": EXIT_LIMIT}
+
+
+class Endings:
+    """The first reason stands, but for the exceptions that are spelt out below."""
+
+    def __init__(self, loop: Loop, grace: float) -> None:
+        self._loop = loop
+        self._matched: Ending | None = None  # --done-when or --fail-when, waiting out the grace
+        self._cancelling_signal: int | None = None
+        self.grace = grace
+        self.chosen: Ending | None = None
+        self.hurried = False  # nobody wants to wait for the last output any more
+
+    @property
+    def by_itself(self) -> bool:
+        return self.chosen is not None and self.chosen.outcome in ("exited", "signalled")
+
+    def end(self, ending: Ending) -> None:
+        self.chosen = self.chosen or ending
+
+    def overrule(self, ending: Ending) -> None:
+        """For news that comes after the command's exit, and explains it or outweighs it."""
+        self.chosen = ending if self.by_itself else self.chosen or ending
+
+    def time_out(self, ending: Ending) -> None:
+        """A command that has said that it is done has not run out of time."""
+        self.end(self._matched or ending)
+
+    def abandon(self, reason: str) -> None:
+        self.hurried = True
+        self.end(Ending("abandoned", EXIT_FAILED, reason))
+
+    def cancel(self, reason: str, exit_code: int, client_signal: int | None = None) -> None:
+        self.hurried = True
+        self._cancelling_signal = self._cancelling_signal or client_signal
+        self.end(Ending("cancelled", exit_code, reason))
+
+    def hear_service(self, message: Message) -> None:
+        outcome = message["outcome"]
+        exit_code = message.get("exit_code", _EXIT_CODES.get(outcome, EXIT_FAILED))
+        ending = Ending(outcome, exit_code, message["reason"], message.get("limit"))
+        if message.get("after_grace"):
+            self._match(ending)
+        elif outcome == "idle":
+            self.time_out(ending)
+        else:
+            self.overrule(ending)  # the news of an OOM kill comes after the death that it caused
+
+    def final(self) -> Ending:
+        assert self.chosen
+        if self._cancelling_signal:  # whatever came first, the client lets that signal end it
+            return self.chosen._replace(exit_code=128 + self._cancelling_signal)
+        return self.chosen
+
+    def _match(self, ending: Ending) -> None:
+        if self._matched is None:
+            self._loop.at(host.now() + self.grace, lambda: self.time_out(ending))
+        elif self.chosen == self._matched:
+            self.chosen = ending  # --fail-when wins, even during the teardown
+        self._matched = ending

@@ -1,0 +1,125 @@
+"""Runs, several at a time, whose own processes are killed or stopped at random moments.
+
+    soak.py FOLDER RUNS LANES SEED
+
+Each client is a fork of this process that goes on as `sandbox run` does, which spares the
+emulated guest an interpreter's start-up for each. What was seen goes to FOLDER/N/seen.json.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+import sandbox.cli.run
+import sandbox.messages
+import sandbox_platform.session  # noqa: F401
+from sandbox_platform import host
+
+SLOWDOWN = float(os.environ.get("SANDBOX_TEST_SLOWDOWN", "1"))
+SETUPS = [
+    {},
+    {},
+    {"seal": "off"},
+    {"seal": "landlock"},
+    {"backend": "cgroup"},
+    {"backend": "cgroup", "seal": "off"},
+    {"backend": "subreaper"},
+    {"backend": "subreaper", "seal": "off"},
+]
+# Each process holds a shared lock, which is therefore free just when the tree is gone.
+TREE = "exec 9<alive; flock -s 9; : >started; (trap '' TERM; setsid sleep 55 &); sleep 55 & wait"
+PARTS = ["client", "keeper", "init"]
+
+
+def is_gone(folder):
+    with open(folder / "alive") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def start_client(folder, options):
+    if pid := os.fork():
+        return pid
+    os.setsid()
+    os.chdir(folder)
+    log = os.open("log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    sandbox.cli.run.run(options, ["sh", "-c", TREE])
+
+
+def find_parts(client):
+    """Those that exist so far. Init is the keeper's first child."""
+    found = [psutil.Process(client)]
+    with contextlib.suppress(psutil.Error, OSError):
+        while len(found) < len(PARTS):
+            pid = found[-1].pid
+            if not (children := Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
+                break
+            child = psutil.Process(int(children[0]))
+            if child.ppid() != pid:
+                break
+            found.append(child)
+    return dict(zip(PARTS, found, strict=False))
+
+
+def one_run(folder, chance):
+    folder.mkdir()
+    (folder / "alive").touch()
+    timeout = 0.06 * SLOWDOWN
+    options = {"timeout": timeout, "grace": timeout / 2, "name": folder.name, "report": "report"}
+    options |= chance.choice(SETUPS)
+    victims = chance.sample(PARTS, chance.choice([1, 1, 1, 2, 2, 3]))
+    blows = {name: chance.choice([signal.SIGKILL, signal.SIGSTOP]) for name in victims}
+    client = start_client(folder, options)
+    if chance.random() < 0.75:  # else during the start-up
+        while not (folder / "started").exists() and not (folder / "report").exists():
+            time.sleep(0.003 * SLOWDOWN)
+    time.sleep(chance.uniform(0, 1.6 * timeout))
+    parts = find_parts(client)
+    for name, number in blows.items():
+        with contextlib.suppress(psutil.Error, KeyError):
+            parts[name].send_signal(number)
+    if blows.get("client") == signal.SIGSTOP:
+        time.sleep(chance.uniform(0, 3 * timeout))
+        os.kill(client, signal.SIGCONT)
+    status = os.waitstatus_to_exitcode(os.waitpid(client, 0)[1])
+    seen = {"status": status, "gone_at_exit": is_gone(folder), "options": options, "blows": blows}
+    for part in parts.values():  # ours may carry on after the client; wait to see what they claim
+        while part.is_running() and not (folder / "report").exists() and not _is_zombie(part):
+            time.sleep(0.003 * SLOWDOWN)
+    reported = (folder / "report").exists()
+    seen["gone_at_report"] = is_gone(folder) if reported else None
+    (folder / "seen.json").write_text(json.dumps(seen))
+
+
+def _is_zombie(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def main(top, runs, lanes, seed):
+    host.preload()
+    for lane in range(lanes):
+        if os.fork() == 0:
+            for number in range(lane, runs, lanes):
+                one_run(top / str(number), random.Random(f"{seed}/{number}"))
+            os._exit(0)
+    return max(os.wait()[1] for _ in range(lanes)) != 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), *map(int, sys.argv[2:])))

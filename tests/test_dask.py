@@ -1,0 +1,37 @@
+"""Many runs on a local Dask cluster."""
+
+import os
+import runpy
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import sandbox
+from support import ROOT
+
+distributed = pytest.importorskip("distributed")
+
+EXAMPLE = ROOT / "examples" / "dask_map.py"
+
+
+def test_the_example_runs():
+    out = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True).stdout
+    assert out.splitlines()[::2] == ["task 0 exited clean", "task 30 timed_out clean"]
+
+
+def test_a_worker_killed_mid_run_leaves_no_survivor(tree):
+    evaluate = runpy.run_path(EXAMPLE)["evaluate"]
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {}}
+    options["scheduler_kwargs"] = {"allowed_failures": 0, "dashboard_address": "127.0.0.1:0"}
+    with distributed.Client(n_workers=1, threads_per_worker=1, **options) as client:
+        (worker,) = client.run(os.getpid).values()
+        future = client.submit(evaluate, tree.command("scrubbed_daemon"), sandbox.Policy())
+        tree.wait_for()
+        assert not tree.is_gone()
+        os.kill(worker, signal.SIGKILL)
+        tree.wait_until_gone()
+        with pytest.raises(distributed.KilledWorker):
+            future.result()
+        assert client.submit(evaluate, ["echo", "on"], sandbox.Policy()).result().stdout == "on\n"
