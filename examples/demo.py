@@ -57,6 +57,8 @@ def leaks(title: str, wrapper: Callable[[Path], None]) -> bool:
 
 if __name__ == "__main__":
     print("agent.sh starts shell.sh, which starts server.sh, which writes a heartbeat.")
-    control = leaks(f"Control: subprocess.run(timeout={TIMEOUT:g}), which kills the pid", kill_the_pid)
+    control = leaks(
+        f"Control: subprocess.run(timeout={TIMEOUT:g}), which kills the pid", kill_the_pid
+    )
     ours = leaks(f"sandbox run --timeout {TIMEOUT:g} -- sh agent.sh", sandbox_run)
     sys.exit(0 if control and not ours else 1)

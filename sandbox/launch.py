@@ -40,6 +40,7 @@ class Launch(NamedTuple):
     #   terminal    the slave side of a PTY, to be the run's controlling terminal
     #   any other   whatever the client hands to the relay
     handles: dict[str, int]
+    relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
 
     @classmethod

@@ -63,6 +63,16 @@ def test_streams_can_be_files_merged_or_passed_on(folder):
     assert (result.stdout, result.stderr, (folder / "extra").read_text()) == (b"12", None, "3")
 
 
+def test_a_run_does_not_inherit_the_callers_terminal():
+    master, slave = os.openpty()
+    script = "for n in 0 1 2; do test -t $n && echo holds $n; done; echo shown"
+    source = f"import sandbox; sandbox.run(['sh', '-c', {script!r}], quiet=True)"
+    subprocess.run([sys.executable, "-c", source], stdin=slave, stdout=slave, stderr=slave)
+    assert os.read(master, 1000).split() == [b"shown"]
+    os.close(master)
+    os.close(slave)
+
+
 def test_large_input_and_output_do_not_deadlock():
     data = os.urandom(3 << 20)
     assert sandbox.run(["cat"], input=data, capture_output=True).stdout == data

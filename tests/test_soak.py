@@ -1,4 +1,4 @@
-"""However our own processes are struck, `sandbox gc` ends up with nothing left and nothing untrue."""
+"""However our own processes are struck, after `sandbox gc` nothing is left or untrue."""
 
 import json
 import os
@@ -56,7 +56,9 @@ def test_a_seeded_soak(cli, folder):
     tag = os.readlink(cli.state / "tag")
 
     def strays():
-        units = subprocess.check_output(["systemctl", "list-units", "--all", f"*{tag}*", "--no-legend"])
+        units = subprocess.check_output(
+            ["systemctl", "list-units", "--all", f"*{tag}*", "--no-legend"]
+        )
         return units.split() + list(Path("/sys/fs/cgroup").glob(f"**/*{tag}*"))
 
     wait_for(lambda: not strays(), "units and cgroups to go")

@@ -24,6 +24,7 @@ _MOST_LEFT_IN_A_PIPE = 64 << 20  # a survivor may go on writing
 class Pipes:
     def __init__(self) -> None:
         self.ours: dict[int, io.FileIO] = {}  # the command's descriptor -> our end of its pipe
+        self.needs_relay = False
         self._theirs = ExitStack()
 
     def connect(self, streams: Iterable[Stream], pass_fds: Iterable[int]) -> dict[int, int]:
@@ -32,6 +33,10 @@ class Pipes:
         wanted = list(streams)
         # Decided first, since a pipe made below could land on a closed standard descriptor.
         closed = {n for n, stream in enumerate(wanted) if stream is None and not forking.is_open(n)}
+        # A run that held our terminal could read what is typed there, so none is inherited.
+        if wanted[0] is None and os.isatty(0):
+            wanted[0] = DEVNULL
+        self.needs_relay = any(wanted[n] is None and os.isatty(n) for n in (1, 2))
         for number, stream in enumerate(wanted):
             if stream is None:
                 fds |= {} if number in closed else {number: number}

@@ -35,7 +35,7 @@ class Worker:
             fds = self._pipes.connect(call.streams, call.pass_fds)
             self.launch = Launch.gather(
                 call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
-            )
+            )._replace(relayed=self._pipes.needs_relay)
         except BaseException:
             self._pipes.close()
             raise

@@ -51,6 +51,10 @@ class Client:
         loop.on_message(keeper, self._on_keeper)
         loop.on_message(init, self.init.hear)
 
+    @property
+    def is_ending(self) -> bool:
+        return self._ending is not None or self._cancellation is not None
+
     def cancel(self, signal: int | None = None, grace: float | None = None) -> None:
         """End the run. `signal` is one that we got; `grace` can only shorten the policy's."""
         self._grace = self._grace if grace is None else min(grace, self._grace)

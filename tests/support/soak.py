@@ -56,7 +56,7 @@ def start_client(folder, options):
     log = os.open("log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    sandbox.cli.run.run(options, ["sh", "-c", TREE])
+    return sandbox.cli.run.run(options, ["sh", "-c", TREE])
 
 
 def find_parts(client):
