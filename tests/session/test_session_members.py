@@ -214,6 +214,17 @@ def test_a_stranger_with_the_witness_gives_unknown_and_gets_no_signal(cli, tree,
     assert (tree.is_gone(), tree.heard) == (False, ["ready"])
 
 
+def test_init_ends_the_tree_when_client_and_keeper_have_died(cli, tree):
+    """The daemon is born of the first signal, so only a search after the grace can find it."""
+    run = cli.start(*SESSION, "--grace", "0.2", command=tree.command("respawns"))
+    tree.wait_for()
+    (keeper,) = host.children(run.pid)
+    run.send_signal(signal.SIGSTOP)
+    os.kill(keeper, signal.SIGKILL)
+    run.kill()
+    tree.wait_until_gone()
+
+
 @pytest.mark.parametrize("limit", [64, 1024])
 def test_the_witness_is_the_only_descriptor_of_ours_and_fits_any_limit(cli, limit):
     script = "import os; print(*sorted(map(int, os.listdir('/dev/fd'))))"

@@ -75,6 +75,10 @@ def is_marked(run_id: str, pid: int) -> bool:
     return carries_mark(run_id, pid, libsystem.may_look_up)
 
 
+def is_thread_blocked(thread: int) -> bool:
+    return False  # only time tells
+
+
 def cue_on_forks(loop: Loop, cue: Callable[[], object]) -> Callable[[int], object]:
     """The event does not name the child (filt_procevent in bsd/kern/kern_event.c), and the kernel
     refuses NOTE_TRACK, so a fork is only a cue to look."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Request, Site
 from sandbox_platform.process import Process
-from sandbox_platform.session import table
+from sandbox_platform.session import environments, table
 from sandbox_platform.session.family import Family
 from sandbox_platform.session.tracker import Tracker
 from sandbox_platform.session.witness import Witness
@@ -44,6 +44,8 @@ class SessionBackend(Backend):
     @classmethod
     def create(cls, request: Request) -> SessionBackend:
         table.require()
+        if request.confines_files:
+            environments.load()  # now: it may lie in a folder that the run is allowed to write
         backend = cls(request.run_id, Witness.hand_out(request))
         backend.notices.append(NOTICE)
         return backend
@@ -77,12 +79,13 @@ class SessionBackend(Backend):
         if not is_first or lineage.leader is None:
             return  # only before the launch are these pids sure to be ours
         family, init = self._family, lineage.init or os.getpid()
-        if root := self._admit(init):
+        if root := table.read(init):  # neither has executed anything, so neither can be stuck
+            family.admit(root)
             family.roots.add(init)
             family.began = root.birth
         # With a terminal the session is init's, and the command leads only a group. Either way
         # it is one that a known process began, and so is counted.
-        leader = family.read([lineage.leader]).get(lineage.leader)
+        leader = table.read(lineage.leader)
         if leader and leader.ppid == init:
             family.admit(leader)
             self._leader = leader
@@ -90,8 +93,11 @@ class SessionBackend(Backend):
     def watch(self, loop: Loop) -> None:
         self._tracker = Tracker(loop, self._family)
 
+    def init_fds(self) -> Sequence[int]:
+        return self._witness.fds() if self._witness else ()
+
     def members(self) -> list[Member]:
-        self._family.search()
+        self._family.search_thoroughly()
         return self._as_members()
 
     def terminate(self, signal: int) -> list[Member]:
@@ -118,7 +124,7 @@ class SessionBackend(Backend):
     def is_empty(self) -> bool:
         self._family.refresh()
         if not self._family.living():
-            self._family.search()
+            self._family.search_thoroughly()
         if self._family.living():
             self._doubtful_since = None
             return False
@@ -139,9 +145,9 @@ class SessionBackend(Backend):
         if self._witness:
             self._witness.close()
 
-    def _admit(self, pid: int, birth: int | None = None) -> Process | None:
+    def _admit(self, pid: int, birth: int) -> Process | None:
         process = self._family.read([pid]).get(pid)
-        if process is None or birth not in (None, process.birth):
+        if process is None or process.birth != birth:
             return None
         self._family.admit(process)
         return process

@@ -12,17 +12,19 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 from sandbox_platform import forking
+from sandbox_platform.session import table
 
 _T = TypeVar("_T")
 
-_PATIENCE = 0.05  # for one reading
-_MOST_STALLS = 5  # in one call; the next call goes on past those that stalled
+_CHECK_EVERY = 0.05
+_MOST_IDLE_CHECKS = 40  # for a thread that is not seen to be blocked, and may only lack a CPU
+_MOST_STALLS = 3  # in one call; the next call goes on past those that stalled
 
 
 class BoundedReader(Generic[_T]):
     def __init__(self, read: Callable[[int], _T]) -> None:
         self._read = read
-        self._in_flight: set[int] = set()
+        self._in_flight: dict[int, int] = {}  # pid -> the thread that is reading it
 
     def __call__(self, pids: Iterable[int]) -> dict[int, _T]:
         """A pid is left out if its reading failed or has not returned, from an earlier call too."""
@@ -35,6 +37,7 @@ class BoundedReader(Generic[_T]):
         return dict(found)
 
     def _work_until_stalled(self, waiting: deque[int], found: dict[int, _T]) -> None:
+        stuck_before = set(self._in_flight)
         done = _thread.allocate_lock()
         done.acquire()
         mask = forking.set_signal_mask(forking.ALL_SIGNALS)  # which the thread inherits
@@ -44,26 +47,34 @@ class BoundedReader(Generic[_T]):
             self._work(waiting, found, done)
         finally:
             forking.set_signal_mask(mask)
-        left = None
-        while not done.acquire(timeout=_PATIENCE):
-            if left == len(waiting):
-                return
+        left, idle_checks = None, 0
+        while not done.acquire(timeout=_CHECK_EVERY):
+            idle_checks = idle_checks + 1 if left == len(waiting) else 0
             left = len(waiting)
+            threads = [
+                tid for pid, tid in self._in_flight.copy().items() if pid not in stuck_before
+            ]
+            is_blocked = idle_checks and any(map(table.is_thread_blocked, threads))
+            if is_blocked or idle_checks >= _MOST_IDLE_CHECKS:
+                return
 
     def _work(self, waiting: deque[int], found: dict[int, _T], done: _thread.LockType) -> None:
+        thread = _thread.get_native_id()
         try:
-            while True:
-                self._read_one(waiting.popleft(), found)
-        except IndexError:
-            pass
+            while (pid := _next(waiting)) is not None:
+                self._in_flight[pid] = thread
+                try:
+                    found[pid] = self._read(pid)
+                except (OSError, MemoryError):
+                    pass
+                finally:
+                    self._in_flight.pop(pid, None)
         finally:
             done.release()
 
-    def _read_one(self, pid: int, found: dict[int, _T]) -> None:
-        self._in_flight.add(pid)
-        try:
-            found[pid] = self._read(pid)
-        except (OSError, MemoryError):
-            pass
-        finally:
-            self._in_flight.discard(pid)
+
+def _next(waiting: deque[int]) -> int | None:
+    try:
+        return waiting.popleft()  # in one step, since a thread that has woken takes from it too
+    except IndexError:
+        return None

@@ -13,6 +13,7 @@ while a process known by pid and birth, if only as a zombie, still keeps that nu
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Collection, Iterable
 
 from sandbox_platform import host
@@ -85,10 +86,19 @@ class Family:
             if (is_settled and not is_first) or host.now() > give_up:
                 return
 
+    def search_thoroughly(self) -> None:
+        """For a verdict. If there is nobody to end meanwhile, wait a little for the unread."""
+        give_up = host.now() + _LONGEST_SEARCH
+        self.search()
+        while self.unread and not self.living() and host.now() < give_up:
+            time.sleep(0.02)
+            self.search()
+
     def _judge(self, pids: set[int], on_found: OnFound) -> bool:
         """True if each of them is plainly a stranger."""
-        readings = self.read(sorted(pids - {0, 1, os.getpid()}, reverse=True))
-        self.unread |= pids - readings.keys() - {0, 1, os.getpid()} - self.known.keys()
+        pids = pids - {0, 1, os.getpid()}
+        readings = self.read(sorted(pids, reverse=True))  # the young ones are the short-lived
+        self.unread |= pids - readings.keys() - self.known.keys()
         self.refresh()
         present = [each for each in readings.values() if each]
         others = [p for p in present if p.birth >= self.began and p.pid not in self.known]

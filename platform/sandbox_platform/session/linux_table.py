@@ -51,6 +51,12 @@ def is_marked(run_id: str, pid: int) -> bool:
     return False
 
 
+def is_thread_blocked(thread: int) -> bool:
+    """Whether one of our own threads is waiting for a lock in the kernel."""
+    status = procfs.status(thread)
+    return status is not None and status.state == "D"
+
+
 def cue_on_forks(loop: Loop, cue: Callable[[], object]) -> Callable[[int], object]:
     """Returns a function that has the forks of a pid call `cue`. Linux tells only root of them."""
     return lambda pid: None

@@ -3,15 +3,14 @@
 import sys
 
 if sys.platform == "darwin":
-    from sandbox_platform.darwin.table import children, cue_on_forks, is_marked, pids, read, require
+    from sandbox_platform.darwin import table as _table
 else:
-    from sandbox_platform.session.linux_table import (
-        children,
-        cue_on_forks,
-        is_marked,
-        pids,
-        read,
-        require,
-    )
+    from sandbox_platform.session import linux_table as _table
 
-__all__ = ["children", "cue_on_forks", "is_marked", "pids", "read", "require"]
+require = _table.require
+pids = _table.pids
+read = _table.read
+children = _table.children
+is_marked = _table.is_marked
+is_thread_blocked = _table.is_thread_blocked
+cue_on_forks = _table.cue_on_forks

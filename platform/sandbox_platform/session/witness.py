@@ -52,6 +52,9 @@ class Witness:
             pass
         return cls(None)
 
+    def fds(self) -> list[int]:
+        return [] if self._fd is None else [self._fd]
+
     def is_held(self) -> bool:
         try:
             for _ in range(64):  # a holder may have written to it, and then gone
