@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
+from sandbox import terminal
 from sandbox.cli.output import tell
 from sandbox.launch import Launch
-from sandbox.report import Report
+from sandbox.report import EXIT_FAILED, Report
 from sandbox.supervisor.client import Client
 from sandbox.supervisor.keeper import CANCELLING_SIGNALS, become_keeper
 from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel
 from sandbox_platform.loop import Loop
+
+if TYPE_CHECKING:
+    from sandbox.terminal.bridge import Bridge
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
@@ -22,12 +28,13 @@ class Foreground:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._loop = Loop()
-        self._parent = os.getppid()
+        self._bridge: Bridge | None = None
         self._keeper_pid: int | None = None
         self._told: set[str] = set()
         self.cancelled_by: int | None = None
         self.cancel_grace: float | None = None  # a cap on the grace after a cancelling signal
-        self.follows_parent = False  # the death of our parent cancels the run, without grace
+        # Asked five times a second; False ends the run, without grace.
+        self.wanted: Callable[[], bool] | None = None
 
     def run(self) -> Report:
         # Handlers come before the fork, and act only from the loop, so no signal is lost.
@@ -37,14 +44,41 @@ class Foreground:
         for number in PASSED_ON:
             self._loop.on_signal(number, partial(self._pass_on, number))
         self._loop.on_signal(signal.SIGCHLD, self._reap)
+        self._bridge = self._make_bridge()
         self._client = self._fork_keeper()
         self._client.on_notice = self._notice
-        if self.follows_parent:
-            self._follow_parent()
-        report = self._client.wait()
+        self._check_wanted()
+        report = self._wait_on_terminal(self._bridge) if self._bridge else self._client.wait()
         for text in report["notices"]:
             self._notice(text)
         self._loop.run_until(lambda: self._keeper_pid is None, host.now() + 2)
+        return report
+
+    def _make_bridge(self) -> Bridge | None:
+        launch = self._launch
+        if launch.dry_run or not terminal.is_in_reach(launch.fds.values()):
+            return None
+        from sandbox.terminal.bridge import Bridge
+        from sandbox.terminal.real import RealTerminal
+
+        real = RealTerminal.find(launch.fds)
+        try:
+            return Bridge(real, launch, self._loop) if real else None
+        except OSError as error:
+            if real and real.numbers:
+                cause = f"cannot give the run a terminal of its own ({error.strerror})"
+                tell([f"{cause}; mount /dev/pts, or redirect the command's streams"])
+                os._exit(EXIT_FAILED)
+            return None
+
+    def _wait_on_terminal(self, bridge: Bridge) -> Report:
+        try:
+            bridge.start(self._client, self._cancel)
+            report = self._client.wait()
+            typed = bridge.finish(report, lambda: self.cancelled_by)
+        finally:
+            bridge.close()
+        self.cancelled_by = self.cancelled_by or typed
         return report
 
     def _fork_keeper(self) -> Client:
@@ -68,14 +102,13 @@ class Foreground:
         self.cancelled_by = self.cancelled_by or int(number)
         self._client.cancel(int(number), grace=0.0 if again else self.cancel_grace)
 
-    def _follow_parent(self) -> None:
-        def check() -> None:
-            if os.getppid() != self._parent:
-                self._client.cancel(grace=0.0)
-
-        self._loop.on_signal(signal.SIGURG, check)
-        host.signal_when_parent_exits(signal.SIGURG)
-        check()
+    def _check_wanted(self) -> None:
+        if self.wanted is None:
+            return
+        if self.wanted():
+            self._loop.at(host.now() + 0.2, self._check_wanted)
+        else:
+            self._client.cancel(grace=0.0)
 
     def _pass_on(self, number: int) -> None:
         self._client.send_signal(number)
@@ -83,7 +116,11 @@ class Foreground:
     def _notice(self, text: str) -> None:
         if text not in self._told and not self._launch.policy.quiet:
             self._told.add(text)
-            tell([f"notice: {text}"])
+            say = partial(tell, [f"notice: {text}"])
+            if self._bridge:
+                self._bridge.say(say)
+            else:
+                say()
 
     def _reap(self) -> None:
         """Any child: as pid 1 of a container we inherit every orphan."""

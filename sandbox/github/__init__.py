@@ -12,7 +12,6 @@ from sandbox.github.log import Log
 from sandbox.github.top import Top
 from sandbox.launch import Launch
 from sandbox.report import Report
-from sandbox_platform import host
 
 # The runner sends INT, and KILL 10 s later. A process that will not die takes 4 s to give up on.
 CANCEL_GRACE = 4.0
@@ -43,9 +42,10 @@ def run_in_step(launch: Launch) -> tuple[Report, int | None]:
     """The report, and the signal that cancelled the run, if one did."""
     top = Top.find()
     summary = feedback.open_summary(os.environ.get("GITHUB_STEP_SUMMARY"))
-    foreground = _Follower(launch, top)
+    foreground = Foreground(launch)
     foreground.cancel_grace = CANCEL_GRACE
-    foreground.follows_parent = signal.SIGHUP not in launch.ignored_signals  # as under nohup
+    if signal.SIGHUP not in launch.ignored_signals:  # as under nohup
+        foreground.wanted = top.is_alive
     log = Log.open(top.streams())
     if log:
         log.pause(launch.fds)
@@ -56,15 +56,3 @@ def run_in_step(launch: Launch) -> tuple[Report, int | None]:
         gone = report["cleanup"]["verdict"] == "clean"
         log.resume(feedback.annotate(report, launch.policy.quiet), for_good=gone)
     return report, foreground.cancelled_by
-
-
-class _Follower(Foreground):
-    def __init__(self, launch: Launch, top: Top) -> None:
-        super().__init__(launch)
-        self._top = top
-
-    def _follow_parent(self) -> None:
-        if self._top.is_alive():
-            self._loop.at(host.now() + 0.2, self._follow_parent)
-        else:
-            self._client.cancel(grace=0.0)
