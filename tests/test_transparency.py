@@ -71,7 +71,8 @@ STATES = {
 if LINUX:
     STATES |= {
         "one processor": "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
-        "personality": "libc.personality(0x40000); open('/proc/self/oom_score_adj', 'w').write('7')",
+        "personality": "libc.personality(0x40000)",
+        "OOM score": "open('/proc/self/oom_score_adj', 'w').write('7')",
         "no queued signals": "limit(RLIMIT_SIGPENDING, 0)",
     }
 
