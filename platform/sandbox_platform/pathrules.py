@@ -11,6 +11,12 @@ from sandbox_platform.contract import Refused, Request
 
 WRITE, READ, HIDE = "write", "read", "hide"
 
+# What stands in for a protected path that is absent: a link to NOWHERE, or a socket or an empty
+# folder with a mode that nothing else would have.
+NOWHERE = "/proc/sandbox-placeholder"
+PLACEHOLDER_SOCKET = stat.S_IFSOCK
+PLACEHOLDER_FOLDER = stat.S_IFDIR | stat.S_ISVTX | 0o750
+
 _MOST_LINKS = 40
 _MOST_NAMED = 3
 
@@ -74,6 +80,10 @@ class FileRules:
         places = {*rule.links, *(parent for way in ways for parent in parents(way))}
         return sorted(each for each in places - {"/"} if self.access_above(each) == WRITE)
 
+    def is_movable(self, rule: PathRule) -> bool:
+        """Whether its path, or the way to it, lies in a writable folder."""
+        return self.access_above(rule.path) == WRITE or bool(self.anchors(rule))
+
 
 def resolve(request: Request) -> FileRules:
     """Raises `Refused` for a missing --write or --read path; other rules may not `exist`.
@@ -111,6 +121,16 @@ def other_names(rules: FileRules) -> list[str]:
     ]
 
 
+def is_placeholder(name: str, folder: int | None = None) -> bool:
+    try:
+        mode = os.lstat(name, dir_fd=folder).st_mode
+        if stat.S_ISLNK(mode):
+            return os.readlink(name, dir_fd=folder) == NOWHERE
+    except OSError:
+        return False
+    return mode in (PLACEHOLDER_SOCKET, PLACEHOLDER_FOLDER)
+
+
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
@@ -129,14 +149,21 @@ def follow(path: str) -> tuple[str, list[str]]:
     while pending:
         name = pending.pop()
         step = os.path.normpath(os.path.join(real, name))
-        if name in ("", ".", "..") or len(links) >= _MOST_LINKS or not os.path.islink(step):
+        target = _link_target(step) if name not in ("", ".", "..") else None
+        if target is None or target == NOWHERE or len(links) >= _MOST_LINKS:
             real = step
             continue
         links.append(step)
-        target = os.readlink(step)
         pending += target.split("/")[::-1]
         real = "/" if target.startswith("/") else real
     return real, links
+
+
+def _link_target(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
 
 
 def _require(access: str, name: str) -> None:
