@@ -207,3 +207,42 @@ def test_root_can_run_it_as_another_user(net):
     done = net.probe(code, "--user", user.pw_name, allow=["allowed.test:7"])
     peer = [user.pw_uid, user.pw_gid]
     assert done.results == {"reached": ["ping"] * 2, "peer": peer, "private": "EACCES"}
+
+
+@routes("namespace-root", "seccomp-root")
+def test_root_cannot_give_itself_a_network(net):
+    steps = [
+        "ip link add name way type veth peer name back",
+        "ip route add 192.0.2.0/24 dev lo",
+        f"nsenter --net=/proc/{net.world.host.id}/ns/net true",
+        "echo >> /etc/resolv.conf" if net.is_namespace else "false",
+    ]
+    script = "".join(f"({step}) && echo '{step}'\n" for step in steps)
+    assert net.run("--net", "none", command=["sh", "-c", script + "echo end"]).out == "end\n"
+
+
+@both_routes
+def test_an_inherited_network_socket_is_named(net):
+    with net.world.host.connect(ALLOWED, 7) as connection:
+        done = net.run("--net", "none", command=["true"], stdin=connection)
+    assert "notice: descriptor 0 is a network socket" in done.err
+
+
+@routes("namespace-root")
+def test_no_network_needs_no_gateway(net):
+    env = net.cli.env | {"PYTHONPROFILEIMPORTTIME": "1"}
+    done = net.run("--net", "none", command=["true"], env=env)
+    imported = {line.split()[-1] for line in done.err.splitlines()}
+    assert "sandbox_platform.linux.network.namespace" in imported
+    assert not imported & {"pyroute2", "dnslib", "socket", "threading"}
+
+
+@routes("namespace-root")
+def test_a_query_to_any_name_server_ends_at_the_gateway(net):
+    code = f"""
+        query = b"\\0\\1\\1\\0\\0\\1\\0\\0\\0\\0\\0\\0\\7allowed\\4test\\0\\0\\1\\0\\1"
+        asker = socket.socket(type=socket.SOCK_DGRAM)
+        asker.connect(("{DNS}", 53)), asker.send(query)
+        show(same=socket.inet_ntoa(asker.recv(512)[-4:]) == lookup("allowed.test"))"""
+    assert net.probe(code, allow=["allowed.test"]).results == {"same": True}
+    assert net.world.seen == []

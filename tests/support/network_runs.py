@@ -1,8 +1,11 @@
 """Fixtures that run `sandbox` in the tests' own small internet, by each route."""
 
+import contextlib
 import json
 import os
+import resource
 import shutil
+import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -13,6 +16,14 @@ from support import IN_GUEST, LINUX, PYTHON, SHAPE
 
 HERE = Path(__file__).parent
 PROBE = (HERE / "network_probe.py").read_text()
+# Then Landlock cannot shut a socket, and seccomp does so even where the network is not confined.
+BEFORE_LINUX_7_1 = """
+from sandbox.__main__ import main
+from sandbox_platform.linux.seal import landlock
+version = min(landlock.version(), landlock.WITH_CONNECT - 1)
+landlock.version = lambda: version
+main()
+"""
 FULL = os.environ.get("SANDBOX_TEST_FULL")
 
 ALL_ROUTES = [
@@ -23,8 +34,8 @@ ALL_ROUTES = [
 def routes(*usual):
     """Run a test by these routes; in a full run by all routes of the same mechanisms."""
     mechanisms = {each.split("-")[0] for each in usual}
-    chosen = [each for each in ALL_ROUTES if each.split("-")[0] in mechanisms] if FULL else usual
-    return pytest.mark.parametrize("net", chosen, indirect=True)
+    chosen = [each for each in ALL_ROUTES if each.split("-")[0] in mechanisms] if FULL else []
+    return pytest.mark.parametrize("net", chosen or usual, indirect=True)
 
 
 every_route = routes(*ALL_ROUTES)
@@ -37,10 +48,12 @@ class Network:
         from support.network import without_proxies
 
         self.world, self.cli = world, cli
-        mechanism = route.split("-")[0]
+        self.mechanism = mechanism = route.split("-")[0]
         self.is_namespace = mechanism == "namespace"
         cli.env = without_proxies(cli.env)
         cli.options += ["--seal", "namespaces" if self.is_namespace else "landlock"]
+        if mechanism == "shutting":
+            cli.argv = [sys.executable, "-c", BEFORE_LINUX_7_1]
         if mechanism == "docker":
             cli.argv[:0] = [PYTHON, "-ISc", (HERE / "like_docker.py").read_text()]
 
@@ -72,6 +85,14 @@ def listed(done, kind, *keys):
     return {tuple(entry[key] for key in ("host", "port", *keys)) for entry in entries}
 
 
+@contextlib.contextmanager
+def _many_descriptors():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
 @pytest.fixture(scope="module")
 def lasting_world():
     if not LINUX:
@@ -89,7 +110,8 @@ def lasting_world():
             made = World(folder)
         except PermissionError:
             pytest.skip("no test network: namespaces are refused")
-        yield made
+        with _many_descriptors():
+            yield made
         made.close()
     finally:
         shutil.rmtree(folder)

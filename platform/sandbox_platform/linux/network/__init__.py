@@ -10,6 +10,7 @@ A run with no more than `--net none`, or sockets to shut, imports nothing of the
 
 from __future__ import annotations
 
+import _socket
 import sys
 from collections.abc import Callable
 
@@ -25,7 +26,7 @@ def namespace_layer(request: Request) -> Layer:
     """For the `namespaces` seal: a network namespace with no uplink, and a gateway outside."""
     from sandbox_platform.linux.network.namespace import NamespaceLayer
 
-    return NamespaceLayer(request) if request.confines_network else Layer()
+    return _with_notices(NamespaceLayer(request), request)
 
 
 def broker_layer(request: Request, is_shut: IsShut | None) -> Layer:
@@ -36,4 +37,21 @@ def broker_layer(request: Request, is_shut: IsShut | None) -> Layer:
     """
     from sandbox_platform.linux.network.broker import BrokerLayer
 
-    return BrokerLayer(request, is_shut or (lambda path, identity: False))
+    return _with_notices(BrokerLayer(request, is_shut or (lambda path, identity: False)), request)
+
+
+def _with_notices(layer: Layer, request: Request) -> Layer:
+    """A socket that the run inherits is in the host's network, and can be aimed anew."""
+    for number, fd in request.fds.items():
+        if request.confines_network and _is_network_socket(fd):
+            layer.notices.append(f"descriptor {number} is a network socket, which is not confined")
+    return layer
+
+
+def _is_network_socket(fd: int) -> bool:
+    try:
+        borrowed = _socket.socket(fileno=fd)
+    except OSError:
+        return False
+    borrowed.detach()
+    return borrowed.family != _socket.AF_UNIX

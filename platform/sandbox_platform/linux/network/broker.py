@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sandbox_platform import gateway, hostrules
+from sandbox_platform import forking, gateway, hostrules
 from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Layer, Request, Service, Unavailable
 from sandbox_platform.linux import procfs, seccomp
@@ -29,13 +29,14 @@ if TYPE_CHECKING:
 assert sys.platform == "linux"
 
 _CAP_SYS_PTRACE = 1 << 19
-_WAY_OUT = "run `sudo sandbox run --user NAME ...` on a host that allows namespaces"
+_WAY_OUT = "allow namespaces (see `sandbox doctor`), or use `sudo sandbox run --user NAME`"
 
 
 class BrokerLayer(Layer):
     def __init__(self, request: Request, is_shut: IsShut) -> None:
         super().__init__()
         _check_access(request)
+        _check_listener_is_free()
         self._request = request
         self._is_shut_by_seal = is_shut
         self._resolver_folders: list[str] = []
@@ -123,6 +124,23 @@ def _check_access(request: Request) -> None:
         raise Unavailable("pidfd_getfd is refused", "give the container CAP_SYS_PTRACE")
 
 
+def _check_listener_is_free() -> None:
+    """A process can have one supervisor. Found out now, the seal can still do without us."""
+
+    def try_it() -> int:
+        try:
+            _install([])
+        except Unavailable:
+            return 1
+        return 0
+
+    is_filtered = caller.status_of("self").get(b"Seccomp") != [b"0"]
+    if is_filtered and os.waitpid(forking.spawn(try_it), 0)[1]:
+        raise Unavailable(
+            "seccomp notifications are refused, or taken by an outer sandbox", _WAY_OUT
+        )
+
+
 def _can_take_sockets() -> bool:
     probe = os.open("/", os.O_PATH)
     try:
@@ -144,5 +162,6 @@ def _install(rules: Sequence[seccomp.Rule]) -> int:
                 raise
             return install()
     except OSError as error:
-        cause = "another supervisor has them" if error.errno == errno.EBUSY else error.strerror
-        raise Unavailable(f"seccomp notifications are refused: {cause}", _WAY_OUT) from None
+        raise Unavailable(
+            f"seccomp notifications are refused: {error.strerror}", _WAY_OUT
+        ) from None

@@ -15,7 +15,7 @@ from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Refused, Request, Service
 from sandbox_platform.gateway.core import Gateway
 from sandbox_platform.gateway.dial import CONNECT_LIMIT, family_of
-from sandbox_platform.gateway.names import DNS_PORT, QUERY_LIMIT, Names
+from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, QUERY_LIMIT, Names
 from sandbox_platform.gateway.tally import not_allowed
 from sandbox_platform.linux.network import parcels, uplink
 
@@ -101,7 +101,7 @@ class Doors:
         host = self._names.host_at(hostrules.address_from(packet[16:20]))
         segment = packet[4 * (packet[0] & 0xF) :]
         port = int.from_bytes(segment[2:4])
-        if port != DNS_PORT and not self._gateway.rules.allows(host, port):
+        if host != OWN_ADDRESS and port != DNS_PORT and not self._gateway.rules.allows(host, port):
             self._gateway.tally.denied(host, port, not_allowed(host, port))
 
     def _listen_for(self, name: str, address: str) -> None:
