@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 import psutil
 
@@ -80,7 +79,7 @@ def memory(folder, amounts):
 def main():
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         os.environ["SANDBOX_STATE_DIR"] = os.path.join(folder, "state")
-        for block, total in (65536, GB), (4096, GB // 2), (80, GB // 40):
+        for block, total in (65536, GB // 2), (4096, GB // 4), (80, GB // 80):
             pairs = [
                 [throughput(relayed, block, total, folder) for relayed in (True, False)]
                 for _ in range(ROUNDS)

@@ -29,7 +29,7 @@ def set_dispositions(ignored: Iterable[int]) -> None:
     wanted = set(ignored)
     for number in _signal.sigpending():
         _signal.signal(number, _signal.SIG_IGN)
-    for number in ALL_SIGNALS:
+    for number in ALL_SIGNALS - {_signal.SIGKILL, _signal.SIGSTOP}:
         action = _signal.SIG_IGN if number in wanted else _signal.SIG_DFL
         if _signal.getsignal(number) != action:
             _signal.signal(number, action)

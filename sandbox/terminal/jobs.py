@@ -42,8 +42,7 @@ class Jobs:
     @property
     def command_is_running(self) -> bool:
         client = self._client
-        is_ending = client._ending or client._cancellation
-        return client.launched and client.init.status is None and not is_ending
+        return client.launched and client.init.status is None and not client.is_ending
 
     def on_interrupt_key(self) -> None:
         """Ctrl-C has gone to the PTY as a byte, and so nobody else in our job has had it."""
