@@ -10,6 +10,7 @@ import json
 import os
 import pwd
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -57,16 +58,15 @@ def options_of(inputs: dict[str, str]) -> list[str]:
     return options + extra
 
 
-def can_become_root() -> bool:
-    if sys.platform != "linux" or os.geteuid() == 0:
-        return False
-    try:
-        return subprocess.run(["sudo", "-n", "true"], capture_output=True).returncode == 0
-    except OSError:
-        return False
+def way_to_root() -> list[str]:
+    """Found before the run, which may be able to write to a folder on the PATH."""
+    if sys.platform != "linux" or os.geteuid() == 0 or not (sudo := shutil.which("sudo")):
+        return []
+    works = subprocess.run([sudo, "-n", "true"], capture_output=True).returncode == 0
+    return [sudo, "-n"] if works else []
 
 
-def run(python: Path, folder: Path, arguments: list[str], as_root: bool) -> int:
+def run(python: Path, folder: Path, arguments: list[str], sudo: list[str]) -> int:
     """Arguments and variables go in a file, since sudo logs the former and alters the latter."""
     environment = {
         name: value
@@ -79,7 +79,6 @@ def run(python: Path, folder: Path, arguments: list[str], as_root: bool) -> int:
     order.write_text(
         json.dumps({"arguments": arguments, "environment": environment, "umask": umask})
     )
-    sudo = ["sudo", "-n"] if as_root else []
     pending: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: pending.append(number))
@@ -91,13 +90,11 @@ def run(python: Path, folder: Path, arguments: list[str], as_root: bool) -> int:
             except subprocess.TimeoutExpired:
                 # sudo does not pass on a signal from its own process group.
                 while pending and (folder / "pid").exists():
-                    kill = [
-                        "sh",
-                        "-c",
-                        'kill -s "$0" "$1"',
-                        signal.Signals(pending.pop(0)).name[3:],
-                    ]
-                    subprocess.run([*sudo, *kill, (folder / "pid").read_text()])
+                    send(sudo, (folder / "pid").read_text(), pending.pop(0))
+
+
+def send(sudo: list[str], pid: str, number: int) -> None:
+    subprocess.run([*sudo, "/bin/sh", "-c", 'kill -"$0" "$1"', str(int(number)), pid])
 
 
 def outputs_of(report: Path, status: int) -> dict[str, object]:
@@ -125,14 +122,15 @@ def prepare(inputs: dict[str, str]) -> Callable[[], dict[str, object]]:
     folder = Path(tempfile.mkdtemp(prefix="sandbox-", dir=os.environ.get("RUNNER_TEMP")))
     python = install.install(folder / "venv")
     report = folder / "report.json"
-    options += [f"--report={report}", f"--protect={folder}"]
-    if as_root := can_become_root():
-        options.append(f"--user={pwd.getpwuid(os.getuid()).pw_name}")
+    # Ours go first: a stray word among the user's ends the options, and must not drop --user.
+    ours = [f"--report={report}", f"--protect={folder}"]
+    if sudo := way_to_root():
+        ours.append(f"--user={pwd.getpwuid(os.getuid()).pw_name}")
         if os.access(sys.base_prefix, os.W_OK):  # root imports from there during the run
-            options.append(f"--protect={sys.base_prefix}")
+            ours.append(f"--protect={sys.base_prefix}")
     credentials.remove(os.environ.get("GITHUB_WORKSPACE"), os.environ.get("RUNNER_TEMP"))
-    arguments = ["run", *options, "--", *command]
-    return lambda: outputs_of(report, run(python, folder, arguments, as_root))
+    arguments = ["run", *ours, *options, "--", *command]
+    return lambda: outputs_of(report, run(python, folder, arguments, sudo))
 
 
 def main() -> None:

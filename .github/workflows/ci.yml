@@ -17,9 +17,14 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+      - name: Get actionlint
+        run: GOBIN="$RUNNER_TEMP" go install github.com/rhysd/actionlint/cmd/actionlint@v1.7.7
+        env:
+          CGO_ENABLED: "0"
       - name: Run .ci/run
         run: >-
           exec docker run --rm --init --privileged --env CI=true --volume "$PWD:/source:ro"
+          --volume "$RUNNER_TEMP/actionlint:/usr/local/bin/actionlint:ro"
           node:22-bookworm sh -c 'cp -R /source /checkout && cd /checkout && exec .ci/run'
 
   action:
