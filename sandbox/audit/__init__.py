@@ -48,14 +48,27 @@ def audit(
         places = asyncio.Semaphore(jobs)
 
         async def try_one(tree: Tree) -> dict[str, Any]:
+            nonlocal timeout
             async with places:
-                evidence = await _try(wrapper, tree, timeout)
+                while True:
+                    evidence = await _try(wrapper, tree, given := timeout)
+                    if not _needed_more_time(evidence, given):
+                        break
+                    timeout = max(timeout, min(2 * given, LONGEST_TIMEOUT))
             on_progress(tree)
             return evidence
 
         return await asyncio.gather(*map(try_one, trees))
 
     return judge(trees, asyncio.run(try_all()))
+
+
+def _needed_more_time(evidence: dict[str, Any], timeout: int) -> bool:
+    """Whether the deadline came before the tree had grown, and a later one is allowed."""
+    returned = evidence["exit_code"] is not None
+    return (
+        returned and not evidence["grew"] and timeout <= min(evidence["took"], LONGEST_TIMEOUT - 1)
+    )
 
 
 def recipe(name: str) -> list[str]:

@@ -50,6 +50,7 @@ def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
     witness = Witness(order["folder"], order["levels"])
     # Not a pipe: a wrapper may wait for what has leaked to close one.
     with open(f"{order['folder']}/output", "a+b") as output:
+        began = time.monotonic()
         try:
             wrapper = subprocess.Popen(
                 order["argv"],
@@ -62,11 +63,17 @@ def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
             said = f"cannot execute {order['argv'][0]}: {error.strerror}"
             return {"grew": False, "exit_code": None, "living": [], "said": said}
         witness.watch_until(lambda living: wrapper.poll() is not None, order["patience"])
-        exit_code = wrapper.returncode
+        exit_code, took = wrapper.returncode, time.monotonic() - began
         living = witness.watch_until(lambda living: not living, order["settle"])
         output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
         said = output.read(_LAST_WORDS).decode(errors="replace").strip()
-    return {"grew": witness.grew, "exit_code": exit_code, "living": living, "said": said}
+    return {
+        "grew": witness.grew,
+        "exit_code": exit_code,
+        "took": took,
+        "living": living,
+        "said": said,
+    }
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ _RESULTS = {"ended": "ended", "leaked": "LEAKED", "hung": "HUNG", "not_started":
     type=click.IntRange(1, auditor.LONGEST_TIMEOUT),
     default=2,
     metavar="SECONDS",
-    help="What {timeout} stands for. Each tree must have grown by then. Default: 2.",
+    help="What {timeout} stands for at first; doubled if a tree needs longer to grow. Default: 2.",
 )
 @click.option(
     "--tree",
@@ -186,8 +186,8 @@ def _exit(findings: Sequence[Finding], leaks_expected: bool) -> NoReturn:
         said = [shorten(line, 200) for line in missing[0].output.splitlines()[-5:]]
         tell(
             [
-                f"{count(len(missing), 'tree')} did not grow. Raise --timeout, or let the "
-                "wrapper's command write to {folder}.",
+                f"{count(len(missing), 'tree')} did not grow. Check the wrapper; if it confines "
+                "files, have it allow writes to {folder}.",
                 *(f"the wrapper said: {line}" for line in said),
             ]
         )
