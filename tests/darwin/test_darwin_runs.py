@@ -2,6 +2,7 @@
 
 import ast
 import signal
+import socket
 import sys
 
 import pytest
@@ -99,7 +100,7 @@ def test_memory_is_sampled(mac):
 
 def test_with_write_the_run_gets_a_temporary_folder_of_its_own(mac, folder):
     done = mac.run("--write", folder, command=["sh", "-c", 'touch "$TMPDIR/a" && echo "$TMPDIR"'])
-    assert (done.returncode, done.report["enforcement"]["write"]) == (0, "seatbelt")
+    assert (done.returncode, done.report["enforcement"]["write"]) == (0, "Seatbelt")
     assert done.report["id"] in done.out
     assert not (ROOT / done.out.strip()).exists()
 
@@ -110,6 +111,17 @@ def test_allow_host_goes_through_the_proxy(mac):
     assert "403" in done.err
     assert done.report["network"]["route"] == "proxy"
     assert "denied.invalid" in str(done.report["network"]["denied"])
+
+
+def test_what_a_rule_cannot_cover_gets_a_notice(mac, folder):
+    (folder / "secret").write_text("x")
+    (folder / "alias").hardlink_to(folder / "secret")
+    with socket.socket() as inherited:
+        done = mac.run("--hide", "secret", "--net", "none", command=["true"], stdin=inherited)
+    assert "other hard links" in done.err
+    assert "descriptor 0 is a network socket" in done.err
+    done = mac.run("--protect", "secret", command=["true"])
+    assert (done.report["seal"], "the run can write" in done.err) == ("off", True)
 
 
 @pytest.mark.parametrize(

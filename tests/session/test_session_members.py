@@ -107,6 +107,17 @@ def test_a_member_is_remembered_after_its_parent_has_gone(start, tree, run_id, i
     assert tree.is_gone() == is_followed
 
 
+def test_under_the_namespaces_seal_init_is_every_orphans_parent(cli, tree):
+    options = ("--backend", "session", "--seal", "namespaces")
+    if reason := cli.why_not(*options):
+        pytest.skip(f"no namespaces seal: {reason}")
+    run = cli.start(*options, command=tree.command("scrubbed_daemon"))
+    tree.wait_for()
+    run.terminate()
+    cleanup = run.finish().report["cleanup"]
+    assert (tree.is_gone(), cleanup["verdict"], cleanup["ended_count"]) == (True, "clean", 2)
+
+
 def test_neighbours_that_look_alike_are_never_signalled(cli, trees, start):
     run = cli.start(*SESSION, command=["sh", "-c", "echo $SANDBOX_RUN_ID; exec sleep 50"])
     run_id = run.stdout.readline().strip()

@@ -28,7 +28,7 @@ def create(seal: str, request: Request, backend: Backend, seatbelt: Seatbelt) ->
         raise Refused("--user is not available on macOS; use `sudo -u NAME sandbox run ...`")
     is_confined = request.confines_files or request.confines_network
     # Seatbelt does not nest, and agents use it themselves: it is not applied unasked.
-    is_asked_for = is_confined or request.protect or request.strict or request.seal == "seatbelt"
+    is_asked_for = is_confined or request.strict or request.seal == "seatbelt"
     if seal == "seatbelt" and is_asked_for:
         from sandbox_platform.darwin.layer import SeatbeltLayer
 
@@ -36,7 +36,9 @@ def create(seal: str, request: Request, backend: Backend, seatbelt: Seatbelt) ->
     if is_confined:
         raise Unavailable("on macOS only Seatbelt confines files and the network")
     if request.protect:
-        backend.notices.append("without Seatbelt, the protected paths can be written")
+        from sandbox_platform.pathrules import unprotected
+
+        backend.notices.append(unprotected(request.protect, "without --seal seatbelt"))
     if request.seal == "auto" and not is_asked_for:
         backend.notices[:] = [_UNSEALED if text == NOTICE else text for text in backend.notices]
     return Enclosure("off")

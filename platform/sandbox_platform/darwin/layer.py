@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -32,7 +33,7 @@ class SeatbeltLayer(Layer):
         self._services: list[Service] = []
         self._edits: list[Callable[[dict[bytes, bytes]], object]] = []
         self.profile = Profile(request.run_id)
-        self.enforcement["seal"] = "seatbelt"
+        self.enforcement["seal"] = "Seatbelt"
         self.open_ways += ["Mach and XPC services", *request.allow_socket]
         try:
             if request.confines_network:
@@ -80,11 +81,15 @@ class SeatbeltLayer(Layer):
             # Programs do not take loopback through a proxy.
             addresses = hostrules.Rules(request.allow_host).addresses()
             outbound += [number for address, number in addresses if address in (_LOOPBACK, "::1")]
-            self.enforcement["allow_host"] = "seatbelt and a proxy"
+            self.enforcement["allow_host"] = "a proxy on loopback"
         else:
             self._edits.append(lambda environ: gateway.forget_proxy(environ, request.environ))
             self.fields["network"] = hostrules.empty_account("none")
-            self.enforcement["net"] = "seatbelt"
+        self.enforcement["net"] = "Seatbelt"
+        if request.publish:
+            self.enforcement["publish"] = "the run's servers listen on the host's loopback"
+        for number in (number for number, fd in request.fds.items() if _is_network_socket(fd)):
+            self.notices.append(f"descriptor {number} is a network socket, which is not confined")
         self.profile.confine_network(outbound, request.publish)
 
     def _start_proxy(self) -> int:
@@ -107,11 +112,12 @@ class SeatbeltLayer(Layer):
         if request.write:
             self._give_temporary_folder(rules)
         self.profile.confine_files(rules)
+        self.notices += pathrules.other_names(rules)
         if request.state_folder:  # after the user's rules, so that none of them opens it
             for name in ("open", "done"):
                 records = self._rule_name(os.path.join(request.state_folder, name))
                 self.profile.shut_away(rules, PathRule(records, HIDE))
-        self.enforcement |= {option: "seatbelt" for option in named if named[option]}
+        self.enforcement |= {option: "Seatbelt" for option in named if named[option]}
 
     def _rule_name(self, path: str) -> str:
         """The name as given if it will do, since the links in it have to be pinned."""
@@ -144,3 +150,16 @@ class SeatbeltLayer(Layer):
             self._backend.trust_seatbelt_mark(True)
         else:
             self.notices.append("sandbox_check does not show the run's Seatbelt mark on this macOS")
+
+
+def _is_network_socket(fd: int) -> bool:
+    try:
+        borrowed = _socket.socket(fileno=fd)
+    except OSError:
+        return False
+    try:
+        return isinstance(borrowed.getsockname(), tuple)
+    except OSError:
+        return False
+    finally:
+        borrowed.detach()

@@ -60,7 +60,7 @@ def _fault(enter: Callable[[], None], attempts: Attempts) -> str | None:
     try:
         enter()
     except OSError as error:
-        return f"the profile was refused, as it is inside another Seatbelt: {error.strerror}"
+        return f"the profile was refused ({error.strerror}); is this inside another sandbox?"
     for name, attempt in attempts.items():
         try:
             attempt()
