@@ -15,7 +15,6 @@ import psutil
 
 IN_GUEST = os.path.exists("/etc/sandbox-test-guest")
 WINDOW = 10
-SETTLE = 4
 TREES = {
     "an idle tree of 3": "sh -c 'sleep 50 & wait' & echo up; wait",
     "a tree that forks 5 times a second": "echo up; while sleep 0.2; do :; done",
@@ -45,6 +44,13 @@ def own_cpu(run):
     return sum(sum(each.cpu_times()[:2]) for each in (client, keeper, *keeper.children()))
 
 
+def wait_out_start(run):
+    """The keeper imports psutil once, soon after the launch. Emulated, that takes seconds."""
+    (keeper,) = psutil.Process(run.pid).children()
+    while keeper.cpu_percent(2) > 5:
+        pass
+
+
 def scan_cpu():
     """The baseline: one look at every process's parent, as a poller would take it."""
     began = time.process_time()
@@ -58,7 +64,8 @@ def main():
         among = f"among {len(psutil.pids())} processes"
         runs = {name: start_run(script) for name, script in TREES.items()}
         try:
-            time.sleep(SETTLE)
+            for run in runs.values():
+                wait_out_start(run)
             before = {name: own_cpu(run) for name, run in runs.items()}
             time.sleep(WINDOW)
             for name, run in runs.items():

@@ -68,7 +68,8 @@ class Family:
 
     def follow_lineage(self) -> list[Process]:
         """Admit the members' new children. The cost does not grow with the machine's load."""
-        young = table.children(self.known) - self.known.keys()
+        if not (young := table.children(self.known) - self.known.keys()):
+            return []
         readings = [process for process in self.read(young).values() if process]
         self.refresh()  # after those readings, so that a parent seen now had its pid then
         return self._admit_kin(readings)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sandbox_platform.loop import Loop
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
-_SHARE_OF_A_CORE = 0.004
+_SHARE_OF_A_CORE = 0.003
 _BURST = 0.02  # CPU seconds that a quiet spell saves up, for looks in quick succession
 _LOAD_AFTER = 0.25  # a short run need never import psutil
 
