@@ -166,10 +166,20 @@ class SessionBackend(Backend):
             family.refresh()
             busy = [p for p in family.living() if p.state == "R" and not self._has_refused(p)]
             before = set(family.known)
-            family.search(stop)
+            family.search(stop, self._stop_newborn)
             if (not busy and family.known.keys() <= before) or host.now() > give_up:
                 return
             time.sleep(0.001)
+
+    def _stop_newborn(self, pids: set[int]) -> None:
+        """A process that forks and exits all the time is gone before it has been judged in full.
+        So the mark alone is read first. It is that of the handle's process, if that still lives."""
+        handles = _open(sorted(pids)[-_HANDLES_AT_ONCE:])
+        try:
+            for pid in self._family.carrying_run_id(reversed(handles)):
+                handles[pid].send(signals.SIGSTOP)
+        finally:
+            _close(handles)
 
     def _send_to_group(self, number: int) -> None:
         """The group's id is ours for as long as the leader, dead or alive, has not been reaped."""
@@ -182,7 +192,7 @@ class SessionBackend(Backend):
     def _send(self, processes: Sequence[Process], *numbers: int) -> None:
         for start in range(0, len(processes), _HANDLES_AT_ONCE):
             batch = processes[start : start + _HANDLES_AT_ONCE]
-            handles = {each.pid: handle for each in batch if (handle := _open(each.pid))}
+            handles = _open([each.pid for each in batch])
             try:
                 # Read with the handle open: if the birth still fits, the handle is that process.
                 for process in self._confirmed([each for each in batch if each.pid in handles]):
@@ -190,8 +200,7 @@ class SessionBackend(Backend):
                         if not handles[process.pid].send(number) and number != signals.SIGCONT:
                             self._refused.add((process.pid, process.birth))
             finally:
-                for handle in handles.values():
-                    handle.close()
+                _close(handles)
 
     def _confirmed(self, processes: Sequence[Process]) -> list[Process]:
         now = self._family.read(each.pid for each in processes)
@@ -205,8 +214,16 @@ class SessionBackend(Backend):
         return [each.as_member(self._has_refused(each)) for each in processes]
 
 
-def _open(pid: int) -> host.Handle | None:
-    try:
-        return host.Handle(pid)
-    except OSError:
-        return None  # gone; or no descriptor is free, and the next round tries again
+def _open(pids: list[int]) -> dict[int, host.Handle]:
+    handles = {}
+    for pid in pids:
+        try:
+            handles[pid] = host.Handle(pid)
+        except OSError:
+            pass  # gone; or no descriptor is free, and the next round tries again
+    return handles
+
+
+def _close(handles: dict[int, host.Handle]) -> None:
+    for handle in handles.values():
+        handle.close()

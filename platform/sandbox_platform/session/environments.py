@@ -41,9 +41,12 @@ def _run_id(pid: int) -> str | None:
 
     try:
         process = psutil.Process(pid)
-        if sys.platform == "linux" and process.status() == psutil.STATUS_ZOMBIE:
-            process = psutil.Process(process.threads()[-1].id)  # only its main thread has gone
-        environ = process.environ()
+        try:
+            environ = process.environ()
+        except (psutil.NoSuchProcess, ProcessLookupError):
+            environ = {}
+        if sys.platform == "linux" and not environ and process.num_threads() > 1:
+            environ = psutil.Process(process.threads()[-1].id).environ()  # the main one has gone
     except psutil.AccessDenied:
         return ""
     except (psutil.Error, OSError, IndexError, RuntimeError):

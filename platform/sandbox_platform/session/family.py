@@ -74,15 +74,21 @@ class Family:
         self.refresh()  # after those readings, so that a parent seen now had its pid then
         return self._admit_kin(readings)
 
-    def search(self, on_found: OnFound = lambda found: None) -> None:
+    def search(
+        self,
+        on_found: OnFound = lambda found: None,
+        on_born: Callable[[set[int]], object] = lambda pids: None,
+    ) -> None:
         """Judge every process, then those born meanwhile, until none of them could have forked
-        unseen. `on_found` gets the new members of each pass, and may stop them."""
+        unseen. `on_born` hears of those at once, and `on_found` of each pass's new members."""
         give_up = host.now() + _LONGEST_SEARCH
         listed: set[int] = set()
         self.unread = set()
         for _ in range(_MOST_PASSES):
             fresh = set(table.pids()) - listed
             is_first, listed = not listed, listed | fresh
+            if fresh and not is_first:
+                on_born(fresh)
             is_settled = self._judge(fresh, on_found)
             if (is_settled and not is_first) or host.now() > give_up:
                 return
@@ -94,6 +100,10 @@ class Family:
         while self.unread and not self.living() and host.now() < give_up:
             time.sleep(0.02)
             self.search()
+
+    def carrying_run_id(self, pids: Iterable[int]) -> list[int]:
+        run_ids = self._environments.run_ids(pids)
+        return [pid for pid in run_ids if run_ids[pid] == self._run_id]
 
     def _judge(self, pids: set[int], on_found: OnFound) -> bool:
         """True if each of them is plainly a stranger."""
