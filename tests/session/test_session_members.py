@@ -41,7 +41,7 @@ os.execv(sys.argv[split + 1], sys.argv[split + 1 :])
 
 
 def after(steps, command):
-    return [sys.executable, "-IS", "-c", STEPS, *steps.split(), "--", *command]
+    return [PYTHON, "-IS", "-c", STEPS, *steps.split(), "--", *command]
 
 
 @pytest.fixture
@@ -177,9 +177,9 @@ def test_the_process_that_looks_is_no_member_even_with_the_mark(run_id):
 
 
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
-def test_the_mark_is_read_after_the_main_thread_has_exited(cli, tree):
+def test_the_mark_is_read_after_the_main_thread_has_exited(user_cli, tree):
     command = after("child setsid orphan", tree.command("headless", then_exit=True))
-    run = cli.start(*SESSION, "--grace", "0.1", command=command, stdin=subprocess.PIPE)
+    run = user_cli.start(*SESSION, "--grace", "0.1", command=command, stdin=subprocess.PIPE)
     tree.wait_for()
     run.terminate()
     run.wait(PATIENCE)

@@ -15,8 +15,8 @@ class Environments:
         self._reader = BoundedReader(_run_id)
 
     def run_ids(self, pids: Iterable[int]) -> dict[int, str | None]:
-        """The id, or "" for none. None where there is no environment to see just now, as in an
-        exec or an exit. A process that is stuck is left out."""
+        """The id, or "" for none. None where no environment can be seen, which may be only for
+        now, as in an exec. A process that is stuck is left out."""
         if not (wanted := list(pids)) or not load():
             return {}
         return self._reader(wanted)
@@ -43,12 +43,10 @@ def _run_id(pid: int) -> str | None:
         process = psutil.Process(pid)
         try:
             environ = process.environ()
-        except (psutil.NoSuchProcess, ProcessLookupError):
+        except (psutil.Error, ProcessLookupError):
             environ = {}
         if sys.platform == "linux" and not environ and process.num_threads() > 1:
             environ = psutil.Process(process.threads()[-1].id).environ()  # the main one has gone
-    except psutil.AccessDenied:
-        return ""
     except (psutil.Error, OSError, IndexError, RuntimeError):
         return None
     return environ.get(RUN_ID_VARIABLE, "") if environ else None
