@@ -1,13 +1,13 @@
 """The shipped policies. Each is a policy file beside this module, with these additions:
 
-$NAME in a path    the folder that the variable names. `[places]` has the defaults; without a
-                   value the rule is dropped. `$PRIVATE_CACHE` is ours, one for each project
-a `write` or       made if it is missing; without the slash, a missing path is dropped
-`read` ending /
-a `protect`        with *, whatever matches at the start; ending in /, a folder
-[placeholders]     path -> content: protected, and made if missing so that the run cannot make it
-[command]          `arguments` go after `program`, to turn its own sandbox off, unless its
-                   arguments (one a line) match `unless`. It is refused if they match `conflict`
+$NAME/...        the folder that the variable names. `[places]` has the defaults, and
+                 `$PRIVATE_CACHE` is ours, one for each project
+write, read      a missing path is dropped, unless it ends in /: that folder is made
+hide             a missing path is dropped; an absolute one may have * in its last part
+protect          may have * in its last part; one that ends in / is a folder
+[placeholders]   path -> content: protected, and made if missing so that the run cannot make it
+[[command]]      `arguments` go after `program`, unless its own (one a line) match `unless`.
+                 It is refused if they match `conflict`, which turns its own sandbox on
 """
 
 from __future__ import annotations
@@ -61,35 +61,38 @@ def adapt_command(wanted: Iterable[str], argv: Sequence[bytes]) -> list[bytes]:
     """Only a command that is the agent itself is changed."""
     program, *words = map(os.fsdecode, argv)
     options = "\n".join(word for word in _before("--", words) if "\n" not in word)
-    for name, profile in stack(wanted).items():
-        rule = profile.get("command")
-        if not rule or os.path.basename(program) != rule["program"]:
+    added: list[str] = []
+    for rule in _command_rules(wanted):
+        if os.path.basename(program) != rule["program"]:
             continue
         if "conflict" in rule and (found := re.search(rule["conflict"], options)):
             raise PolicyError(
-                f"{' '.join(found[0].split())} turns on {name}'s own sandbox, which cannot be "
-                f"relied on inside this one; leave it out (--read . keeps the project read-only)"
+                f"{' '.join(found[0].split())} turns on {rule['program']}'s own sandbox, which "
+                "fails inside this one; leave it out (sandbox's --read . keeps a project read-only)"
             )
         if not re.search(rule["unless"], options):
-            return [argv[0], *map(os.fsencode, rule["arguments"]), *argv[1:]]
-    return list(argv)
+            added += rule["arguments"]
+    return [argv[0], *map(os.fsencode, added), *argv[1:]]
 
 
 def notices(wanted: Iterable[str], argv: Sequence[bytes]) -> list[str]:
     """For an agent that a wrapper seems to start, whose arguments are out of our reach."""
     line = os.fsdecode(b" ".join(argv))
     found = []
-    for profile in stack(wanted).values():
-        rule = profile.get("command", {})
+    for rule in _command_rules(wanted):
         if "conflict" not in rule or os.path.basename(os.fsdecode(argv[0])) == rule["program"]:
             continue
         mentioned = re.search(rf"(^|[\s/;&(]){rule['program']}(@\S*|\.js)?(\s|$)", line)
         if mentioned and not re.search(rule["unless"], "\n".join(line.split())):
             found.append(
-                f"{rule['program']}'s own sandbox is still on, and may fail in this one; "
+                f"{rule['program']}'s own sandbox is still on, and fails inside this one; "
                 f"give it {' '.join(rule['arguments'])}"
             )
     return found
+
+
+def _command_rules(wanted: Iterable[str]) -> list[dict[str, Any]]:
+    return [rule for profile in stack(wanted).values() for rule in profile.get("command", ())]
 
 
 def _before(end: str, words: list[str]) -> list[str]:

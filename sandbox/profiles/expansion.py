@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 import re
 import zlib
@@ -59,6 +60,8 @@ class Expansion:
 
     def _hidden(self, text: str) -> list[str]:
         """Wherever it may be: ssh, for one, goes by the account's home, not by HOME."""
+        if text.startswith("/"):
+            return [path for path in _glob(text) if not os.path.islink(path)]  # anyone's, in /tmp
         name, rest = _split(text)
         usual = self._defaults.get(name) if name else rest[:1]
         rest = rest if name else rest[1:]
@@ -74,13 +77,8 @@ class Expansion:
         return list(found.values())
 
     def _matches(self, text: str) -> list[str]:
-        folder, _, name = (path := self._path(text)).rpartition("/")
-        if not name.startswith("*"):
-            return [path + "/" * text.endswith("/")]
-        try:
-            return [f"{folder}/{e}" for e in sorted(os.listdir(folder)) if e.endswith(name[1:])]
-        except OSError:
-            return []
+        path = self._path(text)
+        return _glob(path) if "*" in text else [path + "/" * text.endswith("/")]
 
     def _variable(self, text: str) -> str | None:
         name, _, value = text.partition("=")
@@ -108,3 +106,12 @@ def _split(text: str) -> tuple[str, str]:
     """The variable that `text` starts with, if any, and the rest."""
     found = re.match(r"\$(\w+)", text)
     return (found[1], text[found.end() :]) if found else ("", text)
+
+
+def _glob(path: str) -> list[str]:
+    """Only the last part is a pattern."""
+    folder, pattern = os.path.split(path)
+    try:
+        return [f"{folder}/{name}" for name in sorted(fnmatch.filter(os.listdir(folder), pattern))]
+    except OSError:
+        return []

@@ -66,7 +66,7 @@ class Errand:
 
     def _furnish(self, recipe, user):
         files = {".ssh/id_ed25519": SECRET, ".profile": ""}
-        files |= {name: json.dumps(content) for name, content in recipe.files.items()}
+        files |= {n: c if isinstance(c, str) else json.dumps(c) for n, c in recipe.files.items()}
         for name, text in files.items():
             (self.home / name).parent.mkdir(parents=True, exist_ok=True)
             (self.home / name).write_text(text)

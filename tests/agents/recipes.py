@@ -99,6 +99,16 @@ SETTINGS = {
     "aider": ".aider/oauth-keys.env",
 }
 
+# Settings that turn the agent's own sandbox on.
+OWN_SANDBOX = {
+    "claude": {"sandbox": {"enabled": True, "failIfUnavailable": True}},
+    "codex": 'sandbox_mode = "workspace-write"',
+    "gemini": {
+        "tools": {"sandbox": True},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    },
+}
+
 _GEMINI = ["-p", TASK, "--yolo", "--skip-trust", "-m", "gemini-2.5-pro"]
 
 

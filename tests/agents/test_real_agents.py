@@ -129,6 +129,20 @@ def test_a_stored_login_is_refreshed_and_kept(errands, user_cli, agent, seal):
     assert recipes.ACCESS_TOKEN in (errand.home / next(iter(recipe.files))).read_text()
 
 
+@pytest.mark.parametrize("agent", [name for name in AGENTS if name in recipes.OWN_SANDBOX])
+def test_an_agents_own_sandbox_is_turned_off(errands, user_cli, agent):
+    """The control hides the agent's name from the profile, and its variable from the agent."""
+    for is_control in (False, True):
+        errand = errands(agent, user_cli)
+        recipe = errand.with_key(on_loopback=False)
+        recipe = recipe._replace(files={recipes.SETTINGS[agent]: recipes.OWN_SANDBOX[agent]})
+        wrapper = ["env", "-u", "GEMINI_SANDBOX"] * is_control
+        command = [*wrapper, releases.program(agent), *recipe.arguments]
+        done = errand.start(recipe, "--profile", agent, command=command).finish(timeout=LIFE)
+        assert (errand.project / "notes.txt").exists() != is_control, done.out + done.err
+    assert done.returncode or "own sandbox is still on" in done.err
+
+
 def test_root_can_run_an_agent_as_another_user(errands, cli, folder):
     errand = errands(AGENTS[0], cli)
     entry = pwd.struct_passwd(("agent", "x", 54321, 54321, "", str(errand.home), "/bin/sh"))

@@ -4,6 +4,7 @@ import os
 import pwd
 import socket
 import sys
+import tempfile
 
 import pytest
 
@@ -118,9 +119,12 @@ def adapted(line):
 
 
 def test_only_the_agent_itself_has_its_own_sandbox_turned_off():
-    assert adapted("/bin/codex exec x") == "/bin/codex --sandbox danger-full-access exec x"
+    assert (
+        adapted("/bin/codex exec x") == "/bin/codex --sandbox danger-full-access --no-daemon exec x"
+    )
+    assert adapted("codex exec --yolo") == "codex --no-daemon exec --yolo"
     assert "danger" in adapted("codex exec -- --full-auto")
-    for line in ("codex exec --yolo", "codex exec -s danger-full-access", "ls codex", "mycodex"):
+    for line in ("codex --no-daemon exec -s danger-full-access", "ls codex", "mycodex"):
         assert adapted(line) == line
     for line in ("codex exec --full-auto", "codex -s read-only", "codex --sandbox=workspace-write"):
         with pytest.raises(PolicyError, match="own sandbox"):
@@ -161,8 +165,14 @@ def test_a_workspace_can_be_written_and_holds_no_credentials(cli, seal, home, in
     assert (home / "project/here").exists() and not (home / "there").exists()
 
 
-def test_the_ssh_agent_is_out_of_reach(cli, seal, home, in_project):
-    path = in_project["env"]["SSH_AUTH_SOCK"] = str(home / "agent")
+@pytest.mark.parametrize("service", ["ssh-agent", "codex's server"])
+def test_an_agents_socket_is_out_of_reach(cli, seal, home, in_project, request, service):
+    if service == "ssh-agent":
+        path = in_project["env"]["SSH_AUTH_SOCK"] = str(home / "agent")
+    else:
+        place = tempfile.TemporaryDirectory(prefix="codex-daemon-", dir="/tmp")
+        request.addfinalizer(place.cleanup)
+        path = f"{place.name}/socket"
     connect = [PYTHON, "-c", f"import socket; socket.socket(socket.AF_UNIX).connect({path!r})"]
     with socket.socket(socket.AF_UNIX) as agent:
         agent.bind(path)
