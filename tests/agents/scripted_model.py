@@ -20,7 +20,7 @@ class Model:
         self.finishes = threading.Event()  # while it is clear, "done" is held back
         self.finishes.set()
         self._servers = []
-        self.routes = {}  # the end of a path -> a fixed JSON answer
+        self.routes = {}  # the end of a path -> a JSON answer, or a content type and bytes
 
     def serve(self, address, certificate=None):
         """Returns the port."""
@@ -90,19 +90,22 @@ class _Handler(BaseHTTPRequestHandler):
         model.requests.append((self.headers.get("Host"), path, credential, body))
         fixed = next((answer for end, answer in model.routes.items() if path.endswith(end)), None)
         api = next((api for end, api in _APIS.items() if path.endswith(end)), None)
-        if fixed is not None:
+        if isinstance(fixed, tuple):
+            self._send(200, *fixed)
+        elif fixed is not None:
             self._send(200, "application/json", json.dumps(fixed))
         elif api and body:
             self._send(200, *api(model.call_for(body), json.loads(body)))
         else:
             self._send(426 if "Upgrade" in self.headers else 404, "application/json", "{}")
 
-    def _send(self, status, kind, text):
+    def _send(self, status, kind, body):
+        data = body if isinstance(body, bytes) else body.encode()
         self.send_response(status)
         self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(text.encode())))
+        self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(text.encode())
+        self.wfile.write(data)
 
     def log_message(self, *_):
         pass

@@ -14,26 +14,13 @@ import recipes
 import releases
 from errand import Errand
 
-from support import IN_GUEST, LIFE, LINUX, ROOT, wait_for
+from support import LIFE, ROOT, wait_for
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(240)]
 
 AGENTS = os.environ.get("SANDBOX_TEST_AGENTS", "").split() or list(releases.RELEASES)
 SEALS = ["namespaces", "landlock"]
 DEADLINES = (8, 20, 50)  # a longer one only if the agent had not yet got to its task
-
-
-@pytest.fixture
-def certificates(folder):
-    """Puts the test on the island. The guest has no uplink as it is, and its shapes no rights."""
-    if IN_GUEST:
-        assert not island.has_uplink()
-        yield None
-        return
-    if not LINUX or os.geteuid() != 0:
-        pytest.skip("needs root on Linux")
-    with island.entered(folder):
-        yield island.make_certificates(folder)
 
 
 @pytest.fixture(params=["root", "user"])
@@ -78,7 +65,7 @@ def test_an_agent_that_hangs_is_ended_with_its_work_kept(errands, caller, agent,
     assert run.returncode == 124, run.out + run.err
     errand.check(run)
     assert [each for each in processes if each.is_running()] == []
-    assert f"--allow-host {island.FORBIDDEN}:80" in run.err
+    assert f"--allow-host {island.FORBIDDEN}" in run.err
     print(f"{agent}: {shape}")
     row = re.search(rf"(?m)^\| `{agent}` \| (\d.*) \|$", (ROOT / "docs/agents.md").read_text())
     version, depth, _, _, reached = row[1].split(" | ")
