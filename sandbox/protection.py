@@ -46,7 +46,8 @@ def _survey(top: str) -> dict[str, tuple[int, ...]]:
         try:
             status = os.lstat(path)
             if not stat.S_ISDIR(status.st_mode):
-                found[path] = (status.st_ino, status.st_size, status.st_ctime_ns)
+                if not pathrules.is_placeholder(path):
+                    found[path] = (status.st_ino, status.st_size, status.st_ctime_ns)
             elif (room := _MOST_ENTRIES - len(pending)) > 0:
                 pending += (f"{path}/{name}" for name in sorted(os.listdir(path))[:room])
         except (FileNotFoundError, NotADirectoryError):

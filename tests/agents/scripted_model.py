@@ -104,6 +104,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(data)))
+        self.send_header("Cache-Control", "max-age=60")  # or pip would keep nothing
         self.end_headers()
         self.wfile.write(data)
 
