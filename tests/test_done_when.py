@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox.relay import lines
+from sandbox.relay.matching import Pattern
 from support import PYTHON, scaled
 
 BOTH = ["--done-when", "^DONE$", "--fail-when", "^FAILED"]
@@ -69,6 +70,22 @@ def test_a_pathological_pattern_holds_nothing_up_and_is_told_of(cli, options, sc
     done = cli.run("--done-when", EVIL, *options, command=hanging(script))
     assert done.report["outcome"] == outcome
     assert "--done-when is too slow" in done.err
+
+
+def test_a_pattern_that_is_slow_only_on_a_long_line_finds_the_next(cli):
+    script = "head -c 250000 /dev/zero | tr '\\0' x; echo; echo done"
+    options = ["--done-when", "(?i).*DONE", "--grace", "0", "--timeout", scaled(15)]
+    done = cli.run(*options, command=hanging(script))
+    assert done.report["outcome"] == "done"
+    assert "--done-when is too slow" in done.err
+
+
+@pytest.mark.parametrize(
+    "pattern", ["^b", "^x|b", "(?i)(?m)B$", r"(x)\1b", "(?x) x b # note", "(?<!x)b", r"(?a)\bb"]
+)
+def test_a_pattern_means_the_same_on_long_lines(pattern):
+    for line in ("x" * 5000 + "b", "b" + "y" * 5000, "é" * 5000 + "b", "y" * 5000):
+        assert Pattern("", pattern, 0).is_in([line]) == bool(re.search(pattern, line))
 
 
 PIECES = st.sampled_from([b"a", "é".encode(), b"\xff", b"\n", b"\r", b"\r\n", b"\x1b[1;3m"])

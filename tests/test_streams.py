@@ -86,6 +86,13 @@ def test_the_callers_flags_are_kept_and_a_non_blocking_pipe_loses_nothing(cli, r
     assert run.finish().returncode == 0
 
 
+def test_a_pipe_holds_as_many_small_writes_as_ever(cli):
+    script = "dd if=/dev/zero bs=20000 count=1; for i in $(seq 40); do sleep 0.005; echo; done"
+    run = cli.start(*RELAYED, command=["sh", "-c", script])
+    assert run.wait(PATIENCE) == 0
+    assert run.finish().out.count("\n") == 40
+
+
 def test_a_file_opened_for_appending_and_a_socket_work(cli):
     path = cli.folder / "out"
     path.write_text("old\n")
@@ -198,7 +205,8 @@ def test_a_log_that_is_no_ordinary_file_is_refused(cli, make):
 
 def test_a_refused_run_keeps_the_old_log(cli):
     (log := cli.folder / "log").write_text("old")
-    done = cli.run("--log", "log", "--backend", "session", "--strict", command=["true"])
+    refused = ["--backend", "session", "--seal", "off", "--strict"]
+    done = cli.run("--log", "log", *refused, command=["true"])
     assert (done.returncode, log.read_text()) == (125, "old")
 
 

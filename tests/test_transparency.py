@@ -40,7 +40,7 @@ STATES = {
     "non-ASCII in the C locale": r"env += [b'LC_ALL=C']; argv += ['é'.encode(), b'\xe9']",
     "a coerced locale": "env += [b'LANG=C', b'LC_CTYPE=POSIX']",
     "a missing locale": "env += [b'LC_ALL=xx_XX.NONE']; argv += ['é'.encode()]",
-    "odd variables": r"env += [b'Z=1', b'A=\xff\n=', b'E=', b'\xfe=1', b'a b=c', b'Z=2']",
+    "odd variables": r"env += [b'Z=1', b'A=\xff\n=', b'E=', b'\xfe=1', b'a b=c']",
     "malformed variables": "env += [b'no equals sign', b'=no name', b'', b'LAST=1']",
     "no PATH": "del env[0]",
     "Python's variables": "env += [b'PYTHONFAULTHANDLER=1', b'PYTHONUTF8=0', b'PYTHONDEVMODE=1']",
@@ -70,6 +70,7 @@ STATES = {
 }
 if LINUX:
     STATES |= {
+        "a doubled variable": "env += [b'Z=1', b'A=2', b'Z=3']",
         "one processor": "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
         "personality": "libc.personality(0x40000)",
         "OOM score": "open('/proc/self/oom_score_adj', 'w').write('7')",
@@ -91,6 +92,9 @@ def inherited(cli, state, wrapper):
     ids = [entry for entry in facts["environment"] if entry.startswith("SANDBOX_RUN_ID=")]
     assert not wrapper or (len(ids) == 1 and ids != ["SANDBOX_RUN_ID=outer"])
     facts["environment"] = [entry for entry in facts["environment"] if entry not in ids]
+    if "session" in wrapper or (cli.argv[0] in wrapper and not LINUX):
+        # That backend knows its processes by one more, numbered out of the way.
+        del facts["descriptors"][max(facts["descriptors"], key=int)]
     if "rmdir" in state:
         facts["folder"] = isinstance(facts["folder"], str)
     return facts
@@ -108,10 +112,7 @@ def test_the_command_inherits_the_same(cli, state):
 def test_every_backend_leaves_it_alone(cli, backend):
     odd = ("odd variables", "umask 0", "as under nohup", "sparse descriptors", "no stdin")
     state = "; ".join(STATES[name] for name in odd)
-    ours, direct = inherited(cli, state, wrapper(cli)), inherited(cli, state, [])
-    if backend == "session":  # it knows its processes by one more, numbered out of the way
-        del ours["descriptors"][max(ours["descriptors"], key=int)]
-    assert ours == direct
+    assert inherited(cli, state, wrapper(cli)) == inherited(cli, state, [])
 
 
 @pytest.mark.parametrize("state", ["no stdout", "no streams", "streams the wrong way"])

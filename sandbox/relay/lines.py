@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-LONGEST = 1 << 20  # a longer line is searched in pieces,
+LONGEST = 1 << 18  # a longer line is searched in pieces,
 OVERLAP = 1 << 12  # each of which begins with this much of the one before
 
 # Stands where a line goes on beyond a piece, so that `^` and `$` do not match there.

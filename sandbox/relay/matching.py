@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import signal
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 
 from sandbox.policy import Policy
 from sandbox.relay.lines import Lines
@@ -18,6 +19,11 @@ _PAUSE = 0.5  # after this much silence, a line without its newline is tried as 
 _CPU_ALLOWANCE = 0.25  # for a pattern on one chunk; then the line that it is on is skipped
 _SKIPS_PER_CHUNK = 3  # and then the rest of the chunk
 
+# Early Pythons look for signals within one attempt at a match, but not between the attempts of a
+# search: `.*x` on a long line runs on for minutes. There such a line gets one attempt, which scans.
+_LONGEST_SEARCHED = 2048 if sys.version_info < (3, 12, 1) else sys.maxsize
+_LEADING_FLAGS = re.compile(r"(?:\(\?[aimsux]+\))*")
+
 
 class _TooSlow(Exception):
     pass
@@ -27,8 +33,18 @@ class Pattern:
     def __init__(self, flag: str, pattern: str, exit_code: int) -> None:
         self.flag = flag
         self.exit_code = exit_code
-        self.search = re.compile(pattern).search
         self.has_skipped = False
+        compiled = re.compile(pattern)
+        self._search = self._scan = compiled.search
+        body = _LEADING_FLAGS.sub("", pattern, count=1) + "\n" * bool(compiled.flags & re.VERBOSE)
+        try:
+            self._scan = re.compile(f"(?s:.*?)(?:{body})", compiled.flags).match
+        except (re.error, RecursionError):
+            pass  # flags after a comment
+
+    def is_in(self, lines: Iterator[str]) -> bool:
+        search, scan, longest = self._search, self._scan, _LONGEST_SEARCHED
+        return any(search(line) if len(line) <= longest else scan(line) for line in lines)
 
 
 class Judge:
@@ -64,7 +80,7 @@ class Judge:
             try:
                 signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_ALLOWANCE)
                 self._searching = True
-                found = any(map(pattern.search, remaining))
+                found = pattern.is_in(remaining)
                 self._searching = False
             except _TooSlow:
                 if not found:

@@ -6,15 +6,18 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import stat
 import sys
 import termios
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sandbox_platform import host
-from sandbox_platform.waiting import Inflow, wait_until_writable
+from sandbox_platform import host, streams
 
-_CHUNK = 1 << 17
+_CHUNK = 1 << 18
+# Only a stream this busy is spliced: each spliced piece, however small, takes one of the few slots
+# in the reader's pipe, which would then hold far less than the reader may count on.
+_BULK = 1 << 14
 _MOST_LEFT_BEHIND = 1 << 17  # in a PTY's buffers, of which FIONREAD counts only the first
 _READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN)
 
@@ -27,11 +30,18 @@ class Route(NamedTuple):
 
 
 class Pump:
-    """`admit` sees each piece first, and returns as much of it as may be passed on."""
+    """`admit` sees each piece first, and returns as much of it as may be passed on.
 
-    def __init__(self, route: Route, admit: Callable[[memoryview], memoryview]) -> None:
+    With `may_splice` it needs only the sizes, and passes everything.
+    """
+
+    def __init__(
+        self, route: Route, admit: Callable[[memoryview], memoryview], may_splice: bool
+    ) -> None:
         self.route = route
         self._admit = admit
+        ends = (route.source, route.sink)
+        self._may_splice = may_splice and all(stat.S_ISFIFO(os.fstat(fd).st_mode) for fd in ends)
         self._buffer = memoryview(bytearray(_CHUNK))
         self._sink_is_terminal = os.isatty(route.sink)
         self._open = True
@@ -42,9 +52,13 @@ class Pump:
 
     def run(self, stop: int) -> None:
         """Until end-of-file, the loss of the reader, or input on `stop`."""
-        inflow = Inflow(self.route.source, self.route.sink, stop)
+        inflow = streams.Inflow(self.route.source, self.route.sink, stop)
+        moved, widened = 0, False
         while self._open and self._has_reader and inflow.wait():
-            self._move()
+            moved = (moved >= _BULK and self._may_splice and self._splice()) or self._move()
+            if moved >= _BULK and not widened:
+                streams.widen(self.route.source, _CHUNK)
+                widened = True
         # End-of-file may never come: a process outside the run can hold the other end.
         left = self.unread() + _MOST_LEFT_BEHIND * os.isatty(self.route.source)
         while left > 0 and (moved := self._move()):
@@ -61,6 +75,18 @@ class Pump:
         except OSError:
             return 0
         return int.from_bytes(answer, sys.byteorder) if self._open else 0
+
+    def _splice(self) -> int:
+        """0 leaves the piece to `_move`, which also finds out about any trouble."""
+        self.state = (host.now(), "its reader")
+        streams.wait_until_writable(self.route.sink)
+        try:
+            size = streams.splice(self.route.source, self.route.sink, _CHUNK)
+        except OSError as error:
+            self._may_splice, size = isinstance(error, BlockingIOError), 0
+        self._admit(self._buffer[:size])
+        self.state = (host.now(), None)
+        return size
 
     def _move(self) -> int:
         try:
@@ -89,7 +115,7 @@ class Pump:
             try:
                 data = data[os.write(fd, data) :]
             except BlockingIOError:
-                wait_until_writable(fd)
+                streams.wait_until_writable(fd)
             except OSError as error:
                 hung_up = error.errno == errno.EIO and self._sink_is_terminal
                 if error.errno not in _READER_GONE and not hung_up:

@@ -33,7 +33,10 @@ class Watch:
     def serve(self, keeper: Channel) -> None:
         self._keeper = keeper
         self._began = host.now()
-        self._pumps = [Pump(route, self._admit) for route in self._routes]
+        only_counts = not (self._log or self._policy.max_output)
+        self._pumps = [
+            Pump(route, self._admit, only_counts and route.copy is None) for route in self._routes
+        ]
         self._running = set(self._pumps)
         stop, self._stop = os.pipe()
         news, self._news = os.pipe()

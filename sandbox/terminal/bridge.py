@@ -16,9 +16,7 @@ from sandbox.terminal.jobs import Jobs
 from sandbox.terminal.keyboard import Keyboard
 from sandbox.terminal.real import Modes, RealTerminal
 from sandbox_platform import host
-from sandbox_platform.loop import Loop
-
-Action = Callable[[], object]
+from sandbox_platform.loop import Action, Loop
 
 # No event tells of a change of modes, of a new reader, or of `fg` on a running job. So we look:
 # soon after any traffic, and then less and less often.
@@ -42,7 +40,8 @@ class Bridge:
         for number in real.numbers:
             os.dup2(self._slave, launch.fds[number], inheritable=False)
         launch.handles["terminal"] = os.dup(self._slave)
-        self._display = Display(loop, real, self._output_source(launch), self._before_output)
+        source = self._output_source(launch)
+        self._display = Display(loop, real, source, self._before_output, self._guard)
         self.keyboard = Keyboard(loop, real, self._master, self._slave, self._display.echoes)
         self.is_open = True
         self._is_over = False
@@ -80,7 +79,6 @@ class Bridge:
         self.keyboard.on_interrupt = self._jobs.on_interrupt_key
         self._loop.on_signal(signal.SIGWINCH, self._guard(self._on_resize))
         self._loop.on_signal(signal.SIGCONT, self._guard(self._on_continue))
-        self._display.start(self._guard)
         self._look()
 
     def finish(self, report: Report, is_cancelled: Callable[[], object]) -> int | None:
@@ -168,7 +166,7 @@ class Bridge:
 
     def _follow_modes(self) -> bool:
         """Take the real terminal if the run needs it. False in the background."""
-        modes = Modes.of(self._slave)
+        modes = self._run_modes()
         if not self.real.is_foreground() and not modes.is_like(self._modes):
             self._jobs.stop_for_terminal(signal.SIGTTOU)
         was, self._was_foreground = self._was_foreground, self.real.is_foreground()
@@ -188,12 +186,18 @@ class Bridge:
             self.real.take(modes.adds_returns)
         return True
 
+    def _run_modes(self) -> Modes:
+        try:
+            return Modes.of(self._slave)
+        except OSError:
+            return self._modes  # macOS revokes the slave when init exits
+
     def _before_output(self) -> Modes:
         """The modes go first: output may be a question, whose answer must not be echoed."""
         if self._is_over:
-            return Modes.of(self._slave)
+            return self._run_modes()
         self._look_soon()
-        return self._modes if self._follow_modes() else Modes.of(self._slave)
+        return self._modes if self._follow_modes() else self._run_modes()
 
     def _take_input(self) -> None:
         self.real.modes()
@@ -201,7 +205,8 @@ class Bridge:
             if self.real.is_taken:
                 self.keyboard.pass_keys(self._modes)
                 return
-            if self.keyboard.offer_line(self._modes, self._client.site["init"][0]):
+            init = self._client.site["init"][0]
+            if self._jobs.command_is_running and self.keyboard.offer_line(self._modes, init):
                 self._look_soon()
                 return
         self._loop.on_readable(self.real.fd, None)  # until the next look

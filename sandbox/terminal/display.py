@@ -9,11 +9,12 @@ from collections.abc import Callable
 from sandbox.terminal.real import Modes, RealTerminal
 from sandbox.terminal.screen import Screen
 from sandbox_platform import host
-from sandbox_platform.loop import Loop
+from sandbox_platform.loop import Action, Loop
 
 _CHUNK = 1 << 16
 _MOST_LEFT_BEHIND = 1 << 18  # a process that has leaked could write for ever
 _ECHO_PATIENCE = 1.0
+_RETURN_PATIENCE = 0.05
 
 
 class Echoes:
@@ -51,23 +52,29 @@ class Echoes:
 
 
 class Display:
-    """`prepare` is called before each piece is shown, and returns the PTY's modes."""
+    """`prepare` is called before each piece is shown, and returns the PTY's modes. `guard` wraps
+    whatever the loop is to call."""
 
     def __init__(
-        self, loop: Loop, real: RealTerminal, source: int, prepare: Callable[[], Modes]
+        self,
+        loop: Loop,
+        real: RealTerminal,
+        source: int,
+        prepare: Callable[[], Modes],
+        guard: Callable[[Action], Action],
     ) -> None:
         self._loop = loop
         self._real = real
         self._source = source
         self._prepare = prepare
         self._pending = bytearray()
+        self._held = b""  # a CR that may be the first half of a line's end
         self._is_open = True
         self.echoes = Echoes()
         self.screen = Screen()
-        os.set_blocking(source, False)
-
-    def start(self, guard: Callable[[Callable[[], object]], Callable[[], object]]) -> None:
         self._on_source, self._on_room = guard(self._read), guard(self._write)
+        self._on_pause = guard(self.catch_up)
+        os.set_blocking(source, False)
         self._watch()
 
     @property
@@ -78,6 +85,8 @@ class Display:
         """Take all that the run has written so far."""
         while self._is_open and len(self._pending) < _MOST_LEFT_BEHIND and self._take():
             pass
+        self._pending += self._held
+        self._held = b""
         self._write()
 
     def finish(self, undo: bool) -> None:
@@ -110,8 +119,11 @@ class Display:
         modes = self._prepare()
         data = self.echoes.cut_from(data)
         self.screen.see(data)
+        data, self._held = self._held + data, b""
         if modes.adds_returns and self._real.modes().adds_returns:
             data = data.replace(b"\r\n", b"\n")  # or both terminals would add one
+            if data.endswith(b"\r"):
+                data, self._held = data[:-1], b"\r"
         self._pending += data
         return True
 
@@ -126,4 +138,6 @@ class Display:
     def _watch(self) -> None:
         reading = self._is_open and not self._pending
         self._loop.on_readable(self._source, self._on_source if reading else None)
+        pause_ends = host.now() + _RETURN_PATIENCE if reading and self._held else None
+        self._loop.at(pause_ends, self._on_pause)
         self._loop.on_writable(self._real.fd, self._on_room if self._pending else None)

@@ -67,7 +67,9 @@ class Keyboard:
         self.readers.close()
 
     def _is_wanted(self, modes: Modes, theirs: Modes, ancestor: int) -> bool:
-        if theirs.edits_lines and 0 in self._real.numbers:
+        # If not, a neighbour in the pipeline may be using it: a pager, or a password prompt.
+        is_free = theirs.edits_lines and theirs.echoes == modes.echoes
+        if is_free and 0 in self._real.numbers:
             # A program that only glances at its input cannot be seen to wait. An empty line is
             # no loss to the shell, and is what a user tries next: it releases all before it.
             held, self._held = self._held, self._real.bytes_waiting()
@@ -80,10 +82,9 @@ class Keyboard:
             return False
         if self.readers.one_is_blocked():
             return True
-        if theirs.edits_lines:
+        if is_free:
             return self.readers.one_may_wait(ancestor, os.tcgetpgrp(self._master))
-        # The caller left the terminal raw for us, or else a pager is using it.
-        return not modes.edits_lines and {0, 1} <= set(self._real.numbers)
+        return not modes.edits_lines and {0, 1} <= set(self._real.numbers)  # left raw for us
 
     def _read(self) -> bytes | None:
         try:

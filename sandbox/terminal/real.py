@@ -127,10 +127,10 @@ class RealTerminal:
             self._raw = raw
 
     def give_back(self) -> None:
-        """In the background, or if another program has set modes since, they are not ours."""
-        saved, raw, self._saved, self._raw = self._saved, self._raw, None, None
+        """In the background, or if another program has ended raw mode since, it is not ours."""
+        saved, self._saved, self._raw = self._saved, None, None
         try:
-            if saved and raw and self.is_foreground() and self.modes().is_like(raw):
+            if saved and self.is_foreground() and not self.modes().local & termios.ISIG:
                 saved.apply(self.fd)
         except OSError:
             pass

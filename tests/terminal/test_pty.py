@@ -111,6 +111,22 @@ def test_a_terminal_that_is_not_the_controlling_one_works(pty):
     assert (pty.finish(run), pty.shown) == (0, b"ready\r\nit\r\ngot it\r\n")
 
 
+@pytest.mark.parametrize(
+    "options", ["--seal namespaces", "--seal landlock", "--write .", "--seal landlock --write ."]
+)
+def test_a_sealed_and_confined_run_has_its_terminal(pty, user_cli, options):
+    if reason := user_cli.why_not(*options.split()):
+        pytest.skip(f"this host cannot confine so: {reason}")
+    script = (
+        "stty -echo </dev/tty; echo ready >/dev/tty; read x </dev/tty; echo got $x >/dev/stderr"
+    )
+    run = user_cli.start("--quiet", *options.split(), command=shell(script), **pty.streams)
+    pty.wait_for(b"ready")
+    pty.type(b"it\r")
+    assert (pty.finish(run), pty.shown) == (0, b"ready\r\ngot it\r\n")
+
+
+@needs_linux
 def test_a_terminal_that_we_may_not_open_works(pty, user_cli, as_root):
     streams = pty.streams | {"preexec_fn": None}
     run = user_cli.start("--quiet", command=shell("echo ready; read x; echo got $x"), **streams)
@@ -164,6 +180,22 @@ def test_pasted_lines_and_ctrl_d_reach_a_reader_and_are_echoed_once(pty, cli):
     assert pty.finish(run) == 0
     assert (cli.folder / "got").read_bytes() == b"\n".join(lines)
     assert pty.shown.count(b"line") == 100
+
+
+def test_a_neighbours_password_is_left_alone(pty):
+    code = "import os, select; print('ready'); select.select([os.pipe()[0]], [], [], 1)"
+    run = pty.start(command=python(code))
+    pty.wait_for(b"ready")
+    modes = pty.modes()
+    modes[3] &= ~termios.ECHO
+    termios.tcsetattr(pty.slave, termios.TCSANOW, modes)
+    pty.type(b"secret\r")
+    assert (pty.finish(run), pty.shown, pty.unread()) == (0, b"ready\r\n", b"secret\n")
+
+
+def test_a_last_carriage_return_is_shown(pty):
+    pty.start(command=shell("printf '50%%\\r'; read x"))
+    pty.wait_for(b"50%\r")
 
 
 def test_a_password_is_not_echoed(pty):

@@ -1,4 +1,4 @@
-"""Waits for a thread that serves one stream, which may be a terminal.
+"""For a thread that serves one stream, which may be a terminal.
 
 On macOS only select(2) works on every terminal. On Linux poll(2) does too, takes descriptors of
 any number, and tells of a pipe's lost reader without a write.
@@ -6,6 +6,9 @@ any number, and tells of a pipe's lost reader without a write.
 
 from __future__ import annotations
 
+import errno
+import fcntl
+import os
 import select
 import sys
 
@@ -29,6 +32,17 @@ if sys.platform == "linux":
         poll.register(fd, select.POLLOUT)
         poll.poll()
 
+    def widen(pipe: int, size: int) -> None:
+        """If it is a pipe, and the user's quota allows."""
+        try:
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
+        except OSError:
+            pass
+
+    def splice(source: int, sink: int, size: int) -> int:
+        """Move bytes between two pipes without copying them. Raises `OSError`."""
+        return os.splice(source, sink, size)
+
 else:
 
     class Inflow:
@@ -41,3 +55,9 @@ else:
 
     def wait_until_writable(fd: int) -> None:
         select.select([], [fd], [])
+
+    def widen(pipe: int, size: int) -> None:
+        pass
+
+    def splice(source: int, sink: int, size: int) -> int:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
