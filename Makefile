@@ -16,7 +16,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --platform linux
 	$(BIN)/mypy --cache-dir .mypy_cache/vagrant vagrant/vm vagrant/guest
 	$(BIN)/mypy --cache-dir .mypy_cache/scripts action examples/demo.py
-	@# the darwin check goes here
+	$(BIN)/mypy --cache-dir .mypy_cache/darwin --platform darwin --exclude sandbox_platform/linux/
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet .

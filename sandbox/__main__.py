@@ -1,15 +1,18 @@
 """The `sandbox` command."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    gc.disable()  # imports make no garbage, and collecting during them costs 2 ms
     from sandbox.cli import quick
 
     quick.run_if_plain(sys.argv[1:])
 
     from sandbox.cli.app import main as parse_and_run
 
+    gc.enable()
     parse_and_run()
 
 

@@ -6,6 +6,7 @@ left to click.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 
 from sandbox.policy import OPTIONS
@@ -16,6 +17,8 @@ def run_if_plain(arguments: Sequence[str]) -> None:
     if arguments and arguments[0] == "run" and (parsed := parse(arguments[1:])):
         from sandbox.cli.run import run
 
+        gc.freeze()  # a collection in a fork would copy every page that it looks at
+        gc.enable()
         run(*parsed)
 
 

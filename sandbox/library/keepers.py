@@ -7,6 +7,7 @@ import atexit
 import json
 import os
 import resource
+import select
 import socket
 import subprocess
 import sys
@@ -82,6 +83,8 @@ def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
             server.sendmsg([b"!"], extras, getattr(socket, "MSG_NOSIGNAL", 0))
         except OSError:
             pass  # shows as the end of `keeper`
+        if sys.platform == "darwin":  # which may discard a socket that is closed while in flight
+            select.select([keeper.fd, server], [], [], _START_LIMIT)
         keeper_end.close()
         init_end.close()
     return server, keeper, init

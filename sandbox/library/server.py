@@ -37,7 +37,7 @@ def main(requests: int) -> None:
     forking.close_all_but([requests])
     os.set_inheritable(requests, False)
     host.take_role("sandbox-server")
-    gc.disable()  # a collection in a fork would copy every page that it looks at
+    gc.freeze()  # a collection in a fork would copy every page that it looks at
     _Server(requests).run()
     os._exit(0)
 

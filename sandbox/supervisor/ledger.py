@@ -65,7 +65,8 @@ class Ledger:
         except OSError as error:
             self.run_id, failure = records.unrecorded_id(), error
         self.report = first_draft(launch, self.run_id)
-        self.claim({"keeper": [os.getpid(), host.birth(os.getpid())]})
+        self.site["keeper"] = [os.getpid(), host.birth(os.getpid())]
+        client.send("draft", site=self.site, report=self.report)
         if failure:
             self.notice(_no_record(launch.state_folder, failure))
         elif self.state:

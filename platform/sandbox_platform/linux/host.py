@@ -74,7 +74,9 @@ def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure
 
 def preload() -> None:
     """Import what most runs need, for a process that will fork many keepers."""
-    for name in ("systemd", "cgroup", "enclosure", "inspection"):
+    names = ["systemd", "enclosure", "inspection", "limits"]
+    names += ["seal.namespace_seal", "seal.landlock_seal"]
+    for name in names + ["systemd.manager"] * os.path.isdir("/run/systemd/system"):
         __import__(f"sandbox_platform.linux.{name}")
 
 

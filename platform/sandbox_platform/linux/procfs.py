@@ -7,13 +7,9 @@ in progress, and `cmdline` and `environ` for the memory map: see `inspection` fo
 from __future__ import annotations
 
 import os
-import re
 from typing import NamedTuple
 
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
-
-# The kernel escapes a newline in the name, so a process cannot forge the later lines.
-_STATUS = re.compile(rb"Name:\t([^\n]*)\n.*?State:\t(.).*?\nPPid:\t(\d+)", re.DOTALL)
 
 
 class Status(NamedTuple):
@@ -45,11 +41,17 @@ def status(pid: int) -> Status | None:
         text = read(f"/proc/{pid}/status")
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
-    if not (match := _STATUS.match(text)):
+    if not text:
         return None
-    start = text.index(b"\nThreads:\t") + 10
-    threads = int(text[start : text.index(b"\n", start)])
-    return Status(os.fsdecode(match[1]), match[2].decode(), int(match[3]), threads)
+    # The kernel escapes a newline in the name, so a process cannot forge the later lines.
+    name = os.fsdecode(text[len(b"Name:\t") : text.index(b"\n")])
+    state = _field(text, b"\nState:\t")[:1].decode()
+    return Status(name, state, int(_field(text, b"\nPPid:\t")), int(_field(text, b"\nThreads:\t")))
+
+
+def _field(text: bytes, label: bytes) -> bytes:
+    start = text.index(label) + len(label)
+    return text[start : text.index(b"\n", start)]
 
 
 def children(pid: int, threads: int = 2) -> list[int]:
