@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support import BACKENDS, IN_GUEST, SHAPE, SLOWDOWN
+from support import BACKENDS, FULL, IN_GUEST, SHAPE, SLOWDOWN
 from support.cli import Sandbox, argv_for, ordinary_user
 from support.tree import Tree
 
@@ -99,14 +99,22 @@ def user_cli(folder, own_state_folder):
     sandbox.close()
 
 
-@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.contract) for name in BACKENDS])
-def backend(request, cli):
+# The guest has pystemd, so the systemd backend's other route has to be asked for.
+_ROUTES = ["systemd-busctl"] if FULL and SHAPE in ("root", "user") else []
+
+
+@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.contract) for n in (*BACKENDS, *_ROUTES)])
+def backend(request, cli, monkeypatch):
     """Each backend that works here, in turn. `cli` uses it, unsealed, so it stands alone."""
-    options = ["--backend", request.param, "--seal", "off"]
+    name, _, route = request.param.partition("-")
+    if route:
+        cli.env["SANDBOX_SYSTEMD_ROUTE"] = route
+        monkeypatch.setenv("SANDBOX_SYSTEMD_ROUTE", route)
+    options = ["--backend", name, "--seal", "off"]
     if reason := cli.why_not(*options):
-        pytest.skip(f"no {request.param} backend: {reason}")
+        pytest.skip(f"no {name} backend: {reason}")
     cli.options += options
-    return request.param
+    return name
 
 
 @pytest.fixture

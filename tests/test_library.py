@@ -30,7 +30,6 @@ def program(source, *arguments, **keywords):
     return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, **keywords)
 
 
-@pytest.mark.smoke
 def test_a_timeout_is_a_result(backend, tree):
     result = sandbox.run(tree.command("daemon"), timeout=scaled(1), backend=backend, seal="off")
     assert tree.is_gone()
@@ -39,6 +38,7 @@ def test_a_timeout_is_a_result(backend, tree):
     assert pickle.loads(pickle.dumps(result)) == result
 
 
+@pytest.mark.smoke
 def test_it_has_the_habits_of_subprocess_run(folder):
     script = 'pwd; echo "$WORD-$HOME"; cat; printf "a\\r\\nb" >&2; exit 3'
     keywords = {"cwd": folder, "env": {"WORD": "é"}, "input": "in", "capture_output": True}

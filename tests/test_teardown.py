@@ -18,6 +18,12 @@ def test_control_killing_the_top_process_leaves_the_tree(tree):
 
 
 @pytest.mark.smoke
+def test_the_deadline_ends_a_daemon_with_the_hosts_own_backend_and_seal(cli, tree):
+    done = cli.run("--timeout", scaled(0.6), command=tree.command("daemon"))
+    assert tree.is_gone()
+    assert (done.returncode, tree.heard) == (124, ["ready"])
+
+
 def test_the_deadline_ends_three_levels(cli, backend, tree):
     done = cli.run("--timeout", scaled(1), command=tree.command("three_levels"))
     assert tree.is_gone()
@@ -115,7 +121,6 @@ def test_a_neighbouring_run_is_left_alone(cli, backend, trees):
     assert other.poll() is None
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize(
     ("script", "code", "outcome"),
     [("exit 0", 0, "exited"), ("exit 124", 124, "exited"), ("kill -USR1 $$", None, "signalled")],

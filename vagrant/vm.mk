@@ -19,6 +19,7 @@ vm-test:
 	@$(VM) 'python3 vagrant/guest/suite.py quick'
 
 vm-test-full: VM_TIME_LIMIT = 14400
+vm-test-full: export SANDBOX_TEST_FULL = 1
 vm-test-full:
 	@$(VM) 'python3 vagrant/guest/suite.py full'
 

@@ -25,6 +25,10 @@ class Endings:
     def by_itself(self) -> bool:
         return self.chosen is not None and self.chosen.outcome in ("exited", "signalled")
 
+    @property
+    def has_finished_its_work(self) -> bool:
+        return self.by_itself or (self.chosen is not None and self.chosen.outcome == "done")
+
     def end(self, ending: Ending) -> None:
         self.chosen = self.chosen or ending
 

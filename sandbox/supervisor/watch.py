@@ -122,7 +122,8 @@ class Watch:
     def _finish_services(self) -> None:
         services, sides = self._keeper.services, self._keeper.sides
         services.finish()
-        if self._endings.by_itself and services.are_draining() and self._teardown.is_over():
+        finished = self._endings.has_finished_its_work
+        if finished and services.are_draining() and self._teardown.is_over():
             self._wait_for_slow_reader()
         self._loop.run_until(services.are_finished, host.now() + _FINISH_LIMIT)
         if services.are_draining():

@@ -10,6 +10,7 @@ LINUX = sys.platform == "linux"
 BACKENDS = ("systemd", "cgroup", "subreaper", "session")
 IN_GUEST = os.environ.get("SANDBOX_TEST_GUEST") == "1" and Path("/etc/sandbox-test-guest").exists()
 SHAPE = os.environ.get("SANDBOX_TEST_SHAPE")
+FULL = bool(os.environ.get("SANDBOX_TEST_FULL"))  # the long versions of tests
 SLOWDOWN = float(os.environ.get("SANDBOX_TEST_SLOWDOWN", "1"))
 
 # An interpreter that any user can run, for the programs that tests start.
