@@ -1,6 +1,8 @@
 """A silent run is ended, and what it was doing is shown."""
 
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,11 @@ from support import LINUX, PYTHON, scaled, wait_for
 
 needs_linux = pytest.mark.skipif(not LINUX, reason="needs Linux")
 HINT = "waiting for input on stdin"
+
+
+def is_tracing_restricted():
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    return scope.exists() and int(scope.read_text()) > (2 if os.geteuid() == 0 else 0)
 
 
 @pytest.mark.smoke
@@ -71,8 +78,22 @@ def test_the_snapshot_shows_what_each_process_was_doing(cli):
     ],
 )
 def test_the_hint_comes_just_when_something_waits_for_stdin(cli, waits, hinted):
+    if hinted and "select" in waits and "epoll" not in waits and is_tracing_restricted():
+        pytest.skip("Yama hides what poll and select wait for")
     code = f"import os, select, threading; print(flush=True); {waits}"
     command = [PYTHON, "-IS", "-c", code]
     run = cli.start("--idle-timeout", scaled(0.7), command=command, stdin=subprocess.PIPE)
     run.wait(scaled(20))
     assert (HINT in run.finish().err) == hinted
+
+
+@needs_linux
+@pytest.mark.parametrize(("script", "fds"), [("exec cat", {0}), ("exec 3<&0; x=$(cat <&3)", set())])
+def test_without_the_right_to_trace_a_read_is_inferred_only_if_it_is_plain(script, fds):
+    from sandbox_platform.linux.inspection import inferred_input
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", script], **pipes) as process:
+        task = Path(f"/proc/{process.pid}")
+        wait_for(lambda: "pipe_read" in (task / "wchan").read_text(), "the read")
+        assert inferred_input(str(task)) == fds

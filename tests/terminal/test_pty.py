@@ -308,3 +308,19 @@ def test_a_notice_ends_its_line_on_a_raw_terminal(pty, cli):
 def test_only_a_command_that_ends_well_leaves_its_mark_on_the_screen(pty, ending, undone):
     pty.finish(pty.start(command=shell(f"printf '\\033[?25l'; {ending}")))
     assert pty.shown == b"\x1b[?25l" + undone
+
+
+def test_a_command_that_stops_itself_cannot_keep_its_caller_past_the_deadline(pty):
+    run = pty.start("--timeout", scaled(1.5), command=shell("kill -STOP $$"))
+    assert os.WIFSTOPPED(os.waitpid(run.pid, os.WUNTRACED)[1])
+    assert pty.finish(run) == 124
+
+
+@pytest.mark.parametrize(
+    ("option", "outcome"),
+    [("--idle-timeout=0.5", "idle"), ("--max-output=2", "limit"), ("--fail-when=x", "done")],
+)
+def test_each_output_option_works_on_a_terminal(pty, option, outcome):
+    run = pty.start(option, "--grace", "0", command=shell("echo xxx; exec sleep 50"))
+    pty.finish(run)
+    assert run.report["outcome"] == outcome

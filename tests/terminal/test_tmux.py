@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 
 import pytest
 
@@ -87,6 +88,19 @@ def test_ctrl_z_stops_the_whole_job_and_fg_resumes_it(tmux, modes):
     tmux.enter("it")
     tmux.wait_for("got it")
     status(tmux, 0)
+
+
+def test_a_raw_program_that_answers_ctrl_z_with_sigstop_is_followed(tmux):
+    code = 'import os, tty; tty.setraw(0); os.write(2, b"up %d" % 42); os.read(0, 1)'
+    code += f"; os.kill(os.getpid(), {signal.SIGSTOP:d}); os.read(0, 1)"
+    tmux.enter(f"run -- {PYTHON} -ISc '{code}' | cat")
+    tmux.wait_for("up 42")
+    tmux.press("C-z")
+    tmux.wait_for("Stopped")
+    tmux.enter("fg")
+    tmux.wait_until(lambda lines: lines[-1].endswith("| cat"), "the job's name")
+    tmux.press("A")
+    tmux.wait_until(lambda lines: lines[-1].endswith("outer>"), "the prompt")
 
 
 def test_the_deadline_holds_while_the_job_is_stopped(tmux, cli, tree):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import struct
 from select import POLLIN
 from typing import Any
@@ -57,6 +58,14 @@ _WAITS = {
     "do_signal_stop": "SIGCONT",
     "refrigerator": "a frozen cgroup",
     "do_freezer_trap": "a frozen cgroup",
+}
+
+# Part of the name of such a function -> the kind of file that is being read.
+_READS = {
+    "pipe_read": stat.S_IFIFO,
+    "unix_stream": stat.S_IFSOCK,
+    "n_tty_read": stat.S_IFCHR,
+    "wait_woken": stat.S_IFCHR,
 }
 
 FileId = tuple[int, int]
@@ -140,9 +149,27 @@ def _awaited(task: str) -> set[int]:
             count = min(arguments[0], _FDS_LOOKED_AT)
             bits = int.from_bytes(_memory(task, arguments[1], (count + 7) // 8), "little")
             return {fd for fd in range(count) if bits >> fd & 1}
+    except PermissionError:
+        return inferred_input(task)  # Yama lets only an ancestor see the call
     except (OSError, OverflowError, struct.error):
-        pass  # the thread has gone or moved on, or we may not trace it
+        pass  # the thread has gone or moved on
     return set()
+
+
+def inferred_input(task: str) -> set[int]:
+    """If the thread sleeps in a read of some kind of file, and can read only one of that kind:
+    the descriptors of that one."""
+    files: dict[int, set[int]] = {}
+    try:
+        function = procfs.read(f"{task}/wchan").decode()
+        kinds = [kind for name, kind in _READS.items() if name in function]
+        for name in os.listdir(f"{task}/fd")[:_FDS_LOOKED_AT] if kinds else ():
+            found = os.stat(path := f"{task}/fd/{name}")
+            if stat.S_IFMT(found.st_mode) in kinds and os.lstat(path).st_mode & stat.S_IRUSR:
+                files.setdefault(found.st_ino, set()).add(int(name))
+    except OSError:
+        return set()
+    return files.popitem()[1] if len(files) == 1 else set()
 
 
 def _memory(task: str, address: int, size: int) -> bytes:
