@@ -163,6 +163,9 @@ class Backend(Part):
     def members(self) -> list[Member]:
         raise NotImplementedError
 
+    def first_members(self, most: int) -> list[Member]:
+        return self.members()[:most]
+
     def terminate(self, signal: int) -> list[Member]:
         """Send `signal`, then CONT, once to every member. Returns those found."""
         raise NotImplementedError

@@ -84,9 +84,9 @@ class Camera:
         """Start a side that answers on `channel`. Returns its pid."""
 
         def serve(channel: Channel) -> None:
-            members = self._backend.members()
+            members = self._backend.first_members(most)
             channel.send("members", members=members)
-            for member in members[:most]:
+            for member in members:
                 details = host.describe(member.pid, self._stdin, self._stdout)
                 details["command"] = report.redacted(details.get("command", ()), self._secrets)
                 channel.send("details", pid=member.pid, details=details | {"state": member.state})

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import signal as signals
+import sys
 import time
+from itertools import islice
 
 from sandbox_platform.contract import Backend, Member, Request, Unavailable
 from sandbox_platform.linux import libc, procfs
@@ -40,8 +42,11 @@ class SubreaperBackend(Backend):
         return set()
 
     def members(self) -> list[Member]:
+        return self.first_members(sys.maxsize)
+
+    def first_members(self, most: int) -> list[Member]:
         with Census(self.lineage, self.listed) as census:
-            return [member for member, _ in census.search()]
+            return [member for member, _ in islice(census.search(), most)]
 
     def terminate(self, signal: int) -> list[Member]:
         # Signalling a running tree would miss a child forked meanwhile, or else hit the helper

@@ -1,0 +1,63 @@
+"""The library's warm path: time a run beside bubblewrap, and growth over 10,000 runs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+from basics import medians
+
+import sandbox
+
+RUNS = int(sys.argv[1]) if sys.argv[1:] else 10_000
+WARM_UP = 200
+
+
+def timed(call):
+    began = time.perf_counter()
+    assert call().returncode == 0
+    return time.perf_counter() - began
+
+
+def beside_bubblewrap():
+    what = "A warm, sealed library run, over `subprocess.run` of bubblewrap"
+    if not (bwrap := shutil.which("bwrap")):
+        print(f"| {what} | not run: no bwrap on PATH | 1 |")
+        return
+    argv = [bwrap, "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc", "true"]
+    ours, theirs = medians(
+        lambda: timed(lambda: sandbox.run(["true"])),
+        lambda: timed(lambda: subprocess.run(argv)),
+        rounds=101,
+    )
+    print(f"| {what} | {ours / theirs:.1f} times ({ours:.1f} ms, {theirs:.1f} ms) | 1 |")
+
+
+def growth():
+    with sandbox.start(["sleep", "50"]) as run:
+        server = psutil.Process(run.processes()[0].pid).parents()[2]
+
+    def after(runs):
+        with ThreadPoolExecutor(2) as pool:
+            batches = [pool.submit(many, runs // 2) for _ in range(2)]
+        assert all(batch.result() for batch in batches)
+        both = (psutil.Process(), server)
+        return sum(p.memory_info().rss for p in both), sum(p.num_fds() for p in both)
+
+    def many(runs):
+        return all(sandbox.run(["true"]).exit_code == 0 for _ in range(runs))
+
+    (memory, fds), (memory_after, fds_after) = after(WARM_UP), after(RUNS)
+    figure = f"{(memory_after - memory) / 1e6:+.1f} MB, {fds_after - fds:+d} descriptors"
+    print(f"| Growth of the caller and its fork server over {RUNS:,} runs | {figure} | none |")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["SANDBOX_STATE_DIR"] = name
+        beside_bubblewrap()
+        growth()
