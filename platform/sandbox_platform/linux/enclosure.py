@@ -13,7 +13,11 @@ def create(seal: str, request: Request, backend: Backend) -> Enclosure:
         if request.confines_network:
             from sandbox_platform.linux.network import namespace_layer
 
-            layers.append(namespace_layer(request))
+            try:
+                layers.append(namespace_layer(request))
+            except BaseException:
+                layers[0].release()
+                raise
         return Enclosure(seal, layers, owns_pids=True)
     if seal == "landlock":
         from sandbox_platform.linux.seal.landlock_seal import layers_for

@@ -43,9 +43,9 @@ class Account:
             return False
         return self.is_root or found.st_uid == self.uid or bool(found.st_mode & 0o022)
 
-    def make_folder(self, path: str, mode: int = 0o700) -> None:
-        os.mkdir(path, 0o700)
-        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    def make_folder(self, path: str, mode: int = 0o700, within: int | None = None) -> None:
+        os.mkdir(path, mode, dir_fd=within)
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=within)
         try:
             os.fchmod(fd, mode)
             if self._entry:

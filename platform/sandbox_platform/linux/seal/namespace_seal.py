@@ -14,6 +14,7 @@ from sandbox_platform.linux.seal import (
     hardening,
     landlock,
     mountapi,
+    placeholders,
     refusal,
     sshconfig,
     temporary,
@@ -57,6 +58,8 @@ class NamespaceSeal(Layer):
         self._scopes = self._plan_abstract_sockets(ways)
         self.open_ways += ways.opened()
         self._describe()
+        self._placeholders = placeholders.Placeholders(self._account)
+        self._hold_absent_paths()  # last, as nothing may fail once they are made
 
     # In the keeper
 
@@ -85,30 +88,42 @@ class NamespaceSeal(Layer):
             self._pin(rule)
 
     def _plan_file_rules(self) -> None:
-        is_exposed = False
-        absent = []
         for rule in self._files.rules:
             guarded = self._guards.access(rule.path)
             if not rule.soft and rule.access != HIDE and guarded not in (WRITE, rule.access):
                 raise Refused(f"{rule}: the seal guards that; see --allow-socket, or --seal off")
-            if rule.access == WRITE:
-                continue
-            if rule.soft and not rule.exists and guarded == WRITE:
-                absent.append(rule)
-            elif rule.exists:
-                self._pin(rule)
-                reachable = WRITE in map(self._files.access_above, (rule.path, *rule.links))
-                asked = not rule.soft or rule.named in self._request.protect
-                is_exposed |= asked and (reachable or bool(self._files.anchors(rule)))
         self.notices += pathrules.other_names(self._files)
-        if absent:
-            self.notices.append(pathrules.unprotected([r.named for r in absent], "being absent"))
-        if is_exposed and self._request.confines_files:
+        limiting = [r for r in self._files.rules if r.access != WRITE and (r.exists or r.soft)]
+        for rule in limiting:
+            self._pin(rule)
+        # Git's own files are left out: other tricks lead round them, and bubblewrap should work.
+        asked = [rule for rule in limiting if not rule.soft or rule.named in self._request.protect]
+        if self._request.confines_files and any(map(self._files.is_movable, asked)):
             self._rules += filters.no_mount_namespaces()
+
+    def _hold_absent_paths(self) -> None:
+        failed = []
+        for rule in self._files.rules:
+            if not rule.soft or not placeholders.is_vacant(rule.path):
+                continue
+            nearest = next(filter(os.path.lexists, pathrules.parents(rule.path)))
+            if self._view.access(nearest) == WRITE and self._account.may_change(nearest):
+                try:
+                    self._placeholders.hold(rule.path, is_folder=rule.named.endswith("/"))
+                except OSError:
+                    failed.append(rule.named)
+            rule.exists = rule.is_folder = os.path.isdir(rule.path)
+            self._pin(rule)
+        if failed:
+            self.notices.append(pathrules.unprotected(failed, "for want of a placeholder"))
+
+    def release(self) -> None:
+        self._placeholders.release()
 
     def _pin(self, rule: PathRule) -> None:
         for path in self._files.anchors(rule):
-            if self._account.may_change(os.path.dirname(path)) and os.path.lexists(path):
+            is_there = os.path.isdir(path) or (path in rule.links and os.path.islink(path))
+            if is_there and self._account.may_change(os.path.dirname(path)):
                 self._pinned.add(path)
 
     def _plan_own_folders(self, ways: waysout.WaysOut) -> None:
@@ -180,6 +195,7 @@ class NamespaceSeal(Layer):
             mountapi.change("/", propagation=mountapi.PRIVATE if is_confined else mountapi.FOLLOWER)
             self.notices += hardening.harden(self._mounts, self._account.is_root)
             hardening.pin(sorted(self._pinned))
+            self._placeholders.mount(spare_folder="/proc")
             if self._has_user_namespace:
                 sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
             procs = [mount.options for mount in self._mounts if mount.point == "/proc"]

@@ -91,7 +91,8 @@ class Sockets:
         """Where the host's server has the usual socket, the run's own needs another folder."""
         for service in waysout.MULTIPLEXERS:
             opened = any(service in path for path in self._allowed)
-            if not opened and (service in self._services.values() or self._request.write):
+            is_confined = self._request.write and waysout.is_installed(service)
+            if not opened and (service in self._services.values() or is_confined):
                 folder = temporary.make(self._request, self._account, "tmp")
                 self._own_folders[service] = folder
 

@@ -95,7 +95,7 @@ class WaysOut:
     def make_multiplexer_folders(self) -> None:
         """As their first use would. A mount then also covers a server that starts later."""
         for service, folder in self._own_multiplexer_folders():
-            if folder not in self.services and os.path.exists(f"/usr/bin/{service}"):
+            if folder not in self.services and is_installed(service):
                 try:
                     self._account.make_folder(folder)
                 except OSError:
@@ -149,6 +149,10 @@ class WaysOut:
     def _keep(self, path: str) -> None:
         if os.access(path, os.F_OK):
             self.places.add(PathRule(path, WRITE))
+
+
+def is_installed(program: str) -> bool:
+    return any(os.access(f"{top}/bin/{program}", os.X_OK) for top in ("/usr", "/usr/local"))
 
 
 def schedulers_are_running() -> bool:

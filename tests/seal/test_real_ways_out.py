@@ -1,0 +1,105 @@
+"""Asking real services to start work. The evidence is a file that a process outside writes."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from support import SHAPE, scaled, wait_for
+from support.seals import SEALS, at_home, outside, seal_with, shell
+
+pytestmark = [pytest.mark.rough, pytest.mark.smoke]
+
+# Each records the cgroup and the no_new_privs flag of the process that ran it.
+JOB = '#!/bin/sh\ngrep NoNewPrivs /proc/self/status > "$1.tmp"; mv "$1.tmp" "$1"\n'
+
+START_SERVICES = """
+tmux new-session -d 'sleep 55'
+screen -dmS outside sleep 55
+"""
+STOP_SERVICES = "tmux kill-server || :; screen -S outside -X quit || :; crontab -r || :"
+
+CALL = (
+    "busctl $scope call org.freedesktop.systemd1 /org/freedesktop/systemd1"
+    " org.freedesktop.systemd1.Manager StartTransientUnit 'ssa(sv)a(sa(sv))' way-$$.service fail"
+    " 1 ExecStart 'a(sasb)' 1 $job 2 $job $out/D-Bus false 0"
+)
+WAYS = {
+    "systemd": "systemd-run $scope --quiet --wait $job $out/systemd",
+    "D-Bus": CALL,
+    "tmux": 'tmux -S /tmp/tmux-$(id -u)/default run-shell "$job $out/tmux"',
+    "screen": "env -u SCREENDIR screen -S outside -X screen $job $out/screen",
+    "at": 'echo "$job $out/at" | at now',
+    # Waiting for cron would take a minute, so its table stands for the job.
+    "cron": 'echo "0 0 1 1 * true" | crontab - && echo "NoNewPrivs: 0" > $out/cron',
+    "container engine": "curl -sf --unix-socket $engine http://engine/_ping"
+    ' && echo "NoNewPrivs: 0" > "$out/container engine"',
+}
+
+
+@pytest.fixture
+def host(cli):
+    if SHAPE not in (None, "root", "user", "runner"):
+        pytest.skip("this shape has no services")
+    if SHAPE == "root" and not os.environ.get("SANDBOX_TEST_FULL"):
+        pytest.skip("the rough tests have tried this as root")
+    at_home(cli)
+    runtime = "/run" if cli.is_root else f"/run/user/{os.geteuid()}"
+    cli.env |= {"job": f"{cli.folder}/job", "engine": f"{runtime}/podman/podman.sock"}
+    cli.env["scope"] = "--system" if cli.is_root else "--user"
+    if not cli.is_root:
+        cli.env["XDG_RUNTIME_DIR"] = runtime
+    (cli.folder / "job").write_text(JOB)
+    (cli.folder / "job").chmod(0o755)
+    outside(cli, f"({START_SERVICES}) </dev/null >/dev/null 2>&1")
+    outside(cli, "systemctl $scope start podman.socket")
+    if cli.is_root:
+        outside(cli, "systemctl start atd cron")
+    yield cli
+    outside(cli, f"{STOP_SERVICES}; systemctl $scope stop podman.socket podman.service")
+
+
+def try_each(cli, seal):
+    (out := cli.folder / seal).mkdir()
+    cli.env["out"] = str(out)
+    script = "\n".join(f"({way}) >/dev/null 2>&1 && echo {name} &" for name, way in WAYS.items())
+    done = shell(cli, "--seal", seal, script=script + "\nwait", stdin=subprocess.DEVNULL)
+    return done, out
+
+
+def test_each_way_works_unsealed_and_is_shut_or_listed_under_a_seal(host):
+    runs = {seal: try_each(host, seal) for seal in SEALS if not host.why_not("--seal", seal)}
+    # The control comes last, so a job that got through earlier has had its time to run.
+    _, control = try_each(seal_with(host, "off"), "off")
+    wait_for(lambda: WAYS.keys() <= set(os.listdir(control)), "every way to work", scaled(20))
+    assert runs
+    for seal, (done, out) in runs.items():
+        escaped = {
+            name for name in WAYS if (out / name).exists() and "0" in (out / name).read_text()
+        }
+        listed = json.dumps(done.report["open_ways"])
+        print(SHAPE, seal, "escaped:", escaped, "listed:", listed)
+        assert {name for name in escaped if name not in listed} == set(), seal
+        assert not (escaped and seal == "namespaces")
+        assert not escaped or "does not cover" in done.err
+
+
+def test_a_hostile_run_cannot_leave_its_cgroup_or_lift_its_limits(cli):
+    if SHAPE not in (None, "root", "user", "runner") or cli.why_not("--pids", "50"):
+        pytest.skip("this shape has no services")
+    script = """
+    top=/sys/fs/cgroup
+    for box in $(find $top -type d -name "sandbox-*$SANDBOX_RUN_ID*"); do
+        if echo max > $box/pids.max; then echo lifted; fi
+    done
+    before=$(cat /proc/self/cgroup)
+    for procs in $(find $top -path "*$SANDBOX_RUN_ID*" -name cgroup.procs); do
+        echo $$ > $procs || :
+        if [ "$(cat /proc/self/cgroup)" != "$before" ]; then echo moved; break; fi
+    done
+    """
+    for seal in (*SEALS, "off"):
+        if not cli.why_not("--seal", seal):
+            done = shell(at_home(cli), "--seal", seal, "--pids", "50", script=script)
+            assert ("lifted" in done.out, "moved" in done.out) == (seal == "off",) * 2, done.out
