@@ -242,3 +242,26 @@ def test_mounts_beneath_a_read_only_folder_are_read_only_too(mounted):
     script = f"mount -t tmpfs none other; {inner} || :; touch other/control; ls other"
     flags = "--mount" if mounted.is_root else "--mount --map-root-user"
     assert outside(mounted, f"unshare {flags} sh -ec '{script}'") == "control\n"
+
+
+def test_sockets_in_the_hosts_tmp_are_shut(sealed):
+    with listen(path := f"/tmp/{sealed.folder.parent.name}.sock"):
+        pieces = {"host's": f"connect('{path}')"}
+        pieces["own"] = "s = serve(own := os.getenv('TMPDIR', '/tmp') + '/s'); connect(own)"
+        try:
+            done = attempt(sealed, "--write", ".", pieces=pieces)
+        finally:
+            os.remove(path)
+    has_no_means = "control sockets" in " ".join(done.report["open_ways"])
+    assert done.succeeded == (pieces.keys() if has_no_means else {"own"})
+
+
+def test_other_terminals_are_shut_and_the_runs_own_is_not(mounted):
+    own, other = os.openpty(), os.openpty()
+    os.fchmod(own[1], 0o666)
+    os.fchmod(other[1], 0o666)
+    pieces = {"own": "open(os.ttyname(0))", "other": f"open('{os.ttyname(other[1])}')"}
+    assert attempt(mounted, "--write", ".", pieces=pieces, stdin=own[1]).succeeded == {"own"}
+    assert attempt(mounted, pieces=pieces, stdin=own[1]).succeeded == {"own", "other"}
+    for fd in (*own, *other):
+        os.close(fd)

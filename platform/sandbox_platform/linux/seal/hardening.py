@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from sandbox_platform.linux.seal import devices, mountapi
 from sandbox_platform.linux.seal.mountapi import NO_DEVICES, READ_ONLY, Mount
@@ -51,6 +52,17 @@ def protect_proc() -> None:
     for name in _PROC_SETTINGS:
         if os.access(path := f"/proc/{name}", os.F_OK):
             mountapi.attach(mountapi.copy(path, READ_ONLY), path)
+
+
+def cover_terminals(but: Iterable[int]) -> None:
+    """What the user types into another window is open to any process of that uid."""
+    own = {os.fstat(fd).st_rdev for fd in but}
+    for name in os.listdir("/dev/pts") if os.path.isdir("/dev/pts") else ():
+        try:
+            if name.isdigit() and os.stat(path := f"/dev/pts/{name}").st_rdev not in own:
+                mountapi.attach(mountapi.copy("/dev/null", READ_ONLY | NO_DEVICES), path)
+        except FileNotFoundError:
+            pass  # closed just now
 
 
 def pin(paths: list[str]) -> None:

@@ -42,9 +42,11 @@ class LandlockSeal(Layer):
         self._account = Account(request)
         self._version = _require_landlock(request)
         self._supervisors = [os.getppid(), os.getpid()]
-        self._variables: dict[str, str] = {}
-        self._temporary: str | None = None
+        self._variables: dict[bytes, bytes] = {}
         asked = pathrules.resolve(request)
+        self._temporary = temporary.make(request, self._account, "tmp") if request.write else None
+        if self._temporary:
+            asked.add(PathRule(self._temporary, WRITE))
         self.sockets = Sockets(request, self._account, asked, self._version)
         self._files = FileRules(asked.default)
         self._adopt_rules(asked)
@@ -52,7 +54,7 @@ class LandlockSeal(Layer):
         self._guard_schedulers()
         self._guard_records()
         if request.write:
-            self._plan_own_folders()
+            self._allow_devices()
         self._describe()
 
     # In the keeper
@@ -120,15 +122,12 @@ class LandlockSeal(Layer):
             return
         rule = PathRule(folder, READ)
         if self._files.access(rule.path) != WRITE:
-            if self._request.write:  # for `sandbox` inside the run
-                own = temporary.make(self._request, self._account, "tmp")
-                self._variables["SANDBOX_STATE_DIR"] = f"{own}/sandbox-state"
+            if self._temporary:  # for `sandbox` inside the run
+                self._variables[b"SANDBOX_STATE_DIR"] = os.fsencode(f"{self._temporary}/state")
         elif self._account.may_change(rule.path) or not self._can_keep(rule, self._files):
             self.open_ways.append(f"the records in {folder} are writable")
 
-    def _plan_own_folders(self) -> None:
-        self._temporary = temporary.make(self._request, self._account, "tmp")
-        self._files.add(PathRule(self._temporary, WRITE))
+    def _allow_devices(self) -> None:
         for path in ("/dev/shm", *devices.usual()):
             rule = PathRule(path, WRITE)
             if (given := self._files.rule_for(rule.path)) is None or given.path == "/":
@@ -158,7 +157,7 @@ class LandlockSeal(Layer):
         rules = [*filters.no_cgroup_namespaces(), *filters.no_meddling(self._supervisors)]
         filters.finish(self._account, environ, rules)
         self.sockets.redirect_multiplexers(environ)
-        environ |= {name.encode(): os.fsencode(value) for name, value in self._variables.items()}
+        environ |= self._variables
         chosen = os.path.realpath(os.fsdecode(environ.get(b"TMPDIR", b"/tmp")))
         if self._temporary and self._files.access(chosen) != WRITE:
             temporary.redirect(environ, self._temporary)

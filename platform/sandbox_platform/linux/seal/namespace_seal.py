@@ -75,7 +75,7 @@ class NamespaceSeal(Layer):
     def _guard(self, ways: waysout.WaysOut) -> None:
         ways.make_multiplexer_folders()
         for rule in self._guards.rules:
-            if rule.is_folder and ways.services.get(rule.path) in waysout.MULTIPLEXERS:
+            if rule.is_folder and ways.services.get(rule.path) in waysout.STARTED_ON_DEMAND:
                 rule.access = PRIVATE  # so that the run can have a server of its own
         if self._account.is_root:
             for path in filter(os.path.exists, waysout.SCHEDULER_PATHS):
@@ -194,6 +194,8 @@ class NamespaceSeal(Layer):
             is_confined = self._request.confines_files
             mountapi.change("/", propagation=mountapi.PRIVATE if is_confined else mountapi.FOLLOWER)
             self.notices += hardening.harden(self._mounts, self._account.is_root)
+            if self._request.write:
+                hardening.cover_terminals(but=self._request.fds.values())
             hardening.pin(sorted(self._pinned))
             self._placeholders.mount(spare_folder="/proc")
             if self._has_user_namespace:

@@ -51,10 +51,16 @@ class Placeholders:
             self._links.add(path)
 
     def mount(self, spare_folder: str) -> None:
-        if self._links:
-            os.symlink(NOWHERE, link := f"{spare_folder}/nowhere")
-            for path in self._links:
-                mountapi.attach(mountapi.copy(link, mountapi.READ_ONLY), path)
+        for number, path in enumerate(self._links):
+            source = f"{spare_folder}/absent{number}"
+            if path.endswith((".yml", ".yaml")):
+                # Python's ConfigArgParse, as in aider, opens whatever name it can list.
+                with open(source, "xb") as file:
+                    file.write(b"{}\n")
+                os.chmod(source, 0o444)
+            else:
+                os.symlink(NOWHERE, source)
+            mountapi.attach(mountapi.copy(source, mountapi.READ_ONLY), path)
 
     def release(self) -> None:
         for fd in self._locks.values():

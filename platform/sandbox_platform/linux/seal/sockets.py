@@ -8,7 +8,7 @@ from sandbox_platform.contract import Layer, Request, Unavailable
 from sandbox_platform.linux.seal import landlock, temporary, waysout
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.grants import grant
-from sandbox_platform.pathrules import HIDE, WRITE, FileRules, PathRule
+from sandbox_platform.pathrules import HIDE, WRITE, FileRules, PathRule, is_within
 
 _FOLDER_VARIABLES = {"tmux": b"TMUX_TMPDIR", "screen": b"SCREENDIR"}
 
@@ -28,7 +28,7 @@ class Sockets:
         self._own_folders: dict[str, str] = {}
         for rule in ways.places.rules:
             service = ways.services.get(rule.path)
-            if service in waysout.MULTIPLEXERS and service not in self._services.values():
+            if service in waysout.STARTED_ON_DEMAND and service not in self._services.values():
                 rule.access = WRITE  # no server is there, so one that appears is the run's own
         if request.state_folder:
             ways.places.add(PathRule(f"{request.state_folder}/open", HIDE))
@@ -36,18 +36,20 @@ class Sockets:
     def is_shut(self, path: str, identity: tuple[int, int] | None = None) -> bool:
         """`identity`, its device and inode, gives away a socket that the run has renamed."""
         if path.startswith("@"):
-            return path in self._services
+            return self._version >= landlock.WITH_SCOPES or path in self._services
         if path in self._allowed:
             return False
         if HIDE in (self._ways.places.access(path), self._files.access(path)):
             return True
+        if self._request.write and is_within(path, "/tmp") and not self._files.rule_for(path):
+            return True  # as a private /tmp would have it
         return (identity or _identity(path)) in self._identities
 
     def layers(self, seal: Layer) -> list[Layer]:
         """The broker, if it is needed. What stays open is added to `seal`."""
         seal.open_ways += self._ways.opened()
         by_landlock = self._version >= landlock.WITH_CONNECT
-        has_work = self._services or self._request.hide or self._request.confines_network
+        has_work = self._services or self._request.confines_files
         layers = []
         if self._request.confines_network or (has_work and not by_landlock):
             from sandbox_platform.linux.network import broker_layer
@@ -105,7 +107,9 @@ class Sockets:
             seal.notices.append(
                 f'"clean" does not cover work started through {", ".join(services)}'
             )
-        if self._request.hide:
+        hidden = [rule.path for rule in self._files.rules if rule.access == HIDE]
+        names = waysout.bound_sockets() | set(filter(waysout.is_socket, hidden))
+        if any(name.startswith("/") and self._files.access(name) == HIDE for name in names):
             seal.notices.append("before Linux 7.1, Landlock cannot hide a socket")
         if self._request.state_folder and self._account.uid == os.geteuid():
             seal.open_ways.append(f"the control sockets in {self._request.state_folder}")

@@ -18,6 +18,8 @@ SCHEDULER_PATHS = (
     *("/etc/cron.daily", "/etc/cron.weekly", "/etc/cron.monthly"),
 )
 MULTIPLEXERS = ("tmux", "screen")
+_AGENT = "an agent's background server"
+STARTED_ON_DEMAND = (*MULTIPLEXERS, _AGENT)  # the run may have such a server of its own
 
 _ENGINE = "a container engine"
 _SYSTEM = {
@@ -110,6 +112,9 @@ class WaysOut:
                 for service, names in _IN_RUNTIME_FOLDER.items():
                     for name in names:
                         self._shut(service, f"{folder}/{name}")
+        uid = self._account.uid
+        for name in (f"codex-daemon-{uid}", f"cc-daemon-{uid}", "cc-socks"):
+            self._shut_folder(_AGENT, f"/tmp/{name}")
         for name in _IN_HOME:
             self._shut(_ENGINE, f"{self._account.home}/{name}")
 
