@@ -44,7 +44,7 @@ class LandlockSeal(Layer):
         self._supervisors = [os.getppid(), os.getpid()]
         self._variables: dict[bytes, bytes] = {}
         asked = pathrules.resolve(request)
-        self._temporary = temporary.make(request, self._account, "tmp") if request.write else None
+        self._temporary = temporary.make(request, self._account) if request.write else None
         if self._temporary:
             asked.add(PathRule(self._temporary, WRITE))
         self.sockets = Sockets(request, self._account, asked, self._version)
@@ -146,6 +146,9 @@ class LandlockSeal(Layer):
         if self._version < landlock.WITH_SCOPES:
             self.open_ways.append("signals to processes outside the run")
             self.notices.append("the run can signal processes outside it before Linux 6.12")
+
+    def release(self) -> None:
+        temporary.remove_if_empty(self._temporary)
 
     # In init, and in the command's process
 

@@ -119,6 +119,8 @@ class NamespaceSeal(Layer):
 
     def release(self) -> None:
         self._placeholders.release()
+        for folder in self._view.backing.values():
+            temporary.remove_if_empty(folder)
 
     def _pin(self, rule: PathRule) -> None:
         for path in self._files.anchors(rule):
@@ -147,10 +149,10 @@ class NamespaceSeal(Layer):
         if given and given.access == WRITE:
             return
         if given and (given.access, given.path) == (READ, rule.path):
-            self._temporary = temporary.make(self._request, self._account, "tmp")
+            self._temporary = temporary.make(self._request, self._account)
             self._files.add(PathRule(self._temporary, WRITE))
         else:
-            backing = temporary.make(self._request, self._account, "tmp", is_mounted=True)
+            backing = temporary.make(self._request, self._account, is_mounted=True)
             self._view.backing[rule.path] = backing
             self._files.add(rule)
 

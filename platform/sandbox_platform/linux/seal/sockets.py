@@ -95,7 +95,7 @@ class Sockets:
             opened = any(service in path for path in self._allowed)
             is_confined = self._request.write and waysout.is_installed(service)
             if not opened and (service in self._services.values() or is_confined):
-                folder = temporary.make(self._request, self._account, "tmp")
+                folder = temporary.make(self._request, self._account)
                 self._own_folders[service] = folder
 
     def _admit(self, seal: Layer) -> None:

@@ -8,11 +8,11 @@ from sandbox_platform.contract import Refused, Request
 from sandbox_platform.linux.seal.account import Account
 
 
-def make(request: Request, account: Account, name: str, is_mounted: bool = False) -> str:
+def make(request: Request, account: Account, is_mounted: bool = False) -> str:
     """One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above."""
     try:
         scratch = request.scratch()
-        if not os.path.isdir(path := f"{scratch}/{name}"):
+        if not os.path.isdir(path := f"{scratch}/tmp"):
             account.make_folder(path, 0o1777 if is_mounted else 0o700)
         if not is_mounted and account.uid != os.geteuid():
             os.chmod(scratch, 0o711)
@@ -20,6 +20,15 @@ def make(request: Request, account: Account, name: str, is_mounted: bool = False
         problem = f"cannot make the run's temporary folder: {error.strerror}"
         raise Refused(f"{problem}; set TMPDIR to a writable folder") from None
     return path
+
+
+def remove_if_empty(path: str | None) -> None:
+    """Else it goes with the run's scratch folder, which costs the import of `shutil`."""
+    try:
+        if path:
+            os.rmdir(path)
+    except OSError:
+        pass
 
 
 def redirect(environ: dict[bytes, bytes], folder: str) -> None:
