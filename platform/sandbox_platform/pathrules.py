@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from sandbox_platform import gitfolders
 from sandbox_platform.contract import Refused, Request
+
+if TYPE_CHECKING:
+    from sandbox_platform.gitfolders import Repository
 
 WRITE, READ, HIDE = "write", "read", "hide"
 
@@ -61,10 +64,9 @@ class FileRules:
 
     def rule_for(self, path: str) -> PathRule | None:
         """The rule that governs a real path."""
-        for place in (path, *parents(path)):
-            if place in self._by_path:
-                return self._by_path[place]
-        return None
+        while path and path not in self._by_path:
+            path = path.rpartition("/")[0]
+        return self._by_path.get(path or "/")
 
     def access(self, path: str) -> str:
         rule = self.rule_for(path)
@@ -137,8 +139,8 @@ def is_within(path: str, folder: str) -> bool:
 
 def parents(path: str) -> Iterator[str]:
     """From the nearest up to the root."""
-    while (parent := os.path.dirname(path)) != path:
-        yield (path := parent)
+    while path not in ("/", ""):
+        yield (path := path.rpartition("/")[0] or "/")
 
 
 def follow(path: str) -> tuple[str, list[str]]:
@@ -148,8 +150,10 @@ def follow(path: str) -> tuple[str, list[str]]:
     pending = path.split("/")[::-1]
     while pending:
         name = pending.pop()
-        step = os.path.normpath(os.path.join(real, name))
-        target = _link_target(step) if name not in ("", ".", "..") else None
+        if name in ("", ".", ".."):
+            real = os.path.dirname(real) if name == ".." else real
+            continue
+        target = _link_target(step := f"{real.rstrip('/')}/{name}")
         if target is None or target == NOWHERE or len(links) >= _MOST_LINKS:
             real = step
             continue
@@ -183,8 +187,10 @@ def _protect(rules: FileRules, rule: PathRule) -> None:
         rules.add(rule)
 
 
-def _writable_repositories(rules: FileRules, cwd: str) -> list[gitfolders.Repository]:
+def _writable_repositories(rules: FileRules, cwd: str) -> list[Repository]:
     """Those at a --write path or around the working folder. No tree is searched."""
+    from sandbox_platform import gitfolders
+
     tops = {rule.path for rule in rules.rules if rule.access == WRITE and rule.is_folder}
     if cwd:
         here = os.path.realpath(cwd)
@@ -192,7 +198,7 @@ def _writable_repositories(rules: FileRules, cwd: str) -> list[gitfolders.Reposi
     return [found for top in sorted(tops) if (found := gitfolders.find(top))]
 
 
-def _open_git_folder(rules: FileRules, repository: gitfolders.Repository) -> None:
+def _open_git_folder(rules: FileRules, repository: Repository) -> None:
     """A worktree or a submodule commits into a folder elsewhere.
 
     A rule for that folder stands, unless it is a wide one that the work tree is an exception to.

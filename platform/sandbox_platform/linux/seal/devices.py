@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 _PLAIN = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _ACCELERATORS = ("dri", "kfd", "dxg", "accel", "kvm")
@@ -16,11 +17,14 @@ def usual() -> list[str]:
     ]
 
 
-def disks(uid: int) -> list[str]:
+def disks(uid: int) -> Iterator[str]:
     """The block devices that this user might open, and so read or write any file through."""
+    # Root cannot ask on another's behalf, and so counts them all.
+    mode = os.R_OK if uid == os.geteuid() else os.F_OK
     try:
-        paths = [f"/dev/{name.replace('!', '/')}" for name in os.listdir("/sys/class/block")]
+        names = os.listdir("/sys/class/block")
     except OSError:
-        return []
-    # Root cannot ask on another's behalf, and loses nothing by covering them all.
-    return [path for path in paths if os.access(path, os.R_OK if uid == os.geteuid() else os.F_OK)]
+        return
+    for name in names:
+        if os.access(path := f"/dev/{name.replace('!', '/')}", mode):
+            yield path

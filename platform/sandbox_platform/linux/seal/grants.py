@@ -25,26 +25,26 @@ def grant(
     within = [rule for rule in rules.rules if rule.exists and is_within(rule.path, top)]
     denied = [rule for rule in within if _denies(rule, allowing, folders_only)]
     split = {folder for rule in denied for folder in parents(rule.path)}
-    places = {top, *(rule.path for rule in within)}
+    named = {top, *(rule.path for rule in rules.rules if is_within(rule.path, top))}
+    places = {path for path in named if rules.access(path) in allowing}
     for folder in split:
         if is_within(folder, top) and rules.access(folder) in allowing:
-            places.update(_entries(folder, folders_only))
+            places |= _entries(folder, folders_only) - named
     for place in places - split:
-        if rules.access(place) in allowing:
-            ruleset.grant(place, rights)
+        ruleset.grant(place, rights)
 
 
 def _denies(rule: PathRule, allowing: Collection[str], folders_only: bool) -> bool:
     return rule.access not in allowing and (rule.is_folder or not folders_only)
 
 
-def _entries(folder: str, folders_only: bool) -> list[str]:
+def _entries(folder: str, folders_only: bool) -> set[str]:
     try:
         with os.scandir(folder) as entries:
-            return [
+            return {
                 entry.path
                 for entry in entries
                 if not entry.is_symlink() and (not folders_only or entry.is_dir())
-            ]
+            }
     except OSError:
-        return []
+        return set()

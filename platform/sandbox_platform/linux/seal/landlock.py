@@ -36,24 +36,18 @@ class Ruleset:
     """Of the `handled` rights, only those granted remain."""
 
     def __init__(self, handled: int, scopes: int) -> None:
-        self.handled = handled
+        self._handled = handled
+        self._grants: dict[str, int] = {}
         attributes = struct.pack("3Q", handled, 0, scopes)
         self._fd = libc.syscall(_CREATE, attributes, len(attributes), 0)
 
     def grant(self, path: str, rights: int) -> None:
         """For all beneath `path`. What cannot be opened, or is a link, gets nothing."""
-        try:
-            fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-        except OSError:
-            return
-        try:
-            self.grant_open(fd, rights)
-        finally:
-            os.close(fd)
+        self._grants[path] = self._grants.get(path, 0) | rights
 
     def grant_open(self, fd: int, rights: int) -> None:
         mode = os.fstat(fd).st_mode
-        rights &= self.handled if stat.S_ISDIR(mode) else self.handled & _FOR_FILES
+        rights &= self._handled if stat.S_ISDIR(mode) else self._handled & _FOR_FILES
         if rights and not stat.S_ISLNK(mode):
             try:
                 libc.syscall(_ADD_RULE, self._fd, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
@@ -61,6 +55,13 @@ class Ruleset:
                 pass  # a pipe or the like, which Landlock leaves alone
 
     def enforce(self) -> None:
+        for path, rights in self._grants.items():
+            try:
+                fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+            except OSError:
+                continue
+            self.grant_open(fd, rights)
+            os.close(fd)
         seccomp.forbid_new_privileges()
         libc.syscall(_RESTRICT, self._fd, 0)
         os.close(self._fd)

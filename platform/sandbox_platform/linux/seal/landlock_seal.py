@@ -53,8 +53,7 @@ class LandlockSeal(Layer):
         self._guard_kernel()
         self._guard_schedulers()
         self._guard_records()
-        if request.write:
-            self._allow_devices()
+        self._guard_devices()
         self._describe()
 
     # In the keeper
@@ -86,13 +85,13 @@ class LandlockSeal(Layer):
         above = {folder for way in (rule.path, *rule.links) for folder in parents(way)}
         return not any(rules.access(f) == WRITE and self._account.may_change(f) for f in above)
 
-    def _restrict(self, path: str, access: str = READ) -> None:
+    def _restrict(self, path: str) -> None:
         """A guard of the seal's, which no --write for a path beneath it lifts."""
-        rule = PathRule(path, access)
+        rule = PathRule(path, READ)
         for given in self._files.rules:
             if given.access == WRITE and pathrules.is_within(given.path, rule.path):
                 raise Refused(f"{given}: the seal guards that; name another, or use --seal off")
-        if rule.exists and self._files.access(rule.path) not in (access, HIDE):
+        if rule.exists and self._files.access(rule.path) == WRITE:
             self._files.add(rule)
 
     def _guard_kernel(self) -> None:
@@ -101,12 +100,26 @@ class LandlockSeal(Layer):
             mounts = mountapi.table(("cgroup", "cgroup2", *(("sysfs", "proc") * is_root)))
         except OSError as error:
             raise Unavailable(f"cannot read /proc: {error.strerror}") from None
+        places = set()
         for mount in mounts:
             settings = f"{mount.point}/sys/kernel/core_pattern"
             if mount.is_writable and (mount.kind != "proc" or os.access(settings, os.W_OK)):
-                self._restrict(mount.point)
-        for disk in devices.disks(self._account.uid) if is_root or self._request.hide else ():
-            self._restrict(disk, HIDE if self._request.hide else READ)
+                places.add("/sys" if pathrules.is_within(mount.point, "/sys") else mount.point)
+        for place in places:
+            self._restrict(place)
+
+    def _guard_devices(self) -> None:
+        """Through a disk, any file could be read or written."""
+        files, hides = self._files, bool(self._request.hide)
+        has_disks = (self._account.is_root or hides) and any(devices.disks(self._account.uid))
+        if not has_disks and not self._request.write:
+            return
+        usual = [PathRule(path, WRITE) for path in ("/dev/shm", "/dev/mqueue", *devices.usual())]
+        for rule in usual:
+            if (given := files.rule_for(rule.path)) is None or given.path == "/":
+                files.add(rule)
+        if has_disks and files.access("/dev") != HIDE:
+            files.add(PathRule("/dev", HIDE if hides else READ))
 
     def _guard_schedulers(self) -> None:
         """no_new_privs is enough for others. Root would have to do without new files in /etc."""
@@ -126,12 +139,6 @@ class LandlockSeal(Layer):
                 self._variables[b"SANDBOX_STATE_DIR"] = os.fsencode(f"{self._temporary}/state")
         elif self._account.may_change(rule.path) or not self._can_keep(rule, self._files):
             self.open_ways.append(f"the records in {folder} are writable")
-
-    def _allow_devices(self) -> None:
-        for path in ("/dev/shm", *devices.usual()):
-            rule = PathRule(path, WRITE)
-            if (given := self._files.rule_for(rule.path)) is None or given.path == "/":
-                self._files.add(rule)
 
     def _describe(self) -> None:
         self.enforcement["seal"] = f"Landlock version {self._version} and seccomp"

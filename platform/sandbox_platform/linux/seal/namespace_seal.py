@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from sandbox_platform import pathrules
 from sandbox_platform.contract import Backend, Layer, Refused, Request, Unavailable
@@ -14,8 +15,6 @@ from sandbox_platform.linux.seal import (
     hardening,
     landlock,
     mountapi,
-    placeholders,
-    refusal,
     sshconfig,
     temporary,
     waysout,
@@ -23,6 +22,9 @@ from sandbox_platform.linux.seal import (
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.view import PRIVATE, View
 from sandbox_platform.pathrules import HIDE, READ, WRITE, PathRule
+
+if TYPE_CHECKING:
+    from sandbox_platform.linux.seal.placeholders import Placeholders
 
 _STATE_ENTRIES = {"tag", "open", "done"}
 
@@ -58,8 +60,9 @@ class NamespaceSeal(Layer):
         self._scopes = self._plan_abstract_sockets(ways)
         self.open_ways += ways.opened()
         self._describe()
-        self._placeholders = placeholders.Placeholders(self._account)
-        self._hold_absent_paths()  # last, as nothing may fail once they are made
+        self._placeholders: Placeholders | None = None
+        if soft := [rule for rule in self._files.rules if rule.soft]:
+            self._hold_absent_paths(soft)  # last, as nothing may fail once they are made
 
     # In the keeper
 
@@ -101,10 +104,13 @@ class NamespaceSeal(Layer):
         if self._request.confines_files and any(map(self._files.is_movable, asked)):
             self._rules += filters.no_mount_namespaces()
 
-    def _hold_absent_paths(self) -> None:
+    def _hold_absent_paths(self, rules: list[PathRule]) -> None:
+        from sandbox_platform.linux.seal.placeholders import Placeholders
+
+        self._placeholders = Placeholders(self._account)
         failed = []
-        for rule in self._files.rules:
-            if not rule.soft or not placeholders.is_vacant(rule.path):
+        for rule in rules:
+            if os.path.lexists(rule.path) and not pathrules.is_placeholder(rule.path):
                 continue
             nearest = next(filter(os.path.lexists, pathrules.parents(rule.path)))
             if self._view.access(nearest) == WRITE and self._account.may_change(nearest):
@@ -118,7 +124,8 @@ class NamespaceSeal(Layer):
             self.notices.append(pathrules.unprotected(failed, "for want of a placeholder"))
 
     def release(self) -> None:
-        self._placeholders.release()
+        if self._placeholders:
+            self._placeholders.release()
         for folder in self._view.backing.values():
             temporary.remove_if_empty(folder)
 
@@ -199,13 +206,16 @@ class NamespaceSeal(Layer):
             if self._request.write:
                 hardening.cover_terminals(but=self._request.fds.values())
             hardening.pin(sorted(self._pinned))
-            self._placeholders.mount(spare_folder="/proc")
+            if self._placeholders:
+                self._placeholders.mount(spare_folder="/proc")
             if self._has_user_namespace:
                 sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
             procs = [mount.options for mount in self._mounts if mount.point == "/proc"]
             mountapi.mount_proc(like=procs[-1] if procs else ["relatime"])
         except OSError as error:
-            raise refusal.explain(error) from None
+            from sandbox_platform.linux.seal.refusal import explain
+
+            raise explain(error) from None
         descriptors.make_files_read_only(self._request.fds, self._files)
         self._view.build()
         descriptors.reopen_folders(self._request.fds)

@@ -89,10 +89,6 @@ class Placeholders:
         return self._locks[folder]
 
 
-def is_vacant(path: str) -> bool:
-    return not os.path.lexists(path) or is_placeholder(path)
-
-
 def _remove(name: str, folder: int, folder_only: bool = False) -> None:
     try:
         is_folder = folder_only or stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)
