@@ -17,7 +17,9 @@ KERNEL_BACKENDS = ("cgroup", "subreaper")
 
 def seconds(argv, **keywords):
     began = time.perf_counter()
-    subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True, **keywords)
+    subprocess.run(
+        argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True, **keywords
+    )
     return time.perf_counter() - began
 
 
@@ -77,7 +79,9 @@ def ps_with_many_records(folder):
         record.with_name(f"{stamp}-{copy}.json").write_text(text.replace(run_id, copy))
     next((folder / "empty" / "done").iterdir()).unlink()
     full, empty = medians(*(lambda e=e: seconds([SANDBOX, "ps"], env=e) for e in states), rounds=11)
-    print(f"| `sandbox ps` with 10,000 finished records, over none | {full / empty:.2f} times | 2 |")
+    print(
+        f"| `sandbox ps` with 10,000 finished records, over none | {full / empty:.2f} times | 2 |"
+    )
 
 
 if __name__ == "__main__":

@@ -95,10 +95,10 @@ def resolve(request: Request) -> FileRules:
     rules = FileRules(READ if request.write else WRITE)
     for access, names in ((WRITE, request.write), (READ, request.read), (HIDE, request.hide)):
         for name in names:
-            if access != HIDE:
-                _require(access, name)
+            _check(f"--{access}", name, must_exist=access != HIDE)
             rules.add(PathRule(name, access))
-    protected = list(request.protect)
+    for name in (protected := list(request.protect)):
+        _check("--protect", name, must_exist=False)
     if request.write:
         for repository in _writable_repositories(rules, request.cwd):
             _open_git_folder(rules, repository)
@@ -170,12 +170,20 @@ def _link_target(path: str) -> str | None:
         return None
 
 
-def _require(access: str, name: str) -> None:
+def _check(option: str, name: str, must_exist: bool) -> None:
     try:
         os.stat(name)
     except OSError as error:
-        way_out = "; make it first" if isinstance(error, FileNotFoundError) else ""
-        raise Refused(f"--{access} {name}: {error.strerror}{way_out}") from None
+        if must_exist or (isinstance(error, PermissionError) and _could_be_unlocked(name)):
+            way_out = (
+                "make it first" if isinstance(error, FileNotFoundError) else "check its folders"
+            )
+            raise Refused(f"{option} {name}: {error.strerror}; {way_out}") from None
+
+
+def _could_be_unlocked(name: str) -> bool:
+    """A folder of our own that we cannot enter is one chmod away from being open to the run."""
+    return os.stat(next(filter(os.path.exists, parents(follow(name)[0])))).st_uid == os.geteuid()
 
 
 def _protect(rules: FileRules, rule: PathRule) -> None:

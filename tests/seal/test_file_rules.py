@@ -134,6 +134,14 @@ def test_missing_paths(sealed):
     assert not (sealed.folder / "ran").exists()
 
 
+def test_a_hidden_path_is_not_skipped_because_its_folder_is_locked(sealed):
+    outside(sealed, "chmod 0 home")
+    script = "chmod 700 home; cat home/.ssh/key"
+    done = shell(sealed, "--write", "other", "--hide", "home/.ssh", script=script)
+    outside(sealed, "chmod 700 home")
+    assert (done.returncode, done.out) == (1 if sealed.is_root else 125, "")
+
+
 def test_a_hidden_working_folder_is_explained(sealed):
     rules = ["--hide", sealed.folder / "home", "--write", sealed.folder / "other"]
     done = shell(sealed, *rules, script="true", cwd=sealed.folder / "home/project")
@@ -239,7 +247,7 @@ def test_one_runs_end_does_not_lift_anothers_protection(mounted):
 
 def test_mounts_beneath_a_read_only_folder_are_read_only_too(mounted):
     inner = " ".join([*mounted.argv, "run --write home -- touch other/new"])
-    script = f"mount -t tmpfs none other; {inner} || :; touch other/control; ls other"
+    script = f"mount -t tmpfs none other; {inner} || test $? = 1; touch other/control; ls other"
     flags = "--mount" if mounted.is_root else "--mount --map-root-user"
     assert outside(mounted, f"unshare {flags} sh -ec '{script}'") == "control\n"
 

@@ -85,7 +85,7 @@ def test_root_loses_the_kernel_settings_and_the_disks(cli, as_root):
         "new sysfs": "unshare(0x40020000); mount('sysfs', '/mnt')",
     }
     assert "node" in attempt(at_home(cli), "--seal", "off", pieces=pieces).succeeded
-    pieces["kept"] = "write('owned'); os.chown('owned', 1, 1); os.setuid(1)"
+    pieces["kept"] = "write('owned'); os.chown('owned', 1, 1); os.setuid(1); os.openpty()"
     for seal in ("landlock", "namespaces"):
         assert attempt(seal_with(cli, seal), pieces=pieces).succeeded == {"kept"}
 

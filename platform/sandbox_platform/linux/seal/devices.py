@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 _PLAIN = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
 _ACCELERATORS = ("dri", "kfd", "dxg", "accel", "kvm")
+_FIRST_USER_NAMESPACE = 0xEFFFFFFD
 
 
 def usual() -> list[str]:
@@ -15,6 +16,11 @@ def usual() -> list[str]:
         for name in os.listdir("/dev")
         if name in _PLAIN or name in _ACCELERATORS or name.startswith("nvidia")
     ]
+
+
+def can_be_made() -> bool:
+    """Not in a user namespace, even by its root."""
+    return os.stat("/proc/self/ns/user").st_ino == _FIRST_USER_NAMESPACE
 
 
 def disks(uid: int) -> Iterator[str]:

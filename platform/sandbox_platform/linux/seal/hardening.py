@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterable
 
 from sandbox_platform.linux.seal import devices, mountapi
@@ -16,6 +17,7 @@ SETTINGS = (
 )
 KINDS = ("proc", *CGROUPS, *SETTINGS)
 
+_OTHERS_IN_DEV = ("shm", "mqueue", "fd", "stdin", "stdout", "stderr", "log")
 _PROC_SETTINGS = (
     *("sys", "sysrq-trigger", "irq", "bus", "fs", "acpi", "scsi", "asound", "driver"),
     *("dynamic_debug", "latency_stats"),
@@ -24,8 +26,8 @@ _PROC_SETTINGS = (
 
 def harden(mounts: list[Mount], for_root: bool) -> list[str]:
     """Returns notices. Copies that are made afterwards inherit the changes."""
-    if for_root:
-        _keep_usual_devices_only()
+    if for_root and devices.can_be_made():
+        _replace_devices()
     top = "/sys" if for_root else "/sys/fs/cgroup"
     try:
         mountapi.change(top, READ_ONLY)
@@ -66,13 +68,12 @@ def cover_terminals(but: Iterable[int]) -> None:
 
 
 def pin(paths: list[str]) -> None:
-    """Keep these from being renamed or removed, and cover the host's /proc while at it.
+    """Keep these from being renamed or removed. A tmpfs has been mounted on the host's /proc.
 
     The kernel refuses that for a mount point of this namespace, by whichever mount it is reached.
     So each is made one out of sight, where the new /proc will lie on top. A mount in plain sight
     would also stop files from being moved in and out of the folder.
     """
-    mountapi.mount_tmpfs("/proc", "mode=0")
     for number, path in enumerate(paths):
         is_folder = os.path.isdir(path) and not os.path.islink(path)
         for name in (place := f"/proc/{number}", lid := f"/proc/{number}.lid"):
@@ -84,18 +85,32 @@ def pin(paths: list[str]) -> None:
 def _cover(path: str) -> None:
     if os.path.isdir(path):
         mountapi.mount_tmpfs(path, "mode=555")
-        mountapi.change(path, READ_ONLY)
-    else:
-        mountapi.change(path, READ_ONLY)
+    mountapi.change(path, READ_ONLY)
 
 
-def _keep_usual_devices_only() -> None:
-    trees = {}
-    for path in devices.usual():
-        # /dev/ptmx looks for /dev/pts beside it, which a mount of it alone does not have.
-        source = "/dev/pts/ptmx" if path == "/dev/ptmx" else path
-        if not os.path.islink(path) and os.path.exists(source):
-            trees[path] = mountapi.copy(source, 0 if path == "/dev/pts" else READ_ONLY)
+def _replace_devices() -> None:
+    """A /dev with the usual devices only, and none to be opened anywhere else."""
+    nodes, links, trees = {}, {}, {}
+    for path in (*devices.usual(), *(f"/dev/{name}" for name in _OTHERS_IN_DEV)):
+        try:
+            found = os.lstat(path)
+        except FileNotFoundError:
+            continue
+        if stat.S_ISLNK(found.st_mode):
+            links[path] = os.readlink(path)
+        elif stat.S_ISCHR(found.st_mode):
+            nodes[path] = found
+        else:
+            trees[path] = mountapi.copy(path)
     mountapi.change("/", NO_DEVICES)
+    mountapi.mount_tmpfs("/dev", "mode=755")
+    mountapi.change("/dev", remove=NO_DEVICES)
+    for path, found in nodes.items():
+        os.mknod(path, stat.S_IFCHR, found.st_rdev)
+        os.chown(path, found.st_uid, found.st_gid)
+        os.chmod(path, stat.S_IMODE(found.st_mode))
+    for path, target in links.items():
+        os.symlink(target, path)
     for path, tree in trees.items():
+        mountapi.make_mount_point(path, stat.S_ISDIR(os.fstat(tree).st_mode))
         mountapi.attach(tree, path)

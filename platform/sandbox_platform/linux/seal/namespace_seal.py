@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sandbox_platform import pathrules
@@ -83,7 +84,8 @@ class NamespaceSeal(Layer):
         if self._account.is_root:
             for path in filter(os.path.exists, waysout.SCHEDULER_PATHS):
                 self._guards.add(PathRule(path, READ))
-        elif self._request.confines_files:
+        is_root = self._account.is_root
+        if not devices.can_be_made() if is_root else self._request.confines_files:
             for path in devices.disks(self._account.uid):
                 self._guards.add(PathRule(path, HIDE))
         for path in _state_folders(self._request.state_folder):
@@ -137,17 +139,21 @@ class NamespaceSeal(Layer):
 
     def _plan_own_folders(self, ways: waysout.WaysOut) -> None:
         files = self._files
-        shown = [rule.named for rule in ways.allowed]
         if self._request.write:
-            if files.access(self._cwd or "/") == READ and self._cwd != "/tmp":
-                shown.append(self._cwd or "/")  # it may be in /tmp
+            if pathrules.is_within(self._cwd, "/tmp") and self._is_unnamed(self._cwd):
+                files.add(PathRule(self._cwd, READ))
             for path, access in (("/dev/shm", PRIVATE), ("/dev/pts", WRITE)):
-                if files.rule_for(path) is None:
+                if self._is_unnamed(path):
                     files.add(PathRule(path, access))
             self._plan_temporary_folder()
-        for path in shown:
-            if files.access((rule := PathRule(path, READ)).path) in (HIDE, PRIVATE):
-                files.add(rule)
+        for allowed in ways.allowed:
+            if files.access(allowed.path) in (HIDE, PRIVATE):
+                files.add(PathRule(allowed.named, READ))
+
+    def _is_unnamed(self, path: str) -> bool:
+        """Whether it is read-only just because everything is."""
+        rule = self._files.rule_for(path)
+        return rule is None or (rule.path, rule.access) == ("/", READ)
 
     def _plan_temporary_folder(self) -> None:
         rule = PathRule("/tmp", PRIVATE)
@@ -196,30 +202,45 @@ class NamespaceSeal(Layer):
     # In init
 
     def in_init(self) -> None:
+        self._try_namespaces(self._cover_host)
         try:
-            if self._has_user_namespace:
-                self._map_ids()
-            # A mount that the host makes later must not arrive writable. Otherwise it is welcome.
-            is_confined = self._request.confines_files
-            mountapi.change("/", propagation=mountapi.PRIVATE if is_confined else mountapi.FOLLOWER)
-            self.notices += hardening.harden(self._mounts, self._account.is_root)
-            if self._request.write:
-                hardening.cover_terminals(but=self._request.fds.values())
             hardening.pin(sorted(self._pinned))
             if self._placeholders:
                 self._placeholders.mount(spare_folder="/proc")
-            if self._has_user_namespace:
-                sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
-            procs = [mount.options for mount in self._mounts if mount.point == "/proc"]
-            mountapi.mount_proc(like=procs[-1] if procs else ["relatime"])
-        except OSError as error:
-            from sandbox_platform.linux.seal.refusal import explain
-
-            raise explain(error) from None
+        except OSError as error:  # not `Unavailable`: odd files must not win a weaker seal
+            raise Refused(f"cannot hold the protected paths in place: {error.strerror}") from None
+        self._try_namespaces(self._mount_proc)
         descriptors.make_files_read_only(self._request.fds, self._files)
         self._view.build()
         descriptors.reopen_folders(self._request.fds)
         self._enter_folder()
+
+    def _try_namespaces(self, step: Callable[[], None]) -> None:
+        """A host may let them be made, and then refuse their use."""
+        try:
+            step()
+        except OSError as error:
+            from sandbox_platform.linux.seal.refusal import explain
+
+            raise explain(error) from None
+
+    def _cover_host(self) -> None:
+        if self._has_user_namespace:
+            self._map_ids()
+        # A mount that the host makes later must not arrive writable. Otherwise it is welcome.
+        is_confined = self._request.confines_files
+        mountapi.change("/", propagation=mountapi.PRIVATE if is_confined else mountapi.FOLLOWER)
+        self.notices += hardening.harden(self._mounts, self._account.is_root)
+        if self._request.write:
+            hardening.cover_terminals(but=self._request.fds.values())
+        # It also holds what has to be mounted somewhere, but out of the run's sight.
+        mountapi.mount_tmpfs("/proc", "mode=0")
+        if self._has_user_namespace:
+            sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
+
+    def _mount_proc(self) -> None:
+        hosts = [mount.options for mount in self._mounts if mount.point == "/proc"]
+        mountapi.mount_proc(like=hosts[-1] if hosts else ["relatime"])
 
     def _map_ids(self) -> None:
         libc.prctl(libc.PR_SET_DUMPABLE, 1)  # or our files in /proc would be root's

@@ -92,7 +92,8 @@ class Sockets:
     def _plan_multiplexers(self) -> None:
         """Where the host's server has the usual socket, the run's own needs another folder."""
         for service in waysout.MULTIPLEXERS:
-            opened = any(service in path for path in self._allowed)
+            places = [place for place, each in self._ways.services.items() if each == service]
+            opened = any(is_within(path, place) for path in self._allowed for place in places)
             is_confined = self._request.write and waysout.is_installed(service)
             if not opened and (service in self._services.values() or is_confined):
                 folder = temporary.make(self._request, self._account)

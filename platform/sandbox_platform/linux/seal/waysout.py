@@ -107,6 +107,10 @@ class WaysOut:
     def _shut_personal(self) -> None:
         own = f"/run/user/{self._account.uid}"
         self._keep(own)
+        if (agent := self._environ.get("SSH_AUTH_SOCK", "")).startswith("/run/user/") and is_socket(
+            agent
+        ):
+            self._keep(agent)  # under sudo, it is another user's
         for folder in {own, self._environ.get("XDG_RUNTIME_DIR") or own}:
             if os.path.isabs(folder) and os.path.isdir(folder):
                 for service, names in _IN_RUNTIME_FOLDER.items():
