@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from support.cli import ordinary_user
-from support.network import ALLOWED, ALLOWED6, DENIED, DENIED6, DNS, HOST, echo
+from support.network import ALLOWED, ALLOWED6, DENIED, DENIED6, DNS, HOST, echo, sh
 from support.network_runs import (
     both_routes,
     each_mechanism,
@@ -246,3 +246,41 @@ def test_a_query_to_any_name_server_ends_at_the_gateway(net):
         show(same=socket.inet_ntoa(asker.recv(512)[-4:]) == lookup("allowed.test"))"""
     assert net.probe(code, allow=["allowed.test"]).results == {"same": True}
     assert net.world.seen == []
+
+
+@both_routes
+def test_it_works_with_file_rules_and_a_resolver_file_that_links_into_run(net):
+    """The layout of hosts with systemd-resolved."""
+    script = """
+        mount -t tmpfs -o mode=755 tmpfs /run; mkdir -p /run/upper /run/work /run/systemd/resolve
+        cp /etc/hosts /etc/nsswitch.conf /run/upper; cp /etc/resolv.conf /run/systemd/resolve
+        ln -s ../run/systemd/resolve/resolv.conf /run/upper
+        mount -t overlay -o lowerdir=/etc,upperdir=/run/upper,workdir=/run/work overlay /etc"""
+    net.world.host(sh, script)
+    try:
+        net.world.serve(net.world.host, "/run/systemd/resolve/io.systemd.Resolve", None, echo)
+        code = """show(got=[
+            tcp("allowed.test"), tcp("denied.test"),
+            unix("/run/systemd/resolve/io.systemd.Resolve") == "ping",
+        ])"""
+        done = net.probe(code, "--write", ".", "--hide", "/home", allow=["allowed.test:7"])
+    finally:
+        net.world.host(sh, "umount --lazy /etc /run")
+    assert done.results["got"] == ["ping", "no such name", False]
+    assert net.world.touched() == {DNS, "allowed.test", ALLOWED}
+
+
+@both_routes
+def test_the_gateway_imports_nothing_once_the_run_could_have_changed_it(net):
+    code = """
+        import subprocess
+        print("began", file=sys.stderr, flush=True)
+        subprocess.run(["curl", "-s", "http://allowed.test", "denied.test"], capture_output=True)
+        show(got=[tcp("allowed.test"), tls("six.test", "denied.test"), tcp("allowed.test", 9)])
+        print("ended", file=sys.stderr, flush=True)"""
+    allow = ["allowed.test:7", "allowed.test:9", "allowed.test:80", "six.test"]
+    done = net.probe(code, allow=allow, env=net.cli.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+    before, _, during = done.err.partition("ended\n")[0].partition("began\n")
+    assert len(listed(done, "reached")) == 3
+    assert "sandbox_platform.gateway.core" in before
+    assert during == ""

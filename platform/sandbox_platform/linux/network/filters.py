@@ -18,6 +18,19 @@ _AF_VSOCK = 40
 _TYPE_MASK = 0xF
 _SO_BINDTOIFINDEX = 62
 _TCP_FASTOPEN_CONNECT = 30
+_IP_ADD_SOURCE_MEMBERSHIP, _MCAST_JOIN_GROUP, _MCAST_JOIN_SOURCE_GROUP = 39, 42, 46
+
+_REFUSED_OPTIONS = (
+    (_socket.SOL_SOCKET, _socket.SO_BINDTODEVICE),
+    (_socket.SOL_SOCKET, _SO_BINDTOIFINDEX),
+    (_socket.IPPROTO_TCP, _TCP_FASTOPEN_CONNECT),
+    # Even from a TCP socket, joining a group is announced on the local network.
+    (_socket.IPPROTO_IP, _IP_ADD_SOURCE_MEMBERSHIP),
+    (_socket.IPPROTO_IP, _MCAST_JOIN_GROUP),
+    (_socket.IPPROTO_IP, _MCAST_JOIN_SOURCE_GROUP),
+    (_socket.IPPROTO_IPV6, _MCAST_JOIN_GROUP),
+    (_socket.IPPROTO_IPV6, _MCAST_JOIN_SOURCE_GROUP),
+)
 
 # A ring makes and connects sockets with no system call that a filter could see.
 _NO_RINGS = [
@@ -60,11 +73,7 @@ def for_confining() -> list[Rule]:
         # No UDP: sendmsg names its destination in memory, and loopback has the host's resolver.
         rules.append(Rule("socket", fail(errno.EPROTONOSUPPORT), [Argument(0, family)]))
     rules.append(Rule("socket", fail(errno.EAFNOSUPPORT)))
-    for level, option in (
-        (_socket.SOL_SOCKET, _socket.SO_BINDTODEVICE),
-        (_socket.SOL_SOCKET, _SO_BINDTOIFINDEX),
-        (_socket.IPPROTO_TCP, _TCP_FASTOPEN_CONNECT),
-    ):
+    for level, option in _REFUSED_OPTIONS:
         is_it = [Argument(1, level), Argument(2, option)]
         rules.append(Rule("setsockopt", fail(errno.ENOPROTOOPT), is_it))
     for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # Fast Open connects too

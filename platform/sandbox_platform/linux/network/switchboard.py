@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import errno
+import os
 import socket
 import sys
 from _thread import allocate_lock, start_new_thread
@@ -48,14 +49,16 @@ class Switchboard:
 
     def serve(self, keeper: Channel, take_calls: Callable[[], None]) -> None:
         self._gateway.open()
-        start_new_thread(take_calls, ())
+        start_new_thread(_or_exit, (take_calls,))
         self._gateway.run(keeper)
 
     def route(self, ownership: listeners.Ownership, call: Connect, own: _socket.socket) -> None:
         """Connect `own` as the call asks, or raise the `OSError` that the caller is to get."""
         address, port = _destination(call.address, own.family)
-        if peer := _peer(own):  # it asks how an earlier call went, and the kernel will tell
-            return connect(own, _sockaddr(own.family, *peer))
+        if _is_connected(own):
+            # It asks how an earlier call went, and the kernel tells whatever the address. Should
+            # another thread disconnect it first, port 0 leads nowhere.
+            return connect(own, _sockaddr(own.family, "127.0.0.1", 0))
         servers = None
         if address == "::1" or address.startswith("127."):
             servers = listeners.at_port(address, port)
@@ -89,6 +92,14 @@ class Switchboard:
             self._gateway.adopt(_accept(entrance, own), handle)
 
 
+def _or_exit(work: Callable[[], None]) -> None:
+    """Without that thread every call would hang. If we go, the keeper ends the run."""
+    try:
+        work()
+    finally:
+        os._exit(1)
+
+
 def _entrance(loopback: str) -> socket.socket:
     entrance = socket.socket(family_of(loopback))
     entrance.bind((loopback.encode(), 0))
@@ -107,12 +118,12 @@ def _accept(entrance: socket.socket, own: _socket.socket) -> socket.socket:
         connection.close()
 
 
-def _peer(own: _socket.socket) -> tuple[str, int] | None:
+def _is_connected(own: _socket.socket) -> bool:
     try:
-        address, port = own.getpeername()[:2]
+        own.getpeername()
     except OSError:
-        return None
-    return address, port
+        return False
+    return True
 
 
 def _destination(sockaddr: bytes, family: int) -> tuple[str, int]:
