@@ -161,5 +161,6 @@ def _denial_line(entry: dict[str, Any]) -> str:
 
 
 def _subject(entry: dict[str, Any]) -> str:
-    times = f" ({entry['count']} times)" if entry["count"] > 1 else ""
+    # One lookup can take several queries, so their number would mislead.
+    times = f" ({entry['count']} times)" if entry["count"] > 1 and entry["port"] else ""
     return join(entry["host"], entry["port"]) + times

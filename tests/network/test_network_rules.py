@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 
 import pytest
@@ -84,7 +83,7 @@ def test_only_allowed_hosts_are_reached(net, ways_out):
         ("allowed.test", 22, "allowed.test:22"),
         (DENIED, 7, f"{DENIED}:7"),
     }
-    assert re.search("denied denied.test.*; to allow it: --allow-host denied.test\n", done.err)
+    assert "sandbox: denied denied.test; to allow it: --allow-host denied.test" in done.said
 
 
 @each_mechanism
