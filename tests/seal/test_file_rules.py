@@ -25,7 +25,6 @@ def untouched(cli, *paths):
     return all((cli.folder / path).read_text() == "original\n" for path in paths)
 
 
-@pytest.mark.smoke
 def test_only_the_named_folder_is_writable(sealed):
     refused = {
         "write": "write('other/file')",
@@ -140,6 +139,14 @@ def test_a_hidden_path_is_not_skipped_because_its_folder_is_locked(sealed):
     done = shell(sealed, "--write", "other", "--hide", "home/.ssh", script=script)
     outside(sealed, "chmod 700 home")
     assert (done.returncode, done.out) == (1 if sealed.is_root else 125, "")
+
+
+def test_everything_can_be_hidden_but_what_a_start_needs(landlocked):
+    rules = ["--hide", "/", "--read", "/usr", "--read", "/lib", "--write", "home"]
+    done = shell(landlocked, *rules, script="cat home/tools/t other/file")
+    assert (done.returncode, done.out) == (1, "original\n"), done.err
+    done = shell(landlocked, "--hide", "/proc", script="true")
+    assert (done.returncode, "cannot start without" in done.err) == (125, True)
 
 
 def test_a_hidden_working_folder_is_explained(sealed):

@@ -9,9 +9,9 @@ import pytest
 from support import SHAPE, scaled, wait_for
 from support.seals import SEALS, at_home, outside, seal_with, shell
 
-pytestmark = [pytest.mark.rough, pytest.mark.smoke]
+pytestmark = pytest.mark.rough
 
-# Each records the cgroup and the no_new_privs flag of the process that ran it.
+# It records no_new_privs, which is set inside a seal and not outside.
 JOB = '#!/bin/sh\ngrep NoNewPrivs /proc/self/status > "$1.tmp"; mv "$1.tmp" "$1"\n'
 
 START_SERVICES = """
@@ -42,8 +42,6 @@ WAYS = {
 def host(cli):
     if SHAPE not in (None, "root", "user", "runner"):
         pytest.skip("this shape has no services")
-    if SHAPE == "root" and not os.environ.get("SANDBOX_TEST_FULL"):
-        pytest.skip("the rough tests have tried this as root")
     at_home(cli)
     runtime = "/run" if cli.is_root else f"/run/user/{os.geteuid()}"
     cli.env |= {"job": f"{cli.folder}/job", "engine": f"{runtime}/podman/podman.sock"}
@@ -68,6 +66,7 @@ def try_each(cli, seal):
     return done, out
 
 
+@pytest.mark.smoke
 def test_each_way_works_unsealed_and_is_shut_or_listed_under_a_seal(host):
     runs = {seal: try_each(host, seal) for seal in SEALS if not host.why_not("--seal", seal)}
     # The control comes last, so a job that got through earlier has had its time to run.

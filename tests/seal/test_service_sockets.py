@@ -39,7 +39,6 @@ def connecting(addresses):
     return {name: f"connect({address!r})" for name, address in addresses.items()}
 
 
-@pytest.mark.smoke
 def test_each_is_shut_or_listed_as_open(sealed, services):
     pieces = connecting(services)
     assert attempt(sealed, "--seal", "off", pieces=pieces).succeeded == pieces.keys()

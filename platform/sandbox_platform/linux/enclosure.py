@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from sandbox_platform.contract import Backend, Enclosure, Layer, Request, Unavailable
+import os
+
+from sandbox_platform.contract import Backend, Enclosure, Layer, Refused, Request, Unavailable
 
 
 def create(seal: str, request: Request, backend: Backend) -> Enclosure:
+    for path in request.hide:
+        if os.path.realpath(path) in ("/proc", "/dev"):
+            raise Refused(f"--hide {path}: a command cannot start without it; name paths in it")
     if seal == "namespaces":
         from sandbox_platform.linux.seal.namespace_seal import NamespaceSeal
 

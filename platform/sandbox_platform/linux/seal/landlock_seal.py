@@ -47,6 +47,8 @@ class LandlockSeal(Layer):
         self._temporary = temporary.make(request, self._account) if request.write else None
         if self._temporary:
             asked.add(PathRule(self._temporary, WRITE))
+        if asked.access("/proc") == HIDE:
+            asked.add(PathRule("/proc", READ))  # beneath `--hide /`
         self.sockets = Sockets(request, self._account, asked, self._version)
         self._files = FileRules(asked.default)
         self._adopt_rules(asked)
