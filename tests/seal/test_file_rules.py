@@ -142,8 +142,9 @@ def test_a_hidden_path_is_not_skipped_because_its_folder_is_locked(sealed):
 
 
 def test_everything_can_be_hidden_but_what_a_start_needs(landlocked):
-    rules = ["--hide", "/", "--read", "/usr", "--read", "/lib", "--write", "home"]
-    done = shell(landlocked, *rules, script="cat home/tools/t other/file")
+    rules = ["--hide", "/", "--read", "/usr", "--read", "/lib", "--write", "."]
+    home = landlocked.folder / "home"
+    done = shell(landlocked, *rules, script="cat tools/t ../other/file", cwd=home)
     assert (done.returncode, done.out) == (1, "original\n"), done.err
     done = shell(landlocked, "--hide", "/proc", script="true")
     assert (done.returncode, "cannot start without" in done.err) == (125, True)

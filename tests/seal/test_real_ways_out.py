@@ -2,12 +2,13 @@
 
 import json
 import os
-import subprocess
+import re
+import shlex
 
 import pytest
 
 from support import SHAPE, scaled, wait_for
-from support.seals import SEALS, at_home, outside, seal_with, shell
+from support.seals import SEALS, at_home, outside, shell
 
 pytestmark = pytest.mark.rough
 
@@ -33,7 +34,8 @@ WAYS = {
     "at": 'echo "$job $out/at" | at now',
     # Waiting for cron would take a minute, so its table stands for the job.
     "cron": 'echo "0 0 1 1 * true" | crontab - && echo "NoNewPrivs: 0" > $out/cron',
-    "container engine": "curl -sf --unix-socket $engine http://engine/_ping"
+    # A connection makes systemd start the engine, however slowly it then answers. 7 is a refusal.
+    "container engine": "curl -s -m 2 --unix-socket $engine http://engine/_ping; test $? != 7"
     ' && echo "NoNewPrivs: 0" > "$out/container engine"',
 }
 
@@ -55,14 +57,14 @@ def host(cli):
     if cli.is_root:
         outside(cli, "systemctl start atd cron")
     yield cli
-    outside(cli, f"{STOP_SERVICES}; systemctl $scope stop podman.socket podman.service")
+    outside(cli, f"{STOP_SERVICES}; systemctl $scope stop --no-block podman.socket podman.service")
 
 
 def try_each(cli, seal):
     (out := cli.folder / seal).mkdir()
     cli.env["out"] = str(out)
-    script = "\n".join(f"({way}) >/dev/null 2>&1 && echo {name} &" for name, way in WAYS.items())
-    done = shell(cli, "--seal", seal, script=script + "\nwait", stdin=subprocess.DEVNULL)
+    script = "".join(f"timeout 25 sh -c {shlex.quote(way)} &\n" for way in WAYS.values())
+    done = shell(cli, "--seal", seal, script=script + "wait")
     return done, out
 
 
@@ -70,8 +72,9 @@ def try_each(cli, seal):
 def test_each_way_works_unsealed_and_is_shut_or_listed_under_a_seal(host):
     runs = {seal: try_each(host, seal) for seal in SEALS if not host.why_not("--seal", seal)}
     # The control comes last, so a job that got through earlier has had its time to run.
-    _, control = try_each(seal_with(host, "off"), "off")
-    wait_for(lambda: WAYS.keys() <= set(os.listdir(control)), "every way to work", scaled(20))
+    unsealed, control = try_each(host, "off")
+    what = f"every way to work; so far {os.listdir(control)}: {unsealed.err}"
+    wait_for(lambda: WAYS.keys() <= set(os.listdir(control)), what, scaled(2))
     assert runs
     for seal, (done, out) in runs.items():
         escaped = {
@@ -79,7 +82,7 @@ def test_each_way_works_unsealed_and_is_shut_or_listed_under_a_seal(host):
         }
         listed = json.dumps(done.report["open_ways"])
         print(SHAPE, seal, "escaped:", escaped, "listed:", listed)
-        assert {name for name in escaped if name not in listed} == set(), seal
+        assert {name for name in escaped if not re.search(rf"\b{name}\b", listed)} == set(), seal
         assert not (escaped and seal == "namespaces")
         assert not escaped or "does not cover" in done.err
 
