@@ -1,6 +1,7 @@
 """The table in docs/security.md of what works under each seal. Each cell is tried."""
 
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -81,6 +82,13 @@ def check(cli, works):
 
 def test_every_row_is_tried():
     assert documented().keys() == {*QUICK, *SLOW, *IN_VM}
+
+
+def test_every_test_that_the_page_names_exists():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/security.md").read_text()))
+    sources = "".join(path.read_text() for path in (ROOT / "tests/seal").glob("*.py"))
+    assert len(named) > 5
+    assert named <= set(re.findall(r"def (test_\w+)", sources))
 
 
 def test_everyday_tools(sealed):

@@ -63,8 +63,9 @@ class LandlockSeal(Layer):
     def _adopt_rules(self, asked: FileRules) -> None:
         unprotected = []
         for rule in asked.rules:
-            if rule.access == WRITE or (rule.exists and self._can_keep(rule, asked)):
-                self._files.add(rule)
+            if rule.access == WRITE or self._can_keep(rule, asked):
+                if rule.exists:
+                    self._files.add(rule)
             elif rule.soft:
                 unprotected.append(rule.named)
             elif rule.exists:

@@ -84,8 +84,10 @@ class NamespaceSeal(Layer):
         if self._account.is_root:
             for path in filter(os.path.exists, waysout.SCHEDULER_PATHS):
                 self._guards.add(PathRule(path, READ))
-        is_root = self._account.is_root
-        if not devices.can_be_made() if is_root else self._request.confines_files:
+            covers_disks = not devices.can_be_made()  # or else it gets a /dev without them
+        else:
+            covers_disks = self._request.confines_files
+        if covers_disks:
             for path in devices.disks(self._account.uid):
                 self._guards.add(PathRule(path, HIDE))
         for path in _state_folders(self._request.state_folder):

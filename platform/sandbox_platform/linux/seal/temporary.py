@@ -11,15 +11,21 @@ from sandbox_platform.linux.seal.account import Account
 def make(request: Request, account: Account, is_mounted: bool = False) -> str:
     """One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above."""
     try:
-        scratch = request.scratch()
-        if not os.path.isdir(path := f"{scratch}/tmp"):
-            account.make_folder(path, 0o1777 if is_mounted else 0o700)
-        if not is_mounted and account.uid != os.geteuid():
-            os.chmod(scratch, 0o711)
+        # Root must follow no link here: TMPDIR may be a folder of the other user's.
+        fd = os.open(scratch := request.scratch(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if os.fstat(fd).st_uid != os.geteuid():
+                raise OSError(0, "another user has replaced it")
+            if not os.access("tmp", os.F_OK, dir_fd=fd):
+                account.make_folder("tmp", 0o1777 if is_mounted else 0o700, within=fd)
+            if not is_mounted and account.uid != os.geteuid():
+                os.fchmod(fd, 0o711)
+        finally:
+            os.close(fd)
     except OSError as error:
         problem = f"cannot make the run's temporary folder: {error.strerror}"
         raise Refused(f"{problem}; set TMPDIR to a writable folder") from None
-    return path
+    return f"{scratch}/tmp"
 
 
 def remove_if_empty(path: str | None) -> None:

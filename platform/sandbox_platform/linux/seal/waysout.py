@@ -79,11 +79,12 @@ class WaysOut:
 
     def sockets(self) -> dict[str, str]:
         """Each socket that is to be shut and is there now, with its service."""
+        ruled = {rule.path for rule in self.places.rules}
         return {
             path: service
             for place, service in self.services.items()
-            for path in sockets_in(place)
-            if (rule := self.places.rule_for(path)) and rule.path == place and rule.access == HIDE
+            if self.places.access(place) == HIDE
+            for path in _sockets_in(place, ruled, _SEARCH_DEPTH)
         }
 
     def abstract_sockets(self) -> list[str]:
@@ -185,7 +186,7 @@ def is_socket(path: str) -> bool:
         return False
 
 
-def sockets_in(path: str, depth: int = _SEARCH_DEPTH) -> Iterator[str]:
+def _sockets_in(path: str, skipped: set[str], depth: int) -> Iterator[str]:
     if is_socket(path):
         yield path
     elif depth:
@@ -195,7 +196,8 @@ def sockets_in(path: str, depth: int = _SEARCH_DEPTH) -> Iterator[str]:
         except OSError:
             return
         for each in found:
-            yield from sockets_in(each, depth - 1)
+            if each not in skipped:
+                yield from _sockets_in(each, skipped, depth - 1)
 
 
 def _names_in(folder: str) -> list[str]:
