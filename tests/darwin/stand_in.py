@@ -13,6 +13,7 @@ There is no Seatbelt here. STAND_IN_SEATBELT picks how its calls behave:
     nested     the profile is refused
 """
 
+import _signal
 import collections
 import ctypes
 import errno
@@ -214,6 +215,10 @@ def install():
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
         return real_getsid(pid)
 
+    def getsignal(number):  # sigaction refuses even a question about these two
+        return None if number in (_signal.SIGKILL, _signal.SIGSTOP) else real_getsignal(number)
+
+    real_getsignal, _signal.getsignal = _signal.getsignal, getsignal
     ctypes.CDLL, fcntl.fcntl, os.getsid, sys.platform = LibSystem, darwin_fcntl, getsid, "darwin"
     vars(select).update(kqueue=Kqueue, kevent=kevent, KQ_NOTE_FORK=0x40000000)
     vars(select).update(KQ_FILTER_READ=-1, KQ_FILTER_WRITE=-2, KQ_FILTER_PROC=-5)
