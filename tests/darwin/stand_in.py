@@ -42,6 +42,13 @@ ShortInfo = structure(
     (c_char * 16, "comm"),
     (c_uint32, "flags uid gid ruid rgid svuid svgid rfu"),
 )
+BsdInfo = structure(
+    (c_uint32, "flags status xstatus pid ppid uid gid ruid rgid svuid svgid rfu"),
+    (c_char * 16, "comm"),
+    (c_char * 32, "name"),
+    (c_uint32, "nfiles pgid pjobc tdev tpgid nice"),
+    (c_uint64, "start_sec start_usec"),
+)
 UniqueInfo = structure(
     (c_char * 16, "uuid"),
     (c_uint64, "uniqueid puniqueid"),
@@ -106,6 +113,7 @@ def proc_pidinfo(pid, flavor, zombies_too, buffer, size):
         return fail(errno.ESRCH, 0)
     status = 5 if is_zombie else 4 if state == b"T" else 2
     answers = {
+        3: BsdInfo(tdev=int(fields[5])),
         4: TaskInfo(threadnum=threads, numrunning=state == b"R"),
         13: ShortInfo(pid, ppid, max(pgid, 0), status, name[:15]),
         17: UniqueInfo(uniqueid=int(fields[20]) << 22 | pid, puniqueid=unique_id(ppid)),
@@ -133,6 +141,10 @@ def darwin_waitid(kind, pid, buffer, options):
 def sysctlbyname(name, buffer, *rest):
     buffer.value = {b"kern.bootsessionuuid": os.readlink(b"/proc/self/ns/pid")}[name]
     return 0
+
+
+def devname(device, kind):
+    return b"pts/%d" % os.minor(device) if device else None
 
 
 def sandbox_init_with_parameters(profile, flags, words, message):
@@ -201,7 +213,7 @@ def install():
     class LibSystem(real_library):
         def __init__(self, *arguments, **keywords):
             super().__init__(*arguments, **keywords)
-            for function in (*functions, sandbox_init_with_parameters):
+            for function in (*functions, devname, sandbox_init_with_parameters):
                 setattr(self, function.__name__, function)
             self.waitid = darwin_waitid
 
