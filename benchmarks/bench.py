@@ -66,12 +66,13 @@ def compare(place: str, only: list[str]) -> None:
     fresh = RESULTS / "fresh" / f"{place}.json"
     fresh.parent.mkdir(exist_ok=True)
     if place == "host":
-        subprocess.run([sys.executable, HERE / "peers_compare.py", fresh, *only], check=True)
+        command = [sys.executable, HERE / "peers_compare.py", fresh, *only]
     else:
         job = "in-shape root python3 benchmarks/peers_compare.py /results/guest.json"
         carry = ["--carry", f"{peers.HOME}:/srv/checkout/build/peers"]
         command = in_guest(" ".join([job, *only]), *carry, "--results", fresh.parent)
-        subprocess.run(command, check=True)
+    if status := subprocess.run(command).returncode:
+        sys.exit(f"the comparison failed (exit {status}); the earlier figures stay")
     results = json.loads(fresh.read_text())
     if only and (earlier := peers_publish.load(place)):
         results["figures"] = earlier["figures"] | results["figures"]

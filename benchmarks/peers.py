@@ -117,10 +117,9 @@ CONTENDERS = (
     Contender("processkit-library", "ProcessKit (library)", call=_processkit),
     Contender(
         "srt",
-        "timeout + sandbox-runtime",
-        _TIMEOUT + " node {srt}/dist/cli.js --settings {home}/srt.json --",
+        "sandbox-runtime + timeout",
+        "node {srt}/dist/cli.js --settings {home}/srt.json -- " + _TIMEOUT,
         version='grep "version": {srt}/package.json',
-        clock_from_launch=True,
     ),
 )
 

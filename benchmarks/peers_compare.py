@@ -24,7 +24,9 @@ SIZES = {1: 3, 100: 3, 1000: 1} if IN_GUEST else {1: 3}  # processes -> samples
 def note(figures: Figures, key: str, what: str, take: Callable[[], object]) -> None:
     began = time.monotonic()
     figures[key][what] = measure.attempt(take)
-    print(f"{key}: {what} ({time.monotonic() - began:.0f} s)", file=sys.stderr, flush=True)
+    if isinstance(shown := figures[key][what], dict):
+        shown = {name: each["result"] for name, each in shown.items() if each["result"] != "ended"}
+    print(f"{key}: {what} = {shown} (took {time.monotonic() - began:.0f} s)", file=sys.stderr)
 
 
 def working(chosen: list[Contender], figures: Figures) -> list[Contender]:
@@ -54,12 +56,15 @@ def measure_teardowns(contenders: list[Contender], folder: Path, figures: Figure
             growth = max(seconds for seconds, _ in bare)
             figures.setdefault("bare", {})[f"end_{size}"] = statistics.median(s for _, s in bare)
         for each in contenders:
-            slow = each.clock_from_launch
-            lead = 1.2 * (growth + slow * figures[each.key]["start_up"]) + 0.3
+            start_up = figures[each.key]["start_up"]
+            lead = 1.2 * (growth + each.clock_from_launch * start_up) + 0.3
             once = partial(measure.teardown, each, folder, crowd, size, lead)
-            repeats = 1 if lead > 3 else samples
-            median = partial(lambda f, n: statistics.median(f() for _ in range(n)), once, repeats)
-            note(figures, each.key, f"end_{size}", median)
+            repeats = 1 if start_up > 1.5 else samples
+            note(figures, each.key, f"end_{size}", partial(median_of, once, repeats))
+
+
+def median_of(sample: Callable[[], float], repeats: int) -> float:
+    return statistics.median(sample() for _ in range(repeats))
 
 
 def machine() -> dict[str, object]:
@@ -94,8 +99,8 @@ def main(results: str, *only: str) -> None:
                 figures[each.key] |= {f"end_{size}": reason for size in SIZES}
         for each in contenders:
             if IN_GUEST and not each.call:
-                lead = figures[each.key]["start_up"] * each.clock_from_launch
-                note(figures, each.key, "audit", partial(measure.audit, each, work, lead))
+                start_up = figures[each.key]["start_up"]
+                note(figures, each.key, "audit", partial(measure.audit, each, work, start_up))
         Path(results).write_text(json.dumps({"machine": machine(), "figures": figures}, indent=1))
 
 

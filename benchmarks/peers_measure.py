@@ -21,7 +21,9 @@ from peers import IN_GUEST, SLOWDOWN, Contender
 from sandbox.audit.catalogue import TREES
 
 _PR_SET_CHILD_SUBREAPER = 36
-_AUDITED = [name for name in TREES if name != "crowd"]  # crowds are timed instead
+# Crowds are timed instead, and one chain and one daemon stand for the others.
+_LEFT_OUT = ("crowd", "two-levels", "ten-levels", "no-environment")
+_AUDITED = [name for name in TREES if name not in _LEFT_OUT]
 
 
 class NotMeasured(Exception):
@@ -185,10 +187,11 @@ def bare_teardown(folder: Path, crowd: str, size: int) -> tuple[float, float]:
     return grown - began, reaped - killed
 
 
-def audit(contender: Contender, folder: Path, lead: float) -> dict[str, dict[str, object]]:
-    """Each tree's finding. `lead` is how much of its deadline the wrapper spends on starting."""
+def audit(contender: Contender, folder: Path, start_up: float) -> dict[str, dict[str, object]]:
+    """Each tree's finding."""
     assert IN_GUEST
-    options = [f"--timeout={min(25, math.ceil(2 * lead + 2))}", "--jobs=3", "--json", "--rough"]
+    # A wrapper that is slow to start must not be slowed further, and then taken for hung.
+    options = ["--json", "--rough", f"--jobs={2 if start_up > 4 else 3}"]
     options += [f"--tree={name}" for name in _AUDITED]
     command = [sys.executable, "-m", "sandbox", "audit", *options, "--", *contender.argv()]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -42,7 +42,7 @@ def test_losses_absences_and_failures_are_shown(publish, folder):
     }
     page = publish("host", host)
     assert "| **sandbox run** | 50 ms |  | none: no way to tell | 30 |" in page
-    assert "| timeout + sandbox-runtime | not run: node is missing |" in page
+    assert "| sandbox-runtime + timeout | not run: node is missing |" in page
     assert "- Start-up: sandbox run is behind GNU timeout.\n" in page
     assert "- Runs per second: sandbox run is behind GNU timeout.\n" in page
 
