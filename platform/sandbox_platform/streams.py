@@ -1,7 +1,7 @@
 """For a thread that serves one stream, which may be a terminal.
 
-On macOS only select(2) works on every terminal. On Linux poll(2) does too, takes descriptors of
-any number, and tells of a pipe's lost reader without a write.
+On macOS only select(2) works on every terminal. On Linux poll(2) does too, and takes
+descriptors of any number.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import errno
 import fcntl
 import os
 import select
+import stat
 import sys
 
 if sys.platform == "linux":
@@ -48,10 +49,13 @@ else:
     class Inflow:
         def __init__(self, source: int, sink: int, stop: int) -> None:
             self._source = source
-            self._stop = stop
+            # A pipe's writing end selects as readable once its reader has gone. A FIFO's does not.
+            found = os.fstat(sink)
+            is_pipe = stat.S_ISFIFO(found.st_mode) and found.st_dev == 0
+            self._fds = [source, stop, sink] if is_pipe else [source, stop]
 
         def wait(self) -> bool:
-            return self._stop not in select.select([self._source, self._stop], [], [])[0]
+            return select.select(self._fds, [], [])[0] == [self._source]
 
     def wait_until_writable(fd: int) -> None:
         select.select([], [fd], [])

@@ -79,6 +79,8 @@ class Bridge:
         self.keyboard.on_interrupt = self._jobs.on_interrupt_key
         self._loop.on_signal(signal.SIGWINCH, self._guard(self._on_resize))
         self._loop.on_signal(signal.SIGCONT, self._guard(self._on_continue))
+        # No sooner: until then a background job could not be stopped before it draws.
+        client.on_launch = self._guard(self._display.start)
         self._look()
 
     def finish(self, report: Report, is_cancelled: Callable[[], object]) -> int | None:
@@ -95,7 +97,7 @@ class Bridge:
         # What a command that ends well leaves switched on, it means to: `tput civis`.
         meant = report["exit_code"] == 0 and report["outcome"] == "exited"
         display.finish(undo=not meant or bool(report["cleanup"]["ended"]))
-        if report["outcome"] in ("exited", "signalled"):
+        if report["outcome"] in ("exited", "signalled", "done"):
             timeout = self._client.launch.policy.timeout
             deadline = self._began + timeout if timeout else None
             self._loop.run_until(lambda: not display.is_behind or is_cancelled(), deadline)

@@ -75,6 +75,8 @@ class Display:
         self._on_source, self._on_room = guard(self._read), guard(self._write)
         self._on_pause = guard(self.catch_up)
         os.set_blocking(source, False)
+
+    def start(self) -> None:
         self._watch()
 
     @property

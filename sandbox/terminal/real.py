@@ -96,7 +96,7 @@ class RealTerminal:
         numbers = [n for n, fd in passed.items() if _is_controlling(fd)]
         if numbers or min(passed, default=3) > 2:
             try:
-                return cls(_open(terminals.controlling_device(), os.O_RDWR), numbers)
+                return cls(_open("/dev/tty", os.O_RDWR), numbers)
             except OSError:
                 pass
         if not passed:

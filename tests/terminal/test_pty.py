@@ -310,6 +310,7 @@ def test_only_a_command_that_ends_well_leaves_its_mark_on_the_screen(pty, ending
     assert pty.shown == b"\x1b[?25l" + undone
 
 
+@needs_linux
 def test_a_command_that_stops_itself_cannot_keep_its_caller_past_the_deadline(pty):
     run = pty.start("--timeout", scaled(1.5), command=shell("kill -STOP $$"))
     assert os.WIFSTOPPED(os.waitpid(run.pid, os.WUNTRACED)[1])
