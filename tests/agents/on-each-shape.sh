@@ -2,9 +2,9 @@
 # In the guest, as root: see `make agents-vm-test`.
 export SANDBOX_TEST_AGENTS=codex
 status=0
-for shape in ${SANDBOX_TEST_AGENTS_SHAPES:-root user no-manager runner container hybrid}; do
+for shape in ${VM_TEST_SHAPES:-runner container user no-manager hybrid root}; do
     echo "== $shape"
-    in-shape "$shape" python3 -m pytest -q -s -p no:cacheprovider -m agents tests/agents \
+    in-shape "$shape" python3 -m pytest -q -s --tb=short -p no:cacheprovider -m agents tests/agents \
         -k whatever_the_host_offers || status=1
 done
 exit $status
