@@ -5,7 +5,8 @@ $NAME/...        the folder that the variable names. `[places]` has the defaults
 write, read      a missing path is dropped, unless it ends in /: that folder is made
 hide             a missing path is dropped; an absolute one may have * in its last part
 protect          may have * in its last part; one that ends in / is a folder
-[placeholders]   path -> content: protected, and made if missing so that the run cannot make it
+[placeholders]   path -> content: protected, and made if missing so that the run cannot make it.
+                 One that ends in ? is dropped unless its folder exists
 [[command]]      `arguments` go after `program`, unless its own (one a line) match `unless`.
                  It is refused if they match `conflict`, which turns its own sandbox on
 """

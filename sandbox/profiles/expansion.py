@@ -36,7 +36,11 @@ class Expansion:
 
     def policy_of(self, profile: Profile) -> Policy:
         table = {key: value for key, value in profile.items() if key not in _ADDITIONS}
-        placeholders = profile.get("placeholders", {})
+        placeholders = {
+            text.rstrip("?"): content
+            for text, content in profile.get("placeholders", {}).items()
+            if not text.endswith("?") or _is_real_folder(os.path.dirname(self._path(text)))
+        }
         for key in ("write", "read"):
             table[key] = [path for text in table.get(key, ()) if (path := self._granted(text))]
         table["hide"] = [path for text in table.get("hide", ()) for path in self._hidden(text)]
@@ -106,6 +110,10 @@ def _split(text: str) -> tuple[str, str]:
     """The variable that `text` starts with, if any, and the rest."""
     found = re.match(r"\$(\w+)", text)
     return (found[1], text[found.end() :]) if found else ("", text)
+
+
+def _is_real_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _glob(path: str) -> list[str]:

@@ -1,6 +1,6 @@
 #!/bin/bash
 # In the guest, as root: see `make agents-vm-test`.
-export SANDBOX_TEST_AGENTS=codex
+export SANDBOX_TEST_AGENTS=codex CI=true # so that a skip fails
 status=0
 for shape in ${VM_TEST_SHAPES:-runner container user no-manager hybrid root}; do
     echo "== $shape"

@@ -130,6 +130,15 @@ def test_an_agents_own_sandbox_is_turned_off(errands, user_cli, agent):
     assert done.returncode or "own sandbox is still on" in done.err
 
 
+@pytest.mark.parametrize("agent", [name for name in AGENTS if name != "aider"])
+def test_a_project_may_have_settings_of_its_own(errands, user_cli, agent):
+    errand = errands(agent, user_cli)
+    for top in (errand.project, errand.home):
+        (top / f".{agent}").mkdir()
+    recipe = errand.with_key(on_loopback=False)
+    errand.check(errand.start(recipe, "--profile", agent).finish(timeout=LIFE))
+
+
 def test_root_can_run_an_agent_as_another_user(errands, cli, folder):
     errand = errands(AGENTS[0], cli)
     entry = pwd.struct_passwd(("agent", "x", 54321, 54321, "", str(errand.home), "/bin/sh"))
