@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 FILE_RULES = ("write", "read", "hide", "protect")
 _PATH_LISTS = (*FILE_RULES, "allow_socket")
 _OUTPUTS = ("report", "log")
+_LONGEST_PATH = 4096
 
 
 def resolve(policy: Policy, cwd: str, environ: Mapping[str, str]) -> Policy:
@@ -82,10 +83,13 @@ def _with_profiles(
     stack = profiles.stack(asked.profile)
     account = _account(asked.user, environ)
     assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
+    homes = [home for home in (account.home, account.listed_home) if home]
+    if os.path.isabs(assigned.get("HOME", "")):
+        account.home = assigned["HOME"]  # where the agent will look for its folders
     expansion = Expansion(stack.values(), account, cwd, environ, assigned)
     effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
     named = map(os.path.realpath, asked.write)
-    holds_home = any(_is_within(home, cwd) for home in (account.home, account.listed_home) if home)
+    holds_home = any(_is_within(home, cwd) for home in homes)
     if holds_home and cwd in effective.write and os.path.realpath(cwd) not in named:
         raise PolicyError(
             f"a profile makes the working folder writable, and {quoted(cwd)} holds the whole home "
@@ -147,6 +151,8 @@ def _account(user: str | None, environ: Mapping[str, str]) -> Account:
 
 def _as_on_disk(flag: str, text: str, path: str) -> str:
     """A rule for a path that is not there does nothing, so a slip in it must not pass."""
+    if len(path) > _LONGEST_PATH:
+        raise PolicyError(f"{flag}: {quoted(text)} is longer than a path can be")
     if os.path.lexists(path):
         return path
     if not path.isascii():
@@ -155,12 +161,16 @@ def _as_on_disk(flag: str, text: str, path: str) -> str:
         for form in ("NFC", "NFD"):  # an accent can be typed in two ways that look the same
             if os.path.lexists(other := unicodedata.normalize(form, path)):
                 return other
+    found = path
+    while found.strip("/") and not os.path.lexists(found):
+        found = os.path.dirname(found)
+    rest = path[len(found) :].lstrip("/")  # the folders that do exist may have any name
     for slip, cause in (
-        (text != text.strip(), "it starts or ends with a space"),
-        ("$" in text, "variables are not expanded; use ~ or the full path"),
-        ("*" in text, "patterns are not expanded; name the folder, or each file"),
-        ("\\" in text, "folders are separated by /"),
-        (", " in text or ",~" in text or ",/" in text, "give each path by itself"),
+        (rest != rest.strip(), "it starts or ends with a space"),
+        ("$" in rest, "variables are not expanded; use ~ or the full path"),
+        ("*" in rest, "patterns are not expanded; name the folder, or each file"),
+        ("\\" in rest, "folders are separated by /"),
+        (", " in rest or ",~" in rest or ",/" in rest, "give each path by itself"),
     ):
         if slip:
             raise PolicyError(f"{flag}: {quoted(text)} does not exist: {cause}")

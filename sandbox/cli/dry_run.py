@@ -12,7 +12,7 @@ from sandbox.cli.output import tell
 from sandbox.cli.run import gather
 from sandbox.launch import Launch
 from sandbox.policy import OPTIONS, Policy
-from sandbox.report import Report, redacted
+from sandbox.report import EXIT_FAILED, Report, redacted
 from sandbox.text import printable
 from sandbox.units import format_duration, format_size, signal_name
 
@@ -29,7 +29,10 @@ def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
         launch = gather(_what_can_be_tried(policy, missing), command or ["true"])
         foreground = Foreground(launch._replace(dry_run=True))
         report = foreground.run()
-        report["notices"] += policy_sources.notices(policy, argv) if argv else []
+        if advice := policy_sources.notices(policy, argv) if argv else []:
+            report["notices"] += advice
+            if policy.strict and not report["exit_code"]:
+                report.update(exit_code=EXIT_FAILED, reason=f"--strict: {'; '.join(advice)}")
         sections = {
             "Command": _command(argv, launch),
             "Policy": _options(policy, launch),

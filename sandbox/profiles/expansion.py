@@ -71,7 +71,8 @@ class Expansion:
         rest = rest if name else rest[1:]
         sources = (self._assigned, self._environ, os.environ)  # the library's caller has two
         places = [place for each in sources for place in each.get(name, "").split(":")]
-        homes = (self._account.home, self._account.listed_home, os.environ.get("HOME", ""))
+        homes = [self._account.home, self._account.listed_home]
+        homes += (each.get("HOME", "") for each in sources)
         places += [home + usual[1:] for home in homes if home and usual]
         found: dict[str, str] = {}
         for place in dict.fromkeys(filter(os.path.isabs, places)):

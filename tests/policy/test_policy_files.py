@@ -177,6 +177,11 @@ def test_a_slip_that_would_hide_nothing_is_refused(effective, path):
         effective(f"hide = ['{path}']")
 
 
+def test_a_missing_path_may_lie_in_a_folder_with_any_name(effective, folder):
+    (odd := folder / "a, $b*").mkdir()
+    assert effective(f"hide = '{odd}/later'").hide == (f"{odd}/later",)
+
+
 def test_a_file_that_the_run_could_write_is_protected(effective, folder):
     assert effective("grace = 1", write=folder).protect == (f"{folder}/my policy.toml",)
     assert effective("grace = 1", write=".").protect == ()

@@ -51,7 +51,7 @@ def seal(request, cli):
 
 
 def contents(folder):
-    return {path: path.lstat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+    return {path: path.is_dir() or path.lstat().st_mtime_ns for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("name", profiles.names())
@@ -81,6 +81,12 @@ def test_an_agents_folder_follows_its_variable(plan, home):
     for policy in (inherited, plan("codex", env="CODEX_HOME=/elsewhere")):
         assert "/elsewhere" in policy.write and "/elsewhere/config.toml" in policy.protect
         assert f"{home}/.codex" in policy.hide
+
+
+def test_another_home_moves_the_agents_folder_and_reveals_nothing(plan, home):
+    policy = plan("codex", env="HOME=/elsewhere")
+    assert "/elsewhere/.codex" in policy.write
+    assert {f"{home}/.codex", f"{home}/.ssh"} <= set(policy.hide)
 
 
 def test_a_flag_lifts_a_rule_but_not_through_a_link(plan, home):
