@@ -166,7 +166,7 @@ def _as_on_disk(flag: str, text: str, path: str) -> str:
         found = os.path.dirname(found)
     rest = path[len(found) :].lstrip("/")  # the folders that do exist may have any name
     for slip, cause in (
-        (rest != rest.strip(), "it starts or ends with a space"),
+        (any(name != name.strip() for name in rest.split("/")), "it has a stray space"),
         ("$" in rest, "variables are not expanded; use ~ or the full path"),
         ("*" in rest, "patterns are not expanded; name the folder, or each file"),
         ("\\" in rest, "folders are separated by /"),

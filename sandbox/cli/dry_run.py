@@ -98,8 +98,9 @@ def _enforcement(report: Report) -> Iterator[str]:
     route = f" ({report['backend_route']})" if report["backend_route"] else ""
     yield from _rows("backend", [report["backend"] + route])
     yield from _rows("guarantee", [report["cleanup"]["guarantee"].replace("_", " ")])
-    yield from _rows("seal", [report["seal"]])
-    for name, how in report["enforcement"].items():
+    parts = {"seal": None} | report["enforcement"]
+    parts["seal"] = report["seal"] + (f" ({parts['seal']})" if parts["seal"] else "")
+    for name, how in parts.items():
         yield from _rows(name.replace("_", "-"), [how])
     yield from _rows("left open", report["open_ways"])
     yield from _rows("notice", report["notices"])
