@@ -1,4 +1,4 @@
-"""Deadlines ignore the wall clock, and count suspend. Both tests upset the whole machine."""
+"""Deadlines ignore the wall clock, and count suspend."""
 
 import os
 import time
@@ -6,31 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from support import SHAPE
-
-pytestmark = [
-    pytest.mark.rough,
-    pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape"),
-]
+from support import LINUX, SHAPE
 
 CLOCKS = {"timed_out": "--timeout", "idle": "--idle-timeout"}
 SLEEPER = ["sh", "-c", "echo; exec sleep 50"]
 
 
-def boottime():
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def start_both(cli, seconds):
-    runs = {name: cli.start(flag, seconds, command=SLEEPER) for name, flag in CLOCKS.items()}
-    for run in runs.values():
-        os.read(run.stdout.fileno(), 1)
-    return runs
-
-
+@pytest.mark.rough
+@pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape")
 @pytest.mark.parametrize("shift", [86400, -86400])
 def test_setting_the_wall_clock_moves_no_deadline(cli, as_root, shift):
-    runs = start_both(cli, 4)
+    runs = {name: cli.start(flag, 4, command=SLEEPER) for name, flag in CLOCKS.items()}
+    for run in runs.values():
+        os.read(run.stdout.fileno(), 1)
     time.clock_settime(time.CLOCK_REALTIME, time.time() + shift)
     try:
         reports = {name: run.finish().report for name, run in runs.items()}
@@ -41,18 +29,12 @@ def test_setting_the_wall_clock_moves_no_deadline(cli, as_root, shift):
         assert 4 <= report["duration_s"] < 40
 
 
-def test_time_in_suspend_counts(cli, as_root):
-    state, alarm = Path("/sys/power/state"), Path("/sys/class/rtc/rtc0/wakealarm")
-    if not (alarm.exists() and state.exists() and "freeze" in state.read_text()):
-        pytest.skip("this machine cannot suspend")
-    allowed = 12
-    runs = start_both(cli, allowed)
-    began, awake = boottime(), time.monotonic()
-    alarm.write_text("0")
-    alarm.write_text(f"+{allowed + 2}")
-    state.write_text("freeze")
-    assert boottime() - began > allowed > 2 * (time.monotonic() - awake), "it did not sleep"
-    for name, run in runs.items():
-        assert run.finish().report["outcome"] == name
-    # A clock that had stood still would have needed about `allowed` of waking time.
-    assert time.monotonic() - awake < allowed * 0.7
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
+def test_the_keepers_alarm_is_on_the_clock_that_counts_suspend(cli, as_root):
+    """A real suspend cannot be tested: the guest does not come back from one."""
+    if not Path("/proc/self/timers").exists():
+        pytest.skip("this kernel does not list timers")
+    run = cli.start("--timeout", "1h", command=SLEEPER)
+    os.read(run.stdout.fileno(), 1)
+    (keeper,) = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+    assert f"ClockID: {time.CLOCK_BOOTTIME}\n" in Path(f"/proc/{keeper}/timers").read_text()
