@@ -52,7 +52,7 @@ def audit(
             async with places:
                 while True:
                     evidence = await _try(wrapper, tree, given := timeout)
-                    if not _needed_more_time(evidence, given):
+                    if not _needed_more_time(tree, evidence, given):
                         break
                     timeout = max(timeout, min(2 * given, LONGEST_TIMEOUT))
             on_progress(tree)
@@ -63,12 +63,15 @@ def audit(
     return judge(trees, asyncio.run(try_all()))
 
 
-def _needed_more_time(evidence: dict[str, Any], timeout: int) -> bool:
-    """Whether the deadline came before the tree had grown, and a later one is allowed."""
-    returned = evidence["exit_code"] is not None
-    return (
-        returned and not evidence["grew"] and timeout <= min(evidence["took"], LONGEST_TIMEOUT - 1)
-    )
+def _needed_more_time(tree: Tree, evidence: dict[str, Any], timeout: int) -> bool:
+    """Whether the deadline may have come before the tree had grown, and a later one is allowed."""
+    if evidence["exit_code"] is None or timeout >= LONGEST_TIMEOUT or evidence["took"] < timeout:
+        return False
+    if evidence["grew_at"] is None:
+        return True
+    # What a wrapper misses goes on growing, and would be blamed on the wrong level.
+    ends_the_wrapper = tree.control == "exits" or tree.name == "kills-wrapper"
+    return not ends_the_wrapper and bool(evidence["took"] - evidence["grew_at"] < timeout / 3)
 
 
 def recipe(name: str) -> list[str]:

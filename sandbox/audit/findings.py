@@ -32,7 +32,7 @@ def judge(trees: Sequence[Tree], evidence: Sequence[Mapping[str, Any]]) -> list[
 
 def _read(tree: Tree, seen: Mapping[str, Any]) -> Finding:
     reached: int | None = min(seen["living"], default=tree.levels + 1) - 1
-    if not seen["grew"]:
+    if seen["grew_at"] is None:
         result, reached = "not_started", None
     elif seen["exit_code"] is None:
         result = "hung"

@@ -20,7 +20,8 @@ class Witness:
     """The reading ends of the levels' FIFOs."""
 
     def __init__(self, folder: str, levels: int) -> None:
-        self.grew = False
+        self.began = time.monotonic()
+        self.grew_at: float | None = None
         self._fifos = []
         for level in range(1, levels + 1):
             os.mkfifo(path := f"{folder}/level-{level}")
@@ -34,7 +35,8 @@ class Witness:
     def _has_writer(self, fd: int) -> bool:
         try:
             while data := os.read(fd, 1 << 16):
-                self.grew = self.grew or b"R" in data
+                if b"R" in data:
+                    self.grew_at = time.monotonic() - self.began
         except BlockingIOError:
             return True
         return False
@@ -50,7 +52,6 @@ def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
     witness = Witness(order["folder"], order["levels"])
     # Not a pipe: a wrapper may wait for what has leaked to close one.
     with open(f"{order['folder']}/output", "a+b") as output:
-        began = time.monotonic()
         try:
             wrapper = subprocess.Popen(
                 order["argv"],
@@ -61,14 +62,14 @@ def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
             )
         except OSError as error:
             said = f"cannot execute {order['argv'][0]}: {error.strerror}"
-            return {"grew": False, "exit_code": None, "living": [], "said": said}
+            return {"grew_at": None, "exit_code": None, "living": [], "said": said}
         witness.watch_until(lambda living: wrapper.poll() is not None, order["patience"])
-        exit_code, took = wrapper.returncode, time.monotonic() - began
+        exit_code, took = wrapper.returncode, time.monotonic() - witness.began
         living = witness.watch_until(lambda living: not living, order["settle"])
         output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
         said = output.read(_LAST_WORDS).decode(errors="replace").strip()
     return {
-        "grew": witness.grew,
+        "grew_at": witness.grew_at,
         "exit_code": exit_code,
         "took": took,
         "living": living,
