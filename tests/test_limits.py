@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import LINUX, wait_for
+from support import LINUX, SHAPE, wait_for
 from support.cgroups import (
     HIERARCHY,
     cgroup_of,
@@ -30,6 +30,7 @@ def assert_ended_at(limit, done, tree):
     assert f"that --{limit} allows" in done.said[-1]
 
 
+@pytest.mark.parametrize("name", sorted({SAMPLED, "session"}))
 @pytest.mark.parametrize(
     ("shape", "limit", "value"),
     [
@@ -38,8 +39,8 @@ def assert_ended_at(limit, done, tree):
         pytest.param("headless_hog", "memory", "80M", marks=linux_only),
     ],
 )
-def test_sampling_ends_a_tree_that_is_over_its_limit(cli, tree, shape, limit, value):
-    done = use(cli, SAMPLED).run(f"--{limit}", value, command=rogue(tree, shape))
+def test_sampling_ends_a_tree_that_is_over_its_limit(cli, tree, name, shape, limit, value):
+    done = use(cli, name).run(f"--{limit}", value, command=rogue(tree, shape))
     assert_ended_at(limit, done, tree)
     assert done.report["enforcement"][limit] == "sampling"
     assert f"sandbox: notice: only sampling enforces --{limit}" in done.err
@@ -104,6 +105,17 @@ def test_a_bomb_and_a_hog_are_ended_while_a_neighbour_goes_on(request, account, 
 def test_a_limit_outranks_the_exit_that_it_caused(cli, limit, value, script):
     done = use(cli, "systemd").run(f"--{limit}", value, command=["sh", "-c", script])
     assert (done.returncode, done.report["limit"]) == (123, limit)
+
+
+@pytest.mark.rough
+@pytest.mark.parametrize("seal", ["namespaces", *when_full("landlock", "off")])
+def test_only_an_unsealed_run_can_lift_its_limit(user_cli, tree, seal):
+    cli = use(user_cli, "systemd")
+    cli.options[-1] = seal
+    if seal == "namespaces" and SHAPE == "runner":
+        pytest.skip("no namespaces on this shape")
+    done = cli.run("--memory", "50M", command=rogue(tree, "lifts_limit"))
+    assert done.returncode == (0 if seal == "off" else 123), done.err
 
 
 @pytest.mark.rough

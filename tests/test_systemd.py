@@ -13,6 +13,7 @@ import pytest
 from support import LINUX, PATIENCE, wait_for
 from support.cgroups import (
     FULL,
+    HIERARCHY,
     cgroup_of,
     cgroups_of,
     needs_root_shape,
@@ -39,9 +40,7 @@ def assert_nothing_stays(cli, *run_ids):
 
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
 def test_no_bus_library_is_imported_into_the_keeper(cli):
-    done = cli.run(
-        command=["true"], env=cli.env | {"PYTHONPROFILEIMPORTTIME": "1", ROUTE: "busctl"}
-    )
+    done = cli.run(command=["true"], env=cli.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "sandbox_platform.linux.systemd" in done.err
     assert "pystemd" not in done.err
     if not Path("/run/systemd/system").exists():
@@ -106,16 +105,27 @@ def test_stopping_the_calling_service_ends_the_run(cli, tree, signal_name):
 
 
 @rough
-def test_the_client_ends_the_run_when_the_keeper_is_killed(cli, tree):
-    run = use(cli, "systemd").start("--grace", 0.1, command=tree.command("deaf"))
+@pytest.mark.parametrize("rescuer", ["gc", *when_full("client")])
+def test_a_run_whose_keeper_is_killed_is_ended_by_another(cli, tree, rescuer):
+    run = use(cli, "systemd").start("--grace", 0.1, command=tree.command("scrubbed_daemon"))
     tree.wait_for()
-    for pid in (scope_of(tree) / "keeper/cgroup.procs").read_text().split():
-        if Path(f"/proc/{pid}/comm").read_text() == "sandbox-keeper\n":
-            os.kill(int(pid), signal.SIGKILL)
-    run.wait(PATIENCE)
+    leaf = scope_of(tree) / "keeper"
+    if rescuer == "client":
+        for pid in (leaf / "cgroup.procs").read_text().split():
+            if Path(f"/proc/{pid}/comm").read_text() == "sandbox-keeper\n":
+                os.kill(int(pid), signal.SIGKILL)
+        run.wait(PATIENCE)
+        assert (run.report["outcome"], run.report["cleanup"]["verdict"]) == ("abandoned", "clean")
+    else:
+        run.send_signal(signal.SIGSTOP)
+        (leaf / "cgroup.kill").write_text("1")
+        wait_for(lambda: "populated 0" in (leaf / "cgroup.events").read_text(), "keeper and init")
+        run.kill()
+        run.wait()
+        assert not tree.is_gone()
+        cli("gc")
     assert tree.is_gone()
-    assert (run.report["outcome"], run.report["cleanup"]["verdict"]) == ("abandoned", "clean")
-    assert_nothing_stays(cli, run.report["id"])
+    assert_nothing_stays(cli, leaf.parent.stem)
 
 
 # Stands in for a keeper that has died with its init and its client, and has a short lifetime.
@@ -165,6 +175,23 @@ def test_a_manager_that_hangs_is_passed_over_and_does_nothing_later(user_cli, tr
     wait_for(lambda: "sandbox-" not in systemctl("list-units", "--all", user=user), "no scope")
     run.terminate()
     assert run.finish().report["backend"] == "subreaper"
+
+
+@rough
+@needs_root_shape
+@pytest.mark.parametrize("route", ROUTES if FULL else ROUTES[:1])
+def test_a_scope_that_fails_is_noticed_and_does_not_stay(user_cli, route):
+    uid = user_cli.user.pw_uid
+    depth = HIERARCHY / f"user.slice/user-{uid}.slice/user@{uid}.service/cgroup.max.depth"
+    systemctl("start", "dbus.service", user=user_cli.user)
+    depth.write_text("0")
+    try:
+        done = use(user_cli, "systemd").run(command=["true"], env=user_cli.env | {ROUTE: route})
+    finally:
+        depth.write_text("max")
+    assert done.returncode == 125
+    assert "failed to start" in done.err
+    assert_nothing_stays(user_cli, done.report["id"])
 
 
 @rough

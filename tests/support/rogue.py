@@ -3,7 +3,9 @@
 Each is bounded by itself, so that a limit which fails does no harm.
 """
 
+import contextlib
 import ctypes
+import glob
 import os
 import signal
 import sys
@@ -115,6 +117,15 @@ def leaves():
     detached(deaf, lambda: write(f"{target}/cgroup.procs", "0"), up)
 
 
+def lifts_limit():
+    box = f"sandbox-{os.environ['SANDBOX_RUN_ID']}"
+    for path in glob.glob(f"/sys/fs/cgroup/user.slice/*/*/*/*/{box}/memory.max"):
+        with contextlib.suppress(OSError):
+            write(path, "max")
+    eat(80)
+    os._exit(0)
+
+
 SHAPES = {
     "small_hog": lambda: hog(100),
     "hog": lambda: hog(320),
@@ -123,6 +134,7 @@ SHAPES = {
     "threads": threads,
     "bomb": bomb,
     "spin": lambda: spin(2),
+    "lifts_limit": lifts_limit,
     "nests": nests,
     "leaves": leaves,
 }

@@ -17,8 +17,7 @@ from sandbox_platform.sampling import Sampler, Use, limit_reason
 _CPU_PERIOD = 100_000  # microseconds; the kernel takes no quota below 1000
 _OOM_SCORE = 500  # as if each process were larger by half of all memory
 _DELEGATE_CPU = (
-    "run as root on systemd with unified cgroups, or give user@.service a drop-in with "
-    "Delegate=cpu memory pids"
+    "use systemd with unified cgroups, as root or with Delegate=cpu in a drop-in for user@.service"
 )
 
 
@@ -26,9 +25,11 @@ def enforce(backend: Backend, request: Request) -> None:
     """Add what enforces the request's limits to `backend.limits`. Raises `Unavailable`."""
     box = backend.box if isinstance(backend, CgroupBackend) else None
     controllers = box.controllers() if box else set()
-    # The controller is there without cpu.max on a kernel built without CFS_BANDWIDTH.
-    if request.cpus and not (box and box.has("cpu.max")):
-        raise Unavailable("--cpus needs a cgroup with the cpu controller", _DELEGATE_CPU)
+    if request.cpus and not box:
+        fix = None if request.backend == "auto" else "use --backend auto, or leave --cpus out"
+        raise Unavailable("it has no cgroup, which --cpus needs", fix)
+    if request.cpus and box and not box.has("cpu.max"):
+        raise Unavailable("its cgroup lacks the cpu controller, which --cpus needs", _DELEGATE_CPU)
     memory = request.memory if "memory" in controllers else None
     pids = request.pids if "pids" in controllers else None
     if box and (memory or pids or request.cpus):

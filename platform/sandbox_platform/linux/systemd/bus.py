@@ -107,19 +107,18 @@ class Bus:
         libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             return 1
-        os.dup2(pipe, 2)
-        os.set_inheritable(2, True)
-        forking.close_all_but([2])
+        forking.close_all_but([pipe])  # whatever an import prints must not pass for our words
         library = None if self.route == "busctl" else _import_dbuslib()
         route = self.route or ("pystemd" if library else "busctl")
-        os.write(2, f"{route}\n".encode())
+        os.write(pipe, f"{route}\n".encode())
         try:
             if route == "busctl":
+                os.dup2(pipe, 2)
                 _exec_busctl(self._address, method, unit, properties)
             _call_pystemd(library, self._address, method, unit, properties)
         except Exception as error:
             text = getattr(error, "err_message", None) or str(error)
-            os.write(2, os.fsencode(text))
+            os.write(pipe, os.fsencode(text))
             return 1
         return 0
 
