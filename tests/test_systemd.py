@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -214,26 +213,36 @@ def test_a_run_within_a_run_stays_inside_it(cli):
     assert f"/sandbox-{done.report['id']}/run/sandbox-" in done.out
 
 
+# Through the library, which spares each run the start of an interpreter.
+MANY = """
+import itertools, sys
+import sandbox
+
+endings = [
+    (["false"], {}, 1),
+    (["sleep", "50"], {"timeout": 0.01}, 124),
+    (["sh", "-c", "setsid sleep 50 &"], {"memory": "99M"}, 0),
+    (["sh", "-c", "true & wait"], {"pids": 1}, 123),
+]
+for command, options, expected in itertools.islice(itertools.cycle(endings), int(sys.argv[1])):
+    result = sandbox.run(command, backend="systemd", seal="off", quiet=True, **options)
+    assert result.exit_code == expected, result.report
+    print(result.report["id"], result.report["backend_route"])
+"""
+
+
 @rough
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("account", ["user_cli", *when_full("cli")])
-def test_many_runs_across_a_reload_leave_no_unit_and_no_cgroup(request, account):
-    cli = use(request.getfixturevalue(account), "systemd")
-    endings = [
-        ([], ["false"], 1),
-        (["--timeout", 0.01], ["sleep", "50"], 124),
-        ([], ["/nonexistent"], 127),
-        (["--memory", "99M"], ["sh", "-c", "setsid sleep 50 &"], 0),
-    ]
-
-    def run(number):
-        if number == 1:
-            systemctl("daemon-reload", user=cli.user)
-        options, command, expected = endings[number % len(endings)]
-        done = cli.run(*options, command=command, env=cli.env | {ROUTE: ROUTES[number % 3 % 2]})
-        assert done.returncode == expected, done.err
-        return done.report["id"]
-
-    with ThreadPoolExecutor(2) as pool:
-        run_ids = list(pool.map(run, range(200 if FULL else 4)))
+def test_many_runs_across_a_reload_leave_no_unit_and_no_cgroup(user_cli):
+    cli = use(user_cli, "systemd")
+    cli.argv = [sys.executable, "-c", MANY]
+    each = 100 if FULL else 3
+    callers = [cli.popen(each, env=cli.env | {ROUTE: route}) for route in ROUTES]
+    wait_for(lambda: list(cli.state.glob("done/*")), "the first run")
+    systemctl("daemon-reload", user=cli.user)
+    run_ids = []
+    for caller, route in zip(callers, ROUTES, strict=True):
+        assert caller.finish(timeout=1000).returncode == 0, caller.err
+        assert caller.out.split()[1::2] == [route] * each
+        run_ids += caller.out.split()[::2]
     assert_nothing_stays(cli, *run_ids)
