@@ -17,6 +17,7 @@ from sandbox_platform.linux.cgroupfs import Cgroup
 from sandbox_platform.linux.subreaper import SubreaperBackend
 
 _DELEGATE = "run under `systemd-run --user --scope -p Delegate=yes`, or as root"
+_CROWD = 100  # processes and threads
 _MOST_CGROUPS = 1000  # that the run may make: each round of a teardown visits them all
 
 
@@ -88,9 +89,13 @@ class CgroupBackend(SubreaperBackend):
         return self.box.pids()
 
     def terminate(self, signal: int) -> list[Member]:
-        found = super().terminate(signal)
-        self.box.thaw()  # or a member that the run has frozen would sleep through its grace
-        return found
+        if self._is_crowded():
+            # Stopping them one by one takes CPU time, and a fork bomb leaves us none.
+            self._try_write("cgroup.freeze", "1")
+        try:
+            return super().terminate(signal)
+        finally:
+            self.box.thaw()  # the run's own freezes too, or a member would sleep through its grace
 
     def kill(self) -> list[Member]:
         # Without cgroup.kill, before Linux 5.14: a frozen process cannot fork ahead of us, and
@@ -123,6 +128,12 @@ class CgroupBackend(SubreaperBackend):
         if self.box.fd >= 0:
             self.box.remove()
             self.box.close()
+
+    def _is_crowded(self) -> bool:
+        try:
+            return int(self.box.read("pids.current")) > _CROWD
+        except OSError:
+            return False  # no pids controller
 
     def _try_write(self, name: str, text: str) -> bool:
         try:
