@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _SHARE_OF_A_CORE = 0.003
 _BURST = 0.02  # CPU seconds that a quiet spell saves up, for looks in quick succession
+_MOST_OVERHEAD = 8
 _LOAD_AFTER = 0.25  # a short run need never import psutil
 
 
@@ -28,6 +29,7 @@ class Tracker:
         self._family = family
         self._pause = _SHORTEST_PAUSE
         self._paid_until = 0.0  # when the budget will have covered all looks so far
+        self._counted_until = time.process_time()
         self._watch_forks_of = table.cue_on_forks(loop, lambda: self._look_in(0))
         for pid in family.known:
             self._watch_forks_of(pid)
@@ -48,7 +50,11 @@ class Tracker:
         found = self._family.follow_lineage()
         for process in found:
             self._watch_forks_of(process.pid)
-        cost = time.process_time() - began
+        # Waking up, and the exits of the reading threads, cost more than the look itself. So
+        # all time since the last look counts, short of what must have been other work.
+        ended = time.process_time()
+        cost = min(ended - self._counted_until, (ended - began) * _MOST_OVERHEAD)
+        self._counted_until = ended
         self._paid_until = max(self._paid_until, host.now()) + cost / _SHARE_OF_A_CORE
         self._pause = _SHORTEST_PAUSE if found else min(self._pause * 1.5, _LONGEST_PAUSE)
         self._look_in(0 if found else self._pause)  # the new ones may have children already
