@@ -102,6 +102,12 @@ class Launch(NamedTuple):
         if self.policy.report:
             self.handles["report"] = report_file.open_folder(self.policy.report)
 
+    @property
+    def watches_output(self) -> bool:
+        policy = self.policy
+        watched = (policy.idle_timeout, policy.done_when, policy.fail_when, policy.max_output)
+        return self.relayed or any(watched) or bool(policy.log)
+
     def descriptors(self) -> list[int]:
         return [*self.fds.values(), *self.handles.values()]
 

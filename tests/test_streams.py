@@ -121,9 +121,10 @@ def test_a_deaf_reader_and_an_open_stdin_do_not_hold_the_deadline(cli, options, 
     assert any("dropped" in text for text in run.report["notices"]) == ("1h" in options)
 
 
-def test_a_slow_reader_gets_all_that_a_finished_command_wrote(cli, tree):
-    script = f"exec 3>{tree.pulse}; head -c 80000 /dev/zero; echo ready >&3"
-    run = cli.start(*RELAYED, command=["sh", "-c", script])
+@pytest.mark.parametrize("then", ["exit", "sleep 50"])
+def test_a_slow_reader_gets_all_that_a_finished_command_wrote(cli, tree, then):
+    script = f"exec 3>{tree.pulse}; echo end; head -c 79996 /dev/zero; echo ready >&3; {then}"
+    run = cli.start("--done-when", "end", "--grace", scaled(1), command=["sh", "-c", script])
     tree.wait_for()
     tree.wait_until_gone()
     with pytest.raises(subprocess.TimeoutExpired):

@@ -37,8 +37,13 @@ def become_command(
     argv = launch.argv
     for layer in enclosure.layers:
         argv = layer.wrap(argv)
-    keeper = _place_descriptors(launch.fds, keeper)
-    resource.setrlimit(resource.RLIMIT_NOFILE, launch.open_files_limit)
+    try:
+        keeper = _place_descriptors(launch.fds, keeper)
+        resource.setrlimit(resource.RLIMIT_NOFILE, launch.open_files_limit)
+    except (OSError, ValueError) as error:
+        reason = f"cannot pass the descriptors on ({error}); close some, or raise `ulimit -Hn`"
+        keeper.send("exec_failed", exit_code=EXIT_FAILED, reason=reason)
+        return EXIT_FAILED
     os.umask(launch.umask)
     forking.set_dispositions(launch.ignored_signals)
     forking.set_signal_mask(launch.blocked_signals)

@@ -78,8 +78,7 @@ class Preparation:
         policy = self._policy
         if policy.report:
             report_file.clear(self._launch.handles["report"], policy.report)
-        watched = (policy.idle_timeout, policy.done_when, policy.fail_when, policy.max_output)
-        if any(watched) or policy.log or self._launch.relayed:
+        if self._launch.watches_output:
             from sandbox.relay import interpose
 
             self.parts.append(interpose(self._launch))

@@ -62,9 +62,7 @@ class Bridge:
         return modes._replace(input=modes.input | theirs.input & _IUTF8)
 
     def _output_source(self, launch: Launch) -> int:
-        policy = launch.policy
-        watched = (policy.idle_timeout, policy.done_when, policy.fail_when, policy.max_output)
-        if not ((any(watched) or policy.log) and {1, 2} & set(self.real.numbers)):
+        if not (launch.watches_output and {1, 2} & set(self.real.numbers)):
             return os.dup(self._master)
         from sandbox.relay import TERMINAL_SINK, TERMINAL_SOURCE
 
