@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith("GITHUB_") or name == "SANDBOX_RUN_ID":
         del os.environ[name]
+
+# A shell ignores these in a background job, and whatever the tests start would inherit that.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):

@@ -190,7 +190,8 @@ class Client:
         def shorten_grace() -> None:
             helper.teardown.kill_at = min(helper.teardown.kill_at, host.now() + self._grace)
 
-        helper.teardown.kill_at = self._kill_at or host.now() + self._grace
+        helper.teardown.kill_at = self._kill_at or float("inf")
+        shorten_grace()  # also by a cancellation that the keeper did not live to hear
         self._on_cancel = shorten_grace
         self.init.channel.send("ending", kill_at=helper.teardown.kill_at)
         first_signal = None if self._kill_at else self.launch.policy.signal
