@@ -92,7 +92,8 @@ def memory_per_run(contender: Contender, folder: Path, runs: int) -> float:
     _run_true(contender, folder)
     before = _family_memory()
     with ThreadPoolExecutor(runs) as pool, _fifo(folder, os.O_RDWR) as (path, _):
-        command = ["cat", path]  # until we close the FIFO
+        # It waits until we close the FIFO. systemd-run would spell out a bare name.
+        command = ["/bin/cat", path]
         started = [pool.submit(contender.run, command, 50, folder) for _ in range(runs)]
         while (
             sum(each.info["cmdline"] == command for each in psutil.process_iter(["cmdline"])) < runs
