@@ -126,6 +126,9 @@ def prepare(inputs: dict[str, str]) -> Callable[[], dict[str, object]]:
     ours = [f"--report={report}", f"--protect={folder}"]
     if sudo := way_to_root():
         ours.append(f"--user={pwd.getpwuid(os.getuid()).pw_name}")
+        for name in ("CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME"):
+            if value := os.environ.get(name):  # with --user, a profile heeds only --env
+                ours.append(f"--env={name}={value}")
         if os.access(sys.base_prefix, os.W_OK):  # root imports from there during the run
             ours.append(f"--protect={sys.base_prefix}")
     credentials.remove(os.environ.get("GITHUB_WORKSPACE"), os.environ.get("RUNNER_TEMP"))

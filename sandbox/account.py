@@ -19,6 +19,7 @@ class Account:
         if user and not self._entry:
             raise PolicyError(f"--user: there is no user {quoted(user)}")
         self.is_caller = not self._entry or self._entry.pw_uid == os.geteuid()
+        self.uid = self._entry.pw_uid if self._entry else os.geteuid()
         self.listed_home = self._entry.pw_dir if self._entry else ""
         callers = "" if user else environ.get("HOME", "")
         self.home = callers if os.path.isabs(callers) else self.listed_home

@@ -62,6 +62,7 @@ STATES = {
     "streams the wrong way": "give(0, flags=os.O_WRONLY); give(1, 2)",
     "sparse descriptors": "give(5, 9, 200)",
     "dense descriptors": "give(*range(3, 40))",
+    "most descriptors taken": "give(*range(3, 50)); limit(RLIMIT_NOFILE, 64)",
     "a descriptor above the limit": "give(100); limit(RLIMIT_NOFILE, 64)",
     "flags and offsets": "give(0, 7, flags=os.O_RDWR | os.O_APPEND | os.O_NONBLOCK); os.read(7, 2)",
     "an odd folder": r"os.makedirs('a b\n', exist_ok=True); os.chdir('a b\n')",

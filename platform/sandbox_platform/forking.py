@@ -5,6 +5,7 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
+import resource
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
@@ -58,6 +59,15 @@ def _live_and_exit(body: Callable[[], int | None]) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def allow_many_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10240 if hard == resource.RLIM_INFINITY else hard
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    except (OSError, ValueError):
+        pass
 
 
 def open_fds() -> list[int]:

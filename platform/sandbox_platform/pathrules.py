@@ -183,6 +183,8 @@ def _check(option: str, name: str, must_exist: bool) -> None:
 
 def _could_be_unlocked(name: str) -> bool:
     """A folder of our own that we cannot enter is one chmod away from being open to the run."""
+    if os.geteuid() == 0:
+        return True  # NFS and FUSE shut root out, but not the user that --user names
     return os.stat(next(filter(os.path.exists, parents(follow(name)[0])))).st_uid == os.geteuid()
 
 

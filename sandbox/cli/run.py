@@ -46,6 +46,8 @@ def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # a closed standard stream stays closed for the command; none of ours may land there
     os.close(spare)
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    forking.allow_many_descriptors()  # the launch holds a copy of each
     try:
         argv = [os.fsencode(word) for word in command]
         policy = Policy(**options)
@@ -60,7 +62,7 @@ def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
     for fd in fds:
         if fd > 2:
             os.close(fd)
-    return launch
+    return launch._replace(open_files_limit=limit)
 
 
 def _in_github_step() -> bool:

@@ -74,9 +74,11 @@ class Expansion:
         homes = [self._account.home, self._account.listed_home]
         homes += (each.get("HOME", "") for each in sources)
         places += [home + usual[1:] for home in homes if home and usual]
+        if name == "XDG_RUNTIME_DIR":  # sudo unsets it
+            places.append(f"/run/user/{self._account.uid}")
         found: dict[str, str] = {}
         for place in dict.fromkeys(filter(os.path.isabs, places)):
-            if os.path.exists(path := place.rstrip("/") + rest):
+            if _may_exist(path := place.rstrip("/") + rest):
                 found.setdefault(os.path.realpath(path), path)
         found.pop(os.devnull, None)  # where people point a history that they do not want
         return list(found.values())
@@ -105,6 +107,15 @@ class Expansion:
         if value and not os.path.isabs(value):
             raise PolicyError(f"{name} is not an absolute path; make it one, or unset it")
         return (value or self._account.absolute(self._defaults[name], self._cwd)).rstrip("/")
+
+
+def _may_exist(path: str) -> bool:
+    """NFS and FUSE shut root out, but not the user that --user names."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError) and os.geteuid() == 0
+    return True
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -21,7 +21,6 @@ It hears `cancel` (signal, grace) and `look` from the client, and tells the clie
 from __future__ import annotations
 
 import os
-import resource
 import signal
 from functools import partial
 
@@ -53,7 +52,7 @@ def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> N
     forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors()])
     host.take_role("sandbox-keeper")
     os.umask(launch.umask & 0o077)
-    _allow_many_descriptors()
+    forking.allow_many_descriptors()  # a teardown holds one for each process
     try:
         if "cwd" in launch.handles:
             os.fchdir(launch.handles["cwd"])
@@ -63,16 +62,6 @@ def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> N
         raise
     finally:
         client.flush()
-
-
-def _allow_many_descriptors() -> None:
-    """A teardown holds one for each process."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10240 if hard == resource.RLIM_INFINITY else hard
-    try:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    except (OSError, ValueError):
-        pass
 
 
 class Keeper:

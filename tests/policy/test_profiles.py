@@ -171,10 +171,14 @@ def test_a_workspace_can_be_written_and_holds_no_credentials(cli, seal, home, in
     assert (home / "project/here").exists() and not (home / "there").exists()
 
 
-@pytest.mark.parametrize("service", ["ssh-agent", "codex's server"])
+@pytest.mark.parametrize("service", ["ssh-agent", "gpg-agent", "codex's server"])
 def test_an_agents_socket_is_out_of_reach(cli, seal, home, in_project, request, service):
     if service == "ssh-agent":
         path = in_project["env"]["SSH_AUTH_SOCK"] = str(home / "agent")
+    elif service == "gpg-agent":
+        in_project["env"]["XDG_RUNTIME_DIR"] = str(home / "run")
+        (home / "run" / "gnupg").mkdir(parents=True)
+        path = str(home / "run" / "gnupg" / "S.gpg-agent")
     else:
         place = tempfile.TemporaryDirectory(prefix="codex-daemon-", dir="/tmp")
         request.addfinalizer(place.cleanup)

@@ -161,3 +161,10 @@ def test_the_kernel_ends_the_tree_when_init_is_killed(mounted):
 def test_landlock_says_which_version_it_has(landlocked):
     done = shell(landlocked, script="true")
     assert f"version {landlock_version()}" in done.report["enforcement"]["seal"]
+
+
+def test_an_engine_on_the_network_is_listed_as_open(cli):
+    env = cli.env | {"DOCKER_HOST": "tcp://127.0.0.1:2375"}
+    report = cli.run(command=["true"], env=env).report
+    assert "a container engine, through $DOCKER_HOST" in report["open_ways"]
+    assert "$DOCKER_HOST" in cli.run("--strict", command=["true"], env=env).report["reason"]

@@ -23,12 +23,22 @@ def create(seal: str, request: Request, backend: Backend) -> Enclosure:
             except BaseException:
                 layers[0].release()
                 raise
-        return Enclosure(seal, layers, owns_pids=True)
+        return Enclosure(seal, _admit_remote_engines(layers, request), owns_pids=True)
     if seal == "landlock":
         from sandbox_platform.linux.seal.landlock_seal import layers_for
 
-        return Enclosure(seal, layers_for(request))
+        return Enclosure(seal, _admit_remote_engines(layers_for(request), request))
     return Enclosure(seal, _unsealed(request))
+
+
+def _admit_remote_engines(layers: list[Layer], request: Request) -> list[Layer]:
+    """A container engine that is reached over the network has no socket to cover."""
+    for name in ("DOCKER_HOST", "CONTAINER_HOST", "BUILDKIT_HOST"):
+        is_remote = request.environ.get(name, "").startswith(("tcp://", "ssh://"))
+        if is_remote and not request.confines_network:
+            layers[0].open_ways.append(f"a container engine, through ${name}")
+            layers[0].notices.append(f'"clean" does not cover work started through ${name}')
+    return layers
 
 
 def _unsealed(request: Request) -> list[Layer]:
