@@ -39,7 +39,8 @@ class Collector:
         self._complain = complain
 
     def collect_all(self) -> list[Finding]:
-        wanted = dict.fromkeys([*self._runs.open_ids(), *self._orphaned_ids()])
+        marked, kept = self._marked_ids()
+        wanted = sorted({*self._runs.open_ids(), *marked} - kept)
         return [finding for run_id in wanted if (finding := self.collect(run_id))]
 
     def collect(self, run_id: str) -> Finding | None:
@@ -67,8 +68,8 @@ class Collector:
                 atomic.remove(folder, name)
         return len(stale)
 
-    def _orphaned_ids(self) -> list[str]:
-        """Runs of this folder whose mark some process still carries."""
+    def _marked_ids(self) -> tuple[set[str], set[str]]:
+        """Runs of this folder whose mark some process carries, and those that have a keeper."""
         ours = {process.pid for process in psutil.Process().parents()}
         marks = {
             pid: run_id
@@ -77,7 +78,7 @@ class Collector:
         }
         # Someone may have removed a live run's lock. A keeper above a process still tells.
         kept = {run_id for pid, run_id in marks.items() if pid in ours or _has_keeper(pid, ours)}
-        return sorted(set(marks.values()) - kept)
+        return set(marks.values()), kept
 
     def _collect_unowned(self, run_id: str) -> Finding | None:
         record = self._read(run_id)

@@ -61,8 +61,8 @@ class Launch(NamedTuple):
         caller_environ = {
             name: value for name, _, value in (os.fsdecode(e).partition("=") for e in inherited)
         }
-        if for_library:  # `env=` is the command's; our own settings are the calling program's
-            caller_environ = os.environ | caller_environ
+        if for_library:  # `env=` with another HOME must not move `hide="~/.ssh"` elsewhere
+            caller_environ |= os.environ
         folder = _current_folder() if cwd is None else os.path.abspath(cwd)
         policy = policy_sources.resolve(policy, folder, caller_environ)
         environ = environment.build(policy, inherited)

@@ -54,14 +54,29 @@ def clear(folder: int, path: str) -> None:
 def write(folder: int, path: str, report: Report) -> str | None:
     """Returns what went wrong, if anything did."""
     name = os.path.basename(path)
+    data = json.dumps(report, indent=2).encode() + b"\n"
     try:
-        atomic.write(folder, name, json.dumps(report, indent=2).encode() + b"\n", 0o666)
+        try:
+            atomic.write(folder, name, data, 0o666)
+        except (PermissionError, IsADirectoryError):
+            _undo_obstruction(folder, path)
+            atomic.write(folder, name, data, 0o666)
     except OSError as error:
         clear(folder, path)  # whatever is there now, the run made
-        return f"cannot write the report {printable(path)}: {error.strerror}"
+        return f"cannot write the report ({error.strerror}); do not trust {printable(path)}"
     try:
         if os.path.samestat(os.stat(path), os.stat(name, dir_fd=folder)):
             return None
     except OSError:
         pass
     return f"the report's folder was moved during the run; do not trust {printable(path)}"
+
+
+def _undo_obstruction(folder: int, path: str) -> None:
+    """The run, having our uid, may have locked the folder or put one in the report's place."""
+    where, name = os.path.split(path)
+    if os.path.samestat(found := os.stat(where), os.fstat(folder)) and ~found.st_mode & 0o300:
+        os.chmod(where, stat.S_IMODE(found.st_mode) | 0o700)
+    if os.path.isdir(path) and not os.path.islink(path):
+        aside = f"{name}.{os.urandom(4).hex()}.planted"
+        os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)

@@ -1,6 +1,7 @@
 """Any part of `sandbox` may die or be stopped: the tree is still ended, and the report written."""
 
 import os
+import resource
 import signal
 
 import psutil
@@ -141,3 +142,33 @@ def test_nothing_of_ours_is_left(cli, backend, tree, folder):
     assert [path for path, folders, _ in os.walk("/sys/fs/cgroup") if name in folders] == []
     assert list(temporary.iterdir()) == list((cli.state / "open").iterdir()) == []
     assert sorted(os.listdir(run.report_path.parent)) == [run.report_path.name, "state"]
+
+
+def test_a_shortage_of_descriptors_never_wins_a_weaker_seal_or_backend(cli):
+    def chosen(report):
+        return report["backend"], report["seal"]
+
+    usual = chosen(cli.run(command=["true"]).report)
+    for limit in range(16, 36, 2):
+        done = cli.run(
+            command=["true"],
+            preexec_fn=lambda n=limit: resource.setrlimit(resource.RLIMIT_NOFILE, (n, n)),
+        )
+        assert done.returncode == 125 or chosen(done.report) == usual, (limit, done.err)
+
+
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@pytest.mark.parametrize("seal", ["auto", "off"])
+@pytest.mark.parametrize("hidepid", [1, 2])
+def test_a_proc_that_hides_processes_changes_nothing(as_root, user_cli, tree, seal, hidepid):
+    user = user_cli.user
+    script = f'mount -t proc -o hidepid={hidepid} proc /proc && "$@"; exit $?'
+    prefix = ["unshare", "--pid", "--fork", "--mount", "sh", "-c", script, "sh", "setpriv"]
+    prefix += [f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
+    done = user_cli.run(
+        *("--seal", seal),
+        command=tree.command("saves_on_term", then_exit=True),
+        program=[*prefix, *user_cli.argv],
+        **dict.fromkeys(["user", "group", "extra_groups"]),
+    )
+    assert (done.returncode, tree.heard) == (0, ["ready", "saved"]), done.err

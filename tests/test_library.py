@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -148,6 +149,25 @@ def test_a_policy_is_a_value_and_keywords_go_on_top():
 def test_a_notice_is_a_warning():
     with pytest.warns(sandbox.SandboxWarning, match="found by a scan"):
         sandbox.run(["true"], backend="session", seal="off")
+
+
+def test_a_warning_that_is_raised_leaves_no_run_behind(tree):
+    with warnings.catch_warnings(action="error"), pytest.raises(sandbox.SandboxWarning):
+        sandbox.start(tree.command("alone"), backend="session", seal="off", name="warned")
+    listed = subprocess.check_output([sys.executable, "-m", "sandbox", "ps"], text=True)
+    assert "warned" not in listed and tree.is_gone()
+
+
+def test_another_home_for_the_command_does_not_move_a_rule(folder, monkeypatch):
+    (secret := folder / "secret").write_text("hidden")
+    monkeypatch.setenv("HOME", str(folder))
+    env = {"HOME": "/var/empty", "PATH": os.defpath}
+    try:
+        result = sandbox.run(["cat", secret], hide="~/secret", env=env, capture_output=True)
+    except sandbox.NotStartedError as refusal:  # by Landlock, beneath a writable folder
+        assert str(secret) in str(refusal)
+    else:
+        assert (result.exit_code, result.stdout) == (1, b"")
 
 
 def test_start_shows_processes_and_cancels(backend, tree):

@@ -197,10 +197,11 @@ def test_gc_ends_a_process_that_outlived_its_record(cli, tree):
 
 
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
-def test_gc_leaves_a_live_run_whose_files_were_removed(cli, tree):
+@pytest.mark.parametrize("files", ["*", "*.lock"])
+def test_gc_leaves_a_live_run_whose_files_were_removed(cli, tree, files):
     cli.start(command=tree.command("tells_signals"))
     tree.wait_for()
-    for path in (cli.state / "open").iterdir():
+    for path in (cli.state / "open").glob(files):
         path.unlink()
     assert as_json(cli, "gc")["runs"] == []
     assert not tree.is_gone() and tree.heard == ["ready"]

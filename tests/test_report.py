@@ -1,7 +1,6 @@
 """`--report`: true to its schema, and out of the run's hands."""
 
 import json
-import os
 import re
 
 import pytest
@@ -63,11 +62,17 @@ def test_swapping_the_folder_does_not_redirect_the_report_or_go_unnoticed(cli, f
     assert json.loads((folder / "real" / "r.json").read_text())["outcome"] == "exited"
 
 
+@pytest.mark.parametrize("trick", ["mkdir out/r.json", "echo forged >out/r.json; chmod 500 out"])
+def test_the_run_cannot_block_the_report(user_cli, folder, trick):
+    user_cli.run(command=["mkdir", "out"])
+    assert user_cli("run", "--report", "out/r.json", "sh", "-c", f"{trick}; exit 3").returncode == 3
+    assert json.loads((folder / "out" / "r.json").read_text())["exit_code"] == 3
+
+
 def test_a_report_that_cannot_be_written_fails_the_run(cli, folder):
-    done = run_in(cli, folder, "mkdir out/r.json")
+    done = run_in(cli, folder, "rmdir out")
     assert done.returncode == 125
     assert "cannot write the report" in done.err
-    assert os.listdir(folder / "out") == ["r.json"]
 
 
 def test_an_earlier_report_is_gone_before_the_command_starts(cli, folder):

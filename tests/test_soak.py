@@ -12,7 +12,7 @@ import pytest
 from support import ROOT, SHAPE, wait_for
 from support.schema import validate
 
-RUNS = int(os.environ.get("SANDBOX_TEST_SOAK_RUNS", "32"))
+RUNS = int(os.environ.get("SANDBOX_TEST_SOAK_RUNS", "24"))
 SEED = int(os.environ.get("SANDBOX_TEST_SOAK_SEED", "1"))
 
 

@@ -104,6 +104,11 @@ def test_the_first_signal_is_sent_once_and_can_be_chosen(cli, backend, tree):
     assert tree.heard == ["ready", "SIGUSR1"]
 
 
+def test_what_is_killed_outright_is_listed(cli, backend):
+    done = cli.run("--signal", "KILL", command=["sh", "-c", "sleep 50 & sleep 50 & sleep 50 &"])
+    assert [entry["killed"] for entry in done.report["cleanup"]["ended"]] == [True] * 3
+
+
 def test_a_command_that_exits_0_on_term_has_still_timed_out(cli, backend):
     script = "trap 'exit 0' TERM; sleep 50 & wait"
     done = cli.run("--timeout", scaled(0.5), command=["sh", "-c", script])

@@ -116,7 +116,7 @@ def main() -> None:
         else:
             where = error.ctx.command_path if error.ctx else "sandbox"
             tell([f"{error.format_message()} See `{where} --help`."])
-    except (click.ClickException, SandboxError) as error:
+    except (click.ClickException, SandboxError, OSError) as error:
         tell([str(error)])
     except click.Abort:
         sys.exit(130)

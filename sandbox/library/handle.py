@@ -110,13 +110,17 @@ class Run(Generic[Output]):
         await self._end_async()
 
     def _begin(self, until_launched: bool) -> None:
-        self._worker.start()
-        if until_launched:
-            self._block(lambda: self._worker.launched or self.finished)
-            if self._worker.launched:
-                self._warn(self._worker.launched)
-            else:
-                self._conclude(check=False)
+        try:
+            self._worker.start()
+            if until_launched:
+                self._block(lambda: self._worker.launched or self.finished)
+                if self._worker.launched:
+                    self._warn(self._worker.launched)  # which may be turned into an error
+                else:
+                    self._conclude(check=False)
+        except BaseException:  # the caller is getting no handle to end the run by
+            self._end()
+            raise
 
     def _block(self, condition: Callable[[], _T], timeout: float | None = None) -> _T:
         try:
@@ -153,6 +157,8 @@ class Run(Generic[Output]):
 
     def _end(self) -> None:
         """Cancel and wait. A further interruption only skips the grace period."""
+        if not self._worker.is_ours_to_await():
+            return
         interruption = None
         while not self.finished:
             try:

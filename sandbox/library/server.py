@@ -52,7 +52,8 @@ class _Server:
         self._wanted = True
 
     def run(self) -> None:
-        loop = Loop()
+        loop = Loop(self_waking=True)
+        loop.wake_on(self._news)
         loop.on_signal(signal.SIGCHLD, self._reap)
         loop.on_readable(self._news, self._take_news)
         while self._wanted or self._children:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from sandbox.errors import SandboxError
 from sandbox.launch import Launch
 from sandbox.library import keepers
 from sandbox.library.arguments import Call
@@ -25,6 +26,8 @@ class Worker:
         self._pipes = Pipes()
         self._mail: list[Callable[[Client], object]] = []
         self._bell: tuple[int, ...] = ()
+        self._pid = os.getpid()
+        self._taken = threading.Lock()  # by the thread, or by whoever gives up before it starts
         self.changed = threading.Condition()
         self.listeners: set[Callable[[], object]] = set()  # called on each change; must not block
         self.launched: Report | None = None  # the draft, once the command is running
@@ -46,8 +49,16 @@ class Worker:
         try:
             threading.Thread(target=self._work, name="sandbox-run", daemon=True).start()
         except RuntimeError as error:
-            self.failure = error
+            raise SandboxError(f"cannot start a thread for the run: {error}") from None
+
+    def is_ours_to_await(self) -> bool:
+        """Not in a fork, which lacks the thread; nor if that has not begun: now it never will."""
+        if os.getpid() != self._pid:
+            return False
+        if self._taken.acquire(blocking=False):
             self._finish()
+            return False
+        return True
 
     def post(self, action: Callable[[Client], object]) -> None:
         """Have the thread call `action`, unless the run is over first."""
@@ -63,6 +74,8 @@ class Worker:
                 listener()
 
     def _work(self) -> None:
+        if not self._taken.acquire(blocking=False):
+            return
         try:
             self.report = self._be_client()
         except BaseException as error:
@@ -71,6 +84,10 @@ class Worker:
             self._finish()
 
     def _be_client(self) -> Report:
+        with self.changed:  # before the launch, since there may be no descriptor to spare
+            self._bell = os.pipe()
+            if self._mail:
+                os.write(self._bell[1], b"!")
         keeper, init = keepers.request_keeper(self.launch)
         self.launch.close(keep=["report"])
         loop = Loop()
@@ -98,10 +115,6 @@ class Worker:
             for action in mail:
                 action(client)
 
-        with self.changed:
-            self._bell = os.pipe()
-            if self._mail:
-                os.write(self._bell[1], b"!")
         loop.on_readable(self._bell[0], deliver)
 
     def _on_launch(self, client: Client) -> None:

@@ -21,6 +21,7 @@ from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Site
 from sandbox_platform.loop import Loop
 
+_SET_UP_LIMIT = 180.0
 PATIENCE = 5.0  # how long an overdue keeper gets to show life, after a CONT, before it is killed
 
 
@@ -42,6 +43,7 @@ class Client:
         self._kill_at: float | None = None
         self._cancellation: Ending | None = None
         self._grace = launch.policy.grace
+        self._keeper_is_finishing = False
         self._verified = False
         self._published = False
         self._crash: str | None = None
@@ -49,7 +51,8 @@ class Client:
         self._on_cancel: Callable[[], object] = lambda: None
         self._lookers: list[Callable[[list[dict[str, Any]]], object]] = []
         loop.on_message(keeper, self._on_keeper)
-        loop.on_message(init, self.init.hear)
+        loop.on_message(init, self._on_init)
+        self._expect_word_by(host.now() + _SET_UP_LIMIT)
 
     @property
     def is_ending(self) -> bool:
@@ -88,7 +91,13 @@ class Client:
             channel.close()
         self.launch.close()
 
+    def _on_init(self, message: Message) -> None:
+        self.init.hear(message)
+        if message["event"] == "exited" and not self._keeper_is_finishing:
+            self._expect_word_by(host.now() + KILL_PATIENCE)
+
     def _on_keeper(self, message: Message) -> None:
+        self._keeper_is_finishing |= message["event"] in ("ending", "busy", "verified")
         match message["event"]:
             case "draft":
                 self.site, self.report = message["site"], message["report"]
@@ -194,5 +203,5 @@ class Client:
         shorten_grace()  # also by a cancellation that the keeper did not live to hear
         self._on_cancel = shorten_grace
         self.init.channel.send("ending", kill_at=helper.teardown.kill_at)
-        first_signal = None if self._kill_at else self.launch.policy.signal
-        return helper.finish(first_signal)
+        # Not the first signal twice; but the keeper may have died with the tree stopped.
+        return helper.finish(signal.SIGCONT if self._kill_at else self.launch.policy.signal)

@@ -29,6 +29,14 @@ class ControlSocket:
         self._connections: list[Channel] = []
         self._looking: set[int] = set()
 
+    def hang_up(self, loop: Loop) -> None:
+        """Tell whoever waits for the run that it is over."""
+        loop.on_readable(self._listener.fileno(), None)
+        self._listener.close()
+        while self._connections:
+            loop.forget(channel := self._connections.pop())
+            channel.close()
+
     def serve(
         self, loop: Loop, sides: Sides, camera: Camera, cancel: Callable[[float | None], None]
     ) -> None:

@@ -57,6 +57,8 @@ def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> N
         if "cwd" in launch.handles:
             os.fchdir(launch.handles["cwd"])
         Keeper(launch, client, client_to_init).run()
+    except OSError as error:
+        client.send("crashed", error=str(error))
     except Exception as error:
         client.send("crashed", error=repr(error))
         raise
@@ -97,7 +99,7 @@ class Keeper:
         for part in reversed(self._preparation.parts):
             part.release()
         scratch.remove(self.ledger.run_id, self.ledger.site)
-        self.ledger.close()
+        self.ledger.close(self.loop)
         if watch:
             watch.reap_our_own()
 

@@ -13,6 +13,7 @@ from sandbox.text import printable, well_formed
 from sandbox_platform import host
 from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Site
+from sandbox_platform.loop import Loop
 
 
 def first_draft(launch: Launch, run_id: str) -> Report:
@@ -60,7 +61,7 @@ class Ledger:
             if launch.state_folder is None:
                 raise OSError(0, "this user has no home")
             state = StateFolder(launch.state_folder)
-            self.run_id, _ = state.lock_new_run()  # held until this process ends
+            self.run_id, self._lock = state.lock_new_run()
             self.state = state
         except OSError as error:
             self.run_id, failure = records.unrecorded_id(), error
@@ -92,7 +93,7 @@ class Ledger:
             self.report["notices"].append(text)
             self._client.send("notice", text=text)
 
-    def close(self) -> None:
+    def close(self, loop: Loop) -> None:
         """The client hears the verdict first, in case the disk hangs."""
         self._client.send("verified", report=self.report)
         before = (self.report["error"], len(self.report["notices"]))
@@ -100,3 +101,7 @@ class Ledger:
         if before != (self.report["error"], len(self.report["notices"])):
             self._client.send("verified", report=self.report)
         self._client.send("published")
+        if self.state:  # now, since a stopped client may keep this process from exiting
+            os.close(self._lock)
+        if self.control:
+            self.control.hang_up(loop)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import time
@@ -20,6 +21,11 @@ from sandbox_platform import host
 from sandbox_platform.contract import Backend, Part, Refused, Request, Unavailable
 
 _T = TypeVar("_T")
+
+# These say nothing of the mechanism, and must not win a run a weaker one. They are known by their
+# text, as they come from other processes. EAGAIN from a backend is a hung manager, or a quota.
+_NO_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_SHORTAGES = {"backend": _NO_ROOM, "seal": (*_NO_ROOM, errno.EAGAIN)}
 
 
 class Preparation:
@@ -133,6 +139,8 @@ def first_that_works(
         try:
             return attempt(name), reasons
         except Unavailable as error:
+            if any(os.strerror(code) in str(error) for code in _SHORTAGES[kind]):
+                raise Refused(f"the {name} {kind} ran out of resources: {error}") from None
             reasons.append(f"{name}: {error}" + (f" (to fix: {error.fix})" if error.fix else ""))
     subject = (
         f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"

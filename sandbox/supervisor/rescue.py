@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +74,18 @@ def is_alive(identity: object) -> bool:
     return False
 
 
+def _is_seen_to_be_dead(identity: object) -> bool:
+    """Not merely hidden from us. Linux only."""
+    match identity:
+        case [int(pid), int()] if 0 < pid < 1 << 31 and not is_alive(identity):
+            try:
+                os.getpgid(pid)
+            except ProcessLookupError:
+                return True
+            return os.access(f"/proc/{pid}/stat", os.R_OK)  # a zombie, or another process
+    return False
+
+
 def send(identity: list[int], number: int) -> None:
     """Signal one of our own processes, known from its own word and not from a record."""
     try:
@@ -101,13 +114,11 @@ class Rescue:
                 Lineage(pid, None, site["leader"][0], root_birth=site["init"][1])
             )
 
-    def finish(self, first_signal: int | None) -> dict[str, Any]:
-        """The rest of the lifecycle; returns `cleanup`. With no signal, grace has begun already."""
+    def finish(self, first_signal: int) -> dict[str, Any]:
+        """The rest of the lifecycle; returns `cleanup`."""
         self._nudge(signal.SIGCONT)
         if not self.teardown.is_over():
-            if first_signal:
-                self.teardown.terminate(first_signal)
-            self.teardown.wait_out_grace()
+            self.teardown.terminate(first_signal)
             self.teardown.kill(self._last_resort)
         verdict, evidence = self.teardown.verify(self._missing_proof())
         if self._init:
@@ -121,7 +132,7 @@ class Rescue:
 
     def _namespace_is_gone(self) -> bool:
         """A namespace's pid 1 becomes a zombie only after all others in it have been reaped."""
-        return self._owns_pids and not is_alive(self._site.get("init"))
+        return self._owns_pids and _is_seen_to_be_dead(self._site.get("init"))
 
     def _descendants_are_gone(self) -> bool:
         init = self._init

@@ -43,7 +43,7 @@ class Teardown:
         """The first signal and CONT to every member, then the grace period."""
         if signal != signals.SIGKILL:
             self._note(self._backend.terminate(signal))
-            self.wait_out_grace()
+            self._wait_out_grace()
 
     def kill(self, last_resort: Callable[[list[Member]], object] = lambda left: None) -> None:
         """KILL, again and again, until the tree is empty or it is plain that it will not be."""
@@ -51,6 +51,9 @@ class Teardown:
         give_up = began + KILL_PATIENCE
         fewest: int | None = None
         pause = _FIRST_PAUSE * 5
+        if not self.is_over():  # a cgroup's members may be dead before `kill` can list them
+            self._note(doomed := self._backend.first_members(report.MOST_LISTED))
+            self._killed.update(member.pid for member in doomed)
         while not self.is_over() and host.now() < min(give_up, began + KILL_LIMIT):
             left = self._backend.kill()
             self._note(left)
@@ -105,7 +108,7 @@ class Teardown:
         for member in members:
             self._found.setdefault(member.pid, member)
 
-    def wait_out_grace(self) -> None:
+    def _wait_out_grace(self) -> None:
         # Init's word wakes the loop at once. A scan, or a cgroup without init, has to be asked.
         pause = _FIRST_PAUSE
         while not self.is_over() and host.now() < self.kill_at:

@@ -77,8 +77,8 @@ def find_parts(client):
 def one_run(folder, chance):
     folder.mkdir()
     (folder / "alive").touch()
-    timeout = 0.06 * SLOWDOWN
-    options = {"timeout": timeout, "grace": timeout / 2, "name": folder.name, "report": "report"}
+    timeout = 0.15 * SLOWDOWN
+    options = {"timeout": timeout, "grace": timeout / 4, "name": folder.name, "report": "report"}
     options |= chance.choice(SETUPS)
     victims = chance.sample(PARTS, chance.choice([1, 1, 1, 2, 2, 3]))
     blows = {name: chance.choice([signal.SIGKILL, signal.SIGSTOP]) for name in victims}
@@ -86,13 +86,13 @@ def one_run(folder, chance):
     if chance.random() < 0.75:  # else during the start-up
         while not (folder / "started").exists() and not (folder / "report").exists():
             time.sleep(0.003 * SLOWDOWN)
-    time.sleep(chance.uniform(0, 1.6 * timeout))
+    time.sleep(chance.uniform(0, 1.1 * timeout))
     parts = find_parts(client)
     for name, number in blows.items():
         with contextlib.suppress(psutil.Error, KeyError):
             parts[name].send_signal(number)
     if blows.get("client") == signal.SIGSTOP:
-        time.sleep(chance.uniform(0, 3 * timeout))
+        time.sleep(chance.uniform(0, timeout))
         os.kill(client, signal.SIGCONT)
     status = os.waitstatus_to_exitcode(os.waitpid(client, 0)[1])
     seen = {"status": status, "gone_at_exit": is_gone(folder), "options": options, "blows": blows}

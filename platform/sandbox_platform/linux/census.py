@@ -56,15 +56,18 @@ class Census:
         to keep it from getting ahead of the search.
         """
         self._table = None if procfs.HAS_CHILDREN_FILES else procfs.children_by_scan()
-        queue = deque(child for pid in list(self.held) for child in self._children(pid))
+        queue = deque((pid, child) for pid in list(self.held) for child in self._children(pid))
         while queue and now() < self._give_up:
-            pid = queue.popleft()
+            listed_by, pid = queue.popleft()
             if pid in self._seen or not (handle := self._open(pid)):
                 continue
             status = procfs.status(pid)
+            if status is None and pid in self._children(listed_by) and handle.exists():
+                status = procfs.Status("?", "?", listed_by, 1)  # hidden from us by hidepid
             parent = self.held.get(status.ppid) if status else None
             if status and parent and parent.exists():
-                queue += yield from self._take(handle, status)
+                children = yield from self._take(handle, status)
+                queue += ((pid, child) for child in children)
             else:
                 handle.close()
         yield from self._search_listed()

@@ -101,8 +101,12 @@ def take_role(name: str) -> None:
 
 
 def refuse_tracing() -> None:
-    """Keep processes of our own uid from our memory and descriptors."""
-    libc.prctl(libc.PR_SET_DUMPABLE, 0)
+    """Keep processes of our own uid from our memory and descriptors. The seals do so too.
+
+    Not under hidepid, where it would hide us, and so the whole tree, from each other.
+    """
+    if os.geteuid() == 0 or b",hidepid=" not in procfs.read("/proc/self/mounts"):
+        libc.prctl(libc.PR_SET_DUMPABLE, 0)
 
 
 def signal_when_parent_exits(number: int) -> None:
@@ -177,4 +181,7 @@ def inherited_traits() -> object:
 
 def current_umask() -> int:
     """Read without setting it, which would race with the caller's other threads."""
-    return int(procfs.read("/proc/self/status").split(b"\nUmask:\t")[1][:4], 8)
+    if shown := procfs.read("/proc/self/status").partition(b"\nUmask:\t")[2]:
+        return int(shown[:4], 8)
+    os.umask(mask := os.umask(0o077))  # gVisor does not show it
+    return mask

@@ -84,10 +84,10 @@ def stat_fields(pid: int) -> list[bytes]:
 
 
 def birth(pid: int) -> int | None:
-    """With the pid, this names one process. None for one that is gone or a zombie."""
+    """With the pid, this names one process. None for one that is gone, a zombie, or hidden."""
     try:
         fields = stat_fields(pid)
-    except (FileNotFoundError, ProcessLookupError):
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     return None if fields[0] in b"ZX" and int(fields[17]) <= 1 else int(fields[19])
 
