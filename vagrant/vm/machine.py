@@ -117,9 +117,11 @@ class Guest:
 def hardware(image: Path, kvm: bool) -> list[str]:
     # Emulated AVX is slower than the plain code that programs fall back to without it.
     cpu = os.environ.get("VM_CPU") or ("host" if kvm else "Nehalem")
+    cores = os.environ.get("VM_CORES") or "2"
+    emulation = "tcg,thread=single" if cores == "1" else "tcg,thread=multi"
     return [
-        *("-machine", "q35", "-accel", "kvm" if kvm else "tcg,thread=multi", "-cpu", cpu),
-        *("-smp", "2", "-m", os.environ.get("VM_MEMORY") or "3G"),
+        *("-machine", "q35", "-accel", "kvm" if kvm else emulation, "-cpu", cpu),
+        *("-smp", cores, "-m", os.environ.get("VM_MEMORY") or "3G"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
         *("-kernel", str(image / "kernel"), "-initrd", str(image / "initrd")),
         *("-append", f"{KERNEL_ARGUMENTS} sandbox.job"),
