@@ -8,6 +8,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
+	@$(BIN)/python -m compileall -q sandbox platform # the tests start it a thousand times
 	$(BIN)/python -m pytest -m 'not rough and not agents' -n 3 $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
