@@ -34,7 +34,7 @@ homes, others, requests = json.loads(sys.argv[1])
 usual = sys.path[:]
 sys.path[:] = usual[:3] + homes  # the standard library, then ours
 import sandbox, sandbox_platform
-sys.path[:] = usual + [folder for folder in others if folder not in usual]
+sys.path[:] = usual + [folder for folder in others + homes if folder not in usual]
 from sandbox.library.server import main
 main(requests)
 """
