@@ -82,6 +82,8 @@ def one_run(folder, chance):
     options |= chance.choice(SETUPS)
     victims = chance.sample(PARTS, chance.choice([1, 1, 1, 2, 2, 3]))
     blows = {name: chance.choice([signal.SIGKILL, signal.SIGSTOP]) for name in victims}
+    if signal.SIGKILL in blows.values() and chance.random() < 0.7:
+        options["timeout"] = 10 * timeout  # so that the kill comes first, however busy we are
     client = start_client(folder, options)
     if chance.random() < 0.75:  # else during the start-up
         while not (folder / "started").exists() and not (folder / "report").exists():
