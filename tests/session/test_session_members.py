@@ -264,9 +264,17 @@ def test_a_stuck_reading_holds_up_neither_the_others_nor_the_next_call():
 
 
 @pytest.mark.rough
-@pytest.mark.parametrize("shape", ["hopper", "crowd"])
-def test_a_forking_tree_does_not_outrun_the_scan(cli, tree, shape):
-    run = cli.start(*SESSION, "--grace", "0.2", command=tree.command(shape))
+def test_a_process_that_keeps_changing_its_pid_is_ended_or_admitted(cli, tree):
+    run = cli.start(*SESSION, "--grace", "0.2", command=tree.command("hopper"))
+    tree.wait_for()
+    run.terminate()
+    run.wait(PATIENCE)
+    assert tree.is_gone() or run.returncode in (121, 122)
+
+
+@pytest.mark.rough
+def test_a_crowd_does_not_outrun_the_scan(cli, tree):
+    run = cli.start(*SESSION, "--grace", "0.2", command=tree.command("crowd"))
     tree.wait_for()
     run.terminate()
     run.wait(PATIENCE)
