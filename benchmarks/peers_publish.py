@@ -65,7 +65,7 @@ def numbers(figures: Figures, what: str) -> dict[str, float]:
 def describe(machine: dict[str, Any]) -> str:
     processor = "an emulated processor" if machine["emulated"] else machine["processor"]
     return (
-        f"Measured on {processor} with {machine['cores']} cores, Linux {machine['kernel']} and "
+        f"Measured on {processor} ({machine['cores']}-core), Linux {machine['kernel']} and "
         f"Python {machine['python']}, as {machine['user']}. `sandbox` chose the "
         f"`{machine['backend']}` backend and the `{machine['seal']}` seal."
     )

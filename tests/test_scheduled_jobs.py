@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from sandbox.supervisor.teardown import KILL_PATIENCE
-from support import LINUX, PATIENCE, ROOT
+from support import LINUX, PATIENCE, ROOT, SHAPE
 from support.cli import SANDBOX
 
 PLIST = ROOT / "examples/launchd/local.nightly-agent.plist"
@@ -83,6 +83,7 @@ def test_plutil_finds_no_fault_in_the_job():
 
 
 @pytest.mark.rough
+@pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape")
 def test_stopping_the_real_service_leaves_room_for_the_grace(tree, as_root):
     def systemctl(*arguments):
         return subprocess.check_output(["systemctl", *arguments], text=True).strip()

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from support import LINUX, scaled, wait_for
+from support import LINUX, SHAPE, scaled, wait_for
 from support.github import FILES, Step
 
 linux_only = pytest.mark.skipif(not LINUX, reason="needs Linux")
@@ -115,6 +115,7 @@ def test_a_timeout_is_a_warning_and_names_stay_text(step):
 
 
 @pytest.mark.rough
+@pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape")
 def test_a_leak_is_an_error_and_survivors_stay_unheard(step, folder, frozen_by_v1):
     script = f"echo $$ >{frozen_by_v1}/cgroup.procs"
     done = step(
