@@ -3,12 +3,14 @@
 import os
 import resource
 import signal
+import sys
+from itertools import takewhile
 
 import psutil
 import pytest
 
 from support import LINUX, PATIENCE, scaled, wait_for
-from support.parts import is_dead, parts_of
+from support.parts import is_dead, kill_together, parts_of
 
 
 @pytest.fixture(params=["unsealed", "sealed"])
@@ -77,6 +79,56 @@ def test_the_deadline_holds_when_parts_are_stopped(cli, backend, tree, victims):
     run.send_signal(signal.SIGCONT)
     assert run.finish().returncode == 124
     assert run.report["cleanup"]["verdict"] == "clean"
+
+
+# `sandbox`, in which whichever process comes to the named step waits there for the test.
+PAUSING = """
+import os, pkgutil, signal, sys
+from sandbox.__main__ import main
+
+home, _, name = sys.argv.pop(1).rpartition(".")
+step = getattr(home := pkgutil.resolve_name(home), name)
+
+def pause(*arguments):
+    setattr(home, name, step)
+    signal.alarm(55)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    os.symlink(str(os.getpid()), "paused")
+    while not os.path.exists("go"):
+        signal.sigtimedwait([], 0.01)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return step(*arguments)
+
+setattr(home, name, pause)
+main()
+"""
+
+
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@pytest.mark.parametrize(
+    "step",
+    [
+        "sandbox.supervisor.ledger.Ledger.claim",
+        "sandbox.supervisor.init.Init.run",
+        "sandbox.supervisor.ledger.Ledger.close",
+    ],
+)
+def test_a_part_that_is_stopped_with_nobody_left_to_continue_it_goes_on(cli, folder, step):
+    program = [sys.executable, "-c", PAUSING, step]
+    run = cli.start("--seal", "off", command=["true"], program=program)
+    wait_for((folder / "paused").is_symlink, "the step")
+    paused = psutil.Process(int(os.readlink(folder / "paused")))
+    above = list(takewhile(lambda each: each.pid != os.getpid(), paused.parents()))
+    kill_together(*above)
+    wait_for(lambda: all(map(is_dead, above)), "its parents to die")
+    (folder / "go").touch()
+    try:
+        wait_for(lambda: is_dead(paused), "the stopped process to finish")
+    except AssertionError:
+        paused.kill()
+        raise
+    assert cli("gc").returncode == 0
+    assert os.listdir(cli.state / "open") == []
 
 
 def test_init_ends_the_tree_when_client_and_keeper_both_die(cli, backend, tree):

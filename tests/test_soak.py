@@ -22,8 +22,8 @@ SEED = int(os.environ.get("SANDBOX_TEST_SOAK_SEED", "1"))
 def test_a_seeded_soak(cli, folder):
     from support.soak import is_gone
 
-    soak = [sys.executable, ROOT / "tests" / "support" / "soak.py", folder, RUNS, 8, SEED]
-    subprocess.run(list(map(str, soak)), env=cli.env, stdin=subprocess.DEVNULL, check=True)
+    soak = [sys.executable, "-m", "support.soak", str(folder), str(RUNS), "8", str(SEED)]
+    subprocess.run(soak, cwd=ROOT / "tests", env=cli.env, stdin=subprocess.DEVNULL, check=True)
     assert cli.popen("gc").finish(timeout=60 + RUNS).returncode == 0
     stored = [json.loads(path.read_text())["report"] for path in (cli.state / "done").iterdir()]
     records = {record["name"]: record for record in stored}

@@ -41,6 +41,7 @@ def become_init(
     client: Channel,
     command_to_keeper: Channel,
 ) -> int:
+    waker = host.Waker()
     os.setsid()
     if keeper.wait() is None:
         return EXIT_FAILED
@@ -77,7 +78,7 @@ def become_init(
         layer.beside_command()
     keeper.send("forked", pid=leader)
     backend.follow(Lineage(os.getpid() if adopts else None, None, leader))
-    return Init(launch, backend, adopts, leader, keeper, client).run(go_write)
+    return Init(launch, backend, adopts, leader, keeper, client).run(go_write, waker)
 
 
 class Init:
@@ -102,7 +103,7 @@ class Init:
         self._step_in_at: float | None = None
         self._signalled = False
 
-    def run(self, go: int) -> int:
+    def run(self, go: int, waker: host.Waker) -> int:
         start = self._keeper.wait()
         if start is None or start["event"] != "start":
             os.close(go)  # the command's process sees this and exits
@@ -120,8 +121,10 @@ class Init:
         if start["deadline"] is not None:
             self._step_in_by(start["deadline"] + SLACK)
         self._reap()
+        waker.rest()
         while not self._finished:
             if self._step_in_at is not None and host.now() >= self._step_in_at:
+                waker.resume()
                 return self._step_in()
             self._loop.turn(self._step_in_at)
         return 0

@@ -48,6 +48,7 @@ _RELEASE_LIMIT = 60.0  # the run may have left a great many temporary files
 
 def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> None:
     """The whole life of a newly forked keeper, in which every signal starts out blocked."""
+    waker = host.Waker()
     os.setsid()  # before anything is made, so that a kill of the client's group leaves nothing
     forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors()])
     host.take_role("sandbox-keeper")
@@ -56,7 +57,7 @@ def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> N
     try:
         if "cwd" in launch.handles:
             os.fchdir(launch.handles["cwd"])
-        Keeper(launch, client, client_to_init).run()
+        Keeper(launch, client, client_to_init, waker).run()
     except OSError as error:
         client.send("crashed", error=str(error))
     except Exception as error:
@@ -69,8 +70,11 @@ def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> N
 class Keeper:
     """What every run needs, whether or not its command starts."""
 
-    def __init__(self, launch: Launch, client: Channel, client_to_init: Channel) -> None:
+    def __init__(
+        self, launch: Launch, client: Channel, client_to_init: Channel, waker: host.Waker
+    ) -> None:
         self.launch = launch
+        self.waker = waker
         self.client = client
         self.client_to_init = client_to_init
         self.loop = Loop(self_waking=True)

@@ -83,6 +83,11 @@ class Stager:
     def _await_ready(
         self, enclosure: Enclosure, pid: int, init: InitLink, command: Channel
     ) -> Stage:
+        def continue_init() -> None:
+            if host.take_stop(pid):
+                os.kill(pid, signal.SIGCONT)
+
+        self._loop.on_signal(signal.SIGCHLD, continue_init)
         for layer in enclosure.layers:
             layer.adopt(pid)
         init.channel.send("proceed")

@@ -89,7 +89,9 @@ class Watch:
             exited = init.status is not None and command.ended
             return bool(self._endings.chosen) or exited or init.channel.ended
 
+        self._keeper.waker.rest()  # a waiting run uses no CPU
         self._loop.run_until(has_ended, self._deadline)
+        self._keeper.waker.resume()
         while message := command.receive():
             self._on_exec_failure(message)
         # Init's clock reading decides, since we may have been stopped for a while.

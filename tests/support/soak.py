@@ -1,6 +1,6 @@
 """Runs, several at a time, whose own processes are killed or stopped at random moments.
 
-    soak.py FOLDER RUNS LANES SEED
+    python -m support.soak FOLDER RUNS LANES SEED
 
 Each client is a fork of this process that goes on as `sandbox run` does, which spares the
 emulated guest an interpreter's start-up for each. What was seen goes to FOLDER/N/seen.json.
@@ -22,8 +22,9 @@ import sandbox.cli.run
 import sandbox.messages
 import sandbox_platform.session  # noqa: F401
 from sandbox_platform import host
+from support import SLOWDOWN
+from support.parts import is_dead
 
-SLOWDOWN = float(os.environ.get("SANDBOX_TEST_SLOWDOWN", "1"))
 SETUPS = [
     {},
     {},
@@ -85,9 +86,9 @@ def one_run(folder, chance):
     if signal.SIGKILL in blows.values() and chance.random() < 0.7:
         options["timeout"] = 10 * timeout  # so that the kill comes first, however busy we are
     client = start_client(folder, options)
+    reported = (folder / "report").exists
     if chance.random() < 0.75:  # else during the start-up
-        while not (folder / "started").exists() and not (folder / "report").exists():
-            time.sleep(0.003 * SLOWDOWN)
+        wait(lambda: (folder / "started").exists() or reported(), f"run {folder.name} to start")
     time.sleep(chance.uniform(0, 1.1 * timeout))
     parts = find_parts(client)
     for name, number in blows.items():
@@ -96,21 +97,32 @@ def one_run(folder, chance):
     if blows.get("client") == signal.SIGSTOP:
         time.sleep(chance.uniform(0, timeout))
         os.kill(client, signal.SIGCONT)
+    told = f"run {folder.name}, {options}, {blows}"
+    wait(lambda: is_dead(parts["client"]), f"the client of {told}")
     status = os.waitstatus_to_exitcode(os.waitpid(client, 0)[1])
     seen = {"status": status, "gone_at_exit": is_gone(folder), "options": options, "blows": blows}
-    for part in parts.values():  # ours may carry on after the client; wait to see what they claim
-        while part.is_running() and not (folder / "report").exists() and not _is_zombie(part):
-            time.sleep(0.003 * SLOWDOWN)
-    reported = (folder / "report").exists()
-    seen["gone_at_report"] = is_gone(folder) if reported else None
+    for name, part in parts.items():  # ours may carry on after the client; see what they claim
+        if name != "client" and blows.get(name) == signal.SIGSTOP and has_no_alarm(part):
+            with contextlib.suppress(psutil.Error):
+                part.resume()
+        wait(lambda part=part: reported() or is_dead(part), f"the {name} of {told}")
+    seen["gone_at_report"] = is_gone(folder) if reported() else None
     (folder / "seen.json").write_text(json.dumps(seen))
 
 
-def _is_zombie(process):
+def has_no_alarm(process):
+    """Stopped before its first step, it has made nothing, and cannot wake itself."""
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+        return not Path(f"/proc/{process.pid}/timers").read_text()
+    except OSError:
+        return False
+
+
+def wait(condition, what):
+    give_up = time.monotonic() + 12 * SLOWDOWN + 60
+    while not condition():
+        assert time.monotonic() < give_up, f"gave up waiting for {what}"
+        time.sleep(0.003 * SLOWDOWN)
 
 
 def main(top, runs, lanes, seed):
@@ -119,6 +131,8 @@ def main(top, runs, lanes, seed):
         if os.fork() == 0:
             for number in range(lane, runs, lanes):
                 one_run(top / str(number), random.Random(f"{seed}/{number}"))
+                if number % 100 == 99:
+                    print(f"run {number + 1} of {runs}", flush=True)
             os._exit(0)
     return max(os.wait()[1] for _ in range(lanes)) != 0
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Handle = table.Handle
 Poller = poller.Poller
+Waker = poller.Waker
 birth = table.birth
 now = poller.now
 

@@ -33,8 +33,18 @@ def new_queue() -> select.kqueue:
     return queue
 
 
+class Waker:
+    """Nothing on macOS resumes a stopped process at a set time, so this does nothing."""
+
+    def resume(self) -> None:
+        pass
+
+    def rest(self) -> None:
+        pass
+
+
 class Poller:
-    """Nothing on macOS resumes a stopped process at a set time, so none is `self_waking`."""
+    """For the same reason, none is `self_waking`."""
 
     def __init__(self, self_waking: bool) -> None:
         self._queue = new_queue()

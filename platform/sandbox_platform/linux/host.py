@@ -10,12 +10,12 @@ from typing import Any
 from sandbox_platform.contract import Backend, Enclosure, Request, Site, Unavailable
 from sandbox_platform.linux import libc, procfs
 from sandbox_platform.linux.handle import Handle
-from sandbox_platform.linux.poller import Poller, now
+from sandbox_platform.linux.poller import Poller, Waker, now
 from sandbox_platform.linux.procfs import birth
 
 assert sys.platform == "linux"
 
-__all__ = ["Handle", "Poller", "birth", "now"]
+__all__ = ["Handle", "Poller", "Waker", "birth", "now"]
 
 BACKENDS = ("systemd", "cgroup", "subreaper", "session")  # strongest first
 SEALS = ("namespaces", "landlock")

@@ -15,10 +15,37 @@ assert sys.platform == "linux"
 
 _LONGEST_POLL = 86_400.0  # poll(2) takes an int of milliseconds
 _REPEAT = 0.25  # a stop may come just after the alarm, so the alarm comes again
+_WAKING_INTERVAL = 1.0
 
 
 def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Waker:
+    """Resumes this process each second, should someone have stopped it, until told to `rest`.
+
+    It covers the work between waits, which a self-waking poller does not.
+    """
+
+    def __init__(self) -> None:
+        self._alarm = _new_alarm()
+        self.resume()
+
+    def resume(self) -> None:
+        if self._alarm is not None:
+            libc.timer_settime(self._alarm, now() + _WAKING_INTERVAL, _WAKING_INTERVAL)
+
+    def rest(self) -> None:
+        if self._alarm is not None:
+            libc.timer_settime(self._alarm, 0, 0)
+
+
+def _new_alarm() -> int | None:
+    try:
+        return libc.timer_create(time.CLOCK_BOOTTIME, signal.SIGCONT)
+    except OSError:
+        return None  # RLIMIT_SIGPENDING, or an unknown machine
 
 
 class Poller:
@@ -31,13 +58,8 @@ class Poller:
     def __init__(self, self_waking: bool) -> None:
         self._poll = select.poll()
         self._self_waking = self_waking
-        self._alarm: int | None = None
+        self._alarm = _new_alarm() if self_waking else None  # without one, `wait` looks each second
         self._alarm_time: float | None = None
-        if self_waking:
-            try:
-                self._alarm = libc.timer_create(time.CLOCK_BOOTTIME, signal.SIGCONT)
-            except OSError:
-                pass  # RLIMIT_SIGPENDING, or an unknown machine: `wait` looks each second
 
     def want(self, fd: int, events: int) -> None:
         self._poll.register(fd, events)
