@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from sandbox_platform.hints import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sandbox.result import Result

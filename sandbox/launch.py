@@ -7,13 +7,13 @@ import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 from sandbox import environment, policy_sources, records, report_file
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy
 from sandbox.text import quoted
 from sandbox_platform import forking, host
+from sandbox_platform.hints import Any, NamedTuple
 
 # Python ignores these at start-up and forgets how they were, so they go back to the default.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)

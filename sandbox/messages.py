@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from sandbox.report import Report
 from sandbox.text import command_line, count, printable
 from sandbox.units import format_duration
+from sandbox_platform.hints import Any
 
 Entry = Mapping[str, Any]
 

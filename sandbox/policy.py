@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, NoReturn, TypeVar
 
 from sandbox.errors import PolicyError
 from sandbox.text import quoted
 from sandbox.units import parse_duration, parse_signal, parse_size
+from sandbox_platform.hints import Any, Generic, NoReturn, TypeVar
 
 _T = TypeVar("_T")
 

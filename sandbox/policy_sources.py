@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
 
 from sandbox.errors import PolicyError
 from sandbox.policy import OPTIONS, Policy
 from sandbox.text import quoted
+from sandbox_platform.hints import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sandbox.account import Account

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
 
 from sandbox.text import well_formed
 from sandbox.units import signal_name
 from sandbox_platform.contract import Member, Site
+from sandbox_platform.hints import Any, NamedTuple
 
 VERSION = 1
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import _socket  # `socket` costs every run 3 ms more to import
 import json
 import select
-from typing import Any
+
+from sandbox_platform.hints import Any
 
 Message = dict[str, Any]
 

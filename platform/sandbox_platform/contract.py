@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sandbox_platform.hints import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from sandbox_platform.channel import Channel

@@ -7,7 +7,8 @@ import ctypes
 import os
 import resource
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+
+from sandbox_platform.hints import NoReturn
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from sandbox_platform.contract import Refused, Request
+from sandbox_platform.hints import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from sandbox_platform.gitfolders import Repository

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from sandbox_platform import host
 from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Backend, Lineage, Part, Service
+from sandbox_platform.hints import NamedTuple
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 _REST_FACTOR = 10  # looking at a large tree should take about a tenth of a CPU

@@ -6,7 +6,6 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from sandbox import terminal
 from sandbox.cli.output import tell
@@ -16,6 +15,7 @@ from sandbox.supervisor.client import Client
 from sandbox.supervisor.keeper import CANCELLING_SIGNALS, become_keeper
 from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel
+from sandbox_platform.hints import TYPE_CHECKING
 from sandbox_platform.loop import Loop
 
 if TYPE_CHECKING:

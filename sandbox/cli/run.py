@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
 
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
@@ -16,6 +15,7 @@ from sandbox.policy import Policy
 from sandbox.report import EXIT_FAILED, Report
 from sandbox_platform import forking, host
 from sandbox_platform.contract import RUN_ID_VARIABLE
+from sandbox_platform.hints import NoReturn
 
 
 def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
 
 from sandbox import records, report
 from sandbox.launch import Launch
@@ -19,6 +18,7 @@ from sandbox.supervisor.teardown import KILL_PATIENCE
 from sandbox_platform import host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Site
+from sandbox_platform.hints import Any
 from sandbox_platform.loop import Loop
 
 _SET_UP_LIMIT = 180.0

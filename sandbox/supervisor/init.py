@@ -18,7 +18,6 @@ import os
 import resource
 import signal
 from functools import partial
-from typing import Any
 
 from sandbox.launch import Launch
 from sandbox.report import EXIT_FAILED
@@ -27,6 +26,7 @@ from sandbox.supervisor.teardown import Teardown
 from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Backend, Enclosure, Lineage, Refused, Unavailable
+from sandbox_platform.hints import Any
 from sandbox_platform.loop import Loop
 
 SLACK = 2.0  # how long init leaves a job to the keeper, or the client, before doing it itself

@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 from sandbox import policy_sources, report_file
 from sandbox.launch import Launch
@@ -19,6 +18,7 @@ from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox.text import well_formed
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Part, Refused, Request, Unavailable
+from sandbox_platform.hints import TypeVar
 
 _T = TypeVar("_T")
 

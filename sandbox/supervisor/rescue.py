@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
 
 from sandbox.supervisor import scratch
 from sandbox.supervisor.init_link import InitLink
 from sandbox.supervisor.teardown import Teardown
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Site
+from sandbox_platform.hints import Any
 from sandbox_platform.loop import Loop
 
 _PROOF_LOST = "none can be found now, but the proof was lost with the keeper and init"

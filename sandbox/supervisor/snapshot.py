@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 from sandbox import report
 from sandbox.launch import Launch
@@ -12,6 +11,7 @@ from sandbox.supervisor.sides import Sides
 from sandbox_platform import host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Backend, Member, Site
+from sandbox_platform.hints import Any
 from sandbox_platform.loop import Loop
 
 TIME_LIMIT = 0.5  # the most that a snapshot can delay the first signal

@@ -11,7 +11,6 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from sandbox.launch import Launch
 from sandbox.supervisor.init import become_init
@@ -19,6 +18,7 @@ from sandbox.supervisor.init_link import InitLink
 from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Unavailable
+from sandbox_platform.hints import NamedTuple
 from sandbox_platform.loop import Loop
 
 _SET_UP_LIMIT = 60.0

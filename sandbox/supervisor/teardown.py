@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import signal as signals
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from sandbox import report
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Member, Site
+from sandbox_platform.hints import Any
 from sandbox_platform.loop import Loop
 
 KILL_PATIENCE = 4.0  # KILL is repeated until the tree has not shrunk for this long,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 from sandbox.report import EXIT_TIMED_OUT, Ending
 from sandbox.supervisor.children import Children
@@ -16,6 +15,7 @@ from sandbox.units import format_duration
 from sandbox_platform import host
 from sandbox_platform.channel import Message
 from sandbox_platform.contract import Backend, Lineage, Member, Part
+from sandbox_platform.hints import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sandbox.supervisor.keeper import Keeper

@@ -9,9 +9,9 @@ Keeper and init stay outside the box.
 from __future__ import annotations
 
 import os
-from typing import Any, Self
 
 from sandbox_platform.contract import Member, Request, Site, Unavailable
+from sandbox_platform.hints import Any, Self
 from sandbox_platform.linux import cgroupfs, libc
 from sandbox_platform.linux.cgroupfs import Cgroup
 from sandbox_platform.linux.subreaper import SubreaperBackend

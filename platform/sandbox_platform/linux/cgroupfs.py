@@ -8,9 +8,9 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
 
 from sandbox_platform.contract import Unavailable
+from sandbox_platform.hints import TypeVar
 from sandbox_platform.linux import libc, procfs
 
 _T = TypeVar("_T")

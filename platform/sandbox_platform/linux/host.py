@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from sandbox_platform.contract import Backend, Enclosure, Request, Site, Unavailable
+from sandbox_platform.hints import Any
 from sandbox_platform.linux import libc, procfs
 from sandbox_platform.linux.handle import Handle
 from sandbox_platform.linux.poller import Poller, Waker, now

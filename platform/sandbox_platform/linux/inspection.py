@@ -6,8 +6,8 @@ import os
 import stat
 import struct
 from select import POLLIN
-from typing import Any
 
+from sandbox_platform.hints import Any
 from sandbox_platform.linux import libc, procfs
 
 _COMMAND_LIMIT = 4096

@@ -7,7 +7,8 @@ in progress, and `cmdline` and `environ` for the memory map: see `inspection` fo
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+
+from sandbox_platform.hints import NamedTuple
 
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
 

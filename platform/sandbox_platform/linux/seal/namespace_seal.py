@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from sandbox_platform import pathrules
 from sandbox_platform.contract import Backend, Layer, Refused, Request, Unavailable
+from sandbox_platform.hints import TYPE_CHECKING
 from sandbox_platform.linux import cgroupfs, libc
 from sandbox_platform.linux.seal import (
     descriptors,

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Self
 
 from sandbox_platform.contract import RUN_ID_VARIABLE, Request, Unavailable
+from sandbox_platform.hints import Self
 from sandbox_platform.linux import cgroupfs
 from sandbox_platform.linux.cgroup import CgroupBackend
 from sandbox_platform.linux.cgroupfs import Cgroup

@@ -11,10 +11,10 @@ import select
 import signal
 import sys
 from functools import partial
-from typing import Any
 
 from sandbox_platform import forking
 from sandbox_platform.contract import Refused, Unavailable
+from sandbox_platform.hints import Any
 from sandbox_platform.linux import libc, procfs
 from sandbox_platform.linux.poller import now
 
