@@ -12,6 +12,7 @@ Message = dict[str, Any]
 
 MESSAGE_LIMIT = 64 << 20
 _NO_SIGPIPE: int = getattr(_socket, "MSG_NOSIGNAL", 0)
+_decode = json.JSONDecoder().raw_decode
 
 
 class Channel:
@@ -57,10 +58,10 @@ class Channel:
             searched = len(self._incoming)
             if not self._read():
                 return None
-        line = bytes(self._incoming[:end])
+        line = self._incoming[:end]
         del self._incoming[: end + 1]
         try:
-            message = json.loads(line)
+            message = _decode(line.decode())[0]
         except (ValueError, RecursionError):
             message = None
         if isinstance(message, dict) and isinstance(message.get("event"), str):

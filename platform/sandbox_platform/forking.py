@@ -22,6 +22,12 @@ def set_signal_mask(numbers: Iterable[int]) -> set[int]:
     return previous
 
 
+def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
+    """Set the handler, and unblock the signal."""
+    _signal.signal(number, handler)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
+
+
 def ignored_signals() -> list[int]:
     return [number for number in ALL_SIGNALS if _signal.getsignal(number) == _signal.SIG_IGN]
 

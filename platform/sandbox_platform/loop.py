@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from select import POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT
 
-from sandbox_platform import host
+from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel, Message
 
 Action = Callable[[], object]
@@ -83,8 +83,7 @@ class Loop:
             signal.set_wakeup_fd(self._signal_pipe[1], warn_on_full_buffer=False)
             self.on_readable(self._signal_pipe[0], self._take_signals)
         self._handlers[number] = action
-        signal.signal(number, _leave_to_loop)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        forking.catch_signal(number, _leave_to_loop)
 
     def at(self, when: float | None, action: Action) -> None:
         """Call `action` once, at `when`. This replaces its earlier time; None cancels it."""

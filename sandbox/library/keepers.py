@@ -8,6 +8,7 @@ import json
 import os
 import resource
 import select
+import site
 import socket
 import subprocess
 import sys
@@ -28,13 +29,14 @@ _START_LIMIT = 120.0
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 # Our two packages come from where the caller found them, and the caller's other folders last.
+# It runs without `site`: a .pth file may start a thread, and every keeper pays for what it imports.
 _BOOTSTRAP = """\
 import json, sys
 homes, others, requests = json.loads(sys.argv[1])
-usual = sys.path[:]
-sys.path[:] = usual[:3] + homes  # the standard library, then ours
+standard = sys.path[:]
+sys.path[:] = standard + homes
 import sandbox, sandbox_platform
-sys.path[:] = usual + [folder for folder in others + homes if folder not in usual]
+sys.path[:] = dict.fromkeys(standard + others + homes)
 from sandbox.library.server import main
 main(requests)
 """
@@ -59,8 +61,8 @@ def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
         raise PolicyError(f"a run can be given at most {MOST_DESCRIPTORS - 2} descriptors")
     for _ in range(3):  # the server may have been killed since its last use
         server, keeper, init = _send_request(launch)
-        if keeper.wait(_START_LIMIT):
-            keeper.send("launch", launch=launch.to_data())
+        keeper.send("launch", launch=launch.to_data())
+        if keeper.wait(_START_LIMIT):  # it says that it is here before it reads anything
             return keeper, init
         keeper.close()
         init.close()
@@ -108,11 +110,10 @@ def _current_server(traits: object) -> socket.socket:
 
 def _start_server() -> socket.socket:
     homes = [os.path.dirname(package.__path__[0]) for package in (sandbox, sandbox_platform)]
-    others = [
-        folder for folder in sys.path[1:] if isinstance(folder, str) and os.path.isabs(folder)
-    ]
+    searched = [*site.getsitepackages(), *sys.path[1:]]
+    others = [folder for folder in searched if isinstance(folder, str) and os.path.isabs(folder)]
     environ = {k: v for k, v in os.environ.items() if k == "PYTHONHOME" or k[:6] != "PYTHON"}
-    flags = ["-P", "-s", "-X", f"utf8={sys.flags.utf8_mode}", *["-B"] * sys.dont_write_bytecode]
+    flags = ["-P", "-S", "-X", f"utf8={sys.flags.utf8_mode}", *["-B"] * sys.dont_write_bytecode]
     ours, theirs = socket.socketpair()
     with theirs:
         setup = json.dumps([homes, others, theirs.fileno()])
