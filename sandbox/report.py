@@ -21,6 +21,8 @@ EXIT_FAILED = 125
 EXIT_CANNOT_EXECUTE = 126
 EXIT_NOT_FOUND = 127
 
+VERDICT_EXIT_CODES = {"leaked": EXIT_LEAKED, "unknown": EXIT_UNVERIFIED}  # these outrank all others
+
 MOST_LISTED = 2000  # processes in `ended`, and in `survivors`
 
 Report = dict[str, Any]
@@ -112,8 +114,7 @@ def fail(report: Report, error: str) -> None:
 
 
 def _set_exit_code(report: Report, code: int) -> None:
-    outranking = {"leaked": EXIT_LEAKED, "unknown": EXIT_UNVERIFIED}
-    report["exit_code"] = outranking.get(report["cleanup"]["verdict"], code)
+    report["exit_code"] = VERDICT_EXIT_CODES.get(report["cleanup"]["verdict"], code)
 
 
 def timestamp(seconds: float) -> str:

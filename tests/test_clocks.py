@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from support import LINUX, SHAPE
+from support.marks import needs_host_or_root_shape, needs_linux
 
 CLOCKS = {"timed_out": "--timeout", "idle": "--idle-timeout"}
 SLEEPER = ["sh", "-c", "echo; exec sleep 50"]
 
 
 @pytest.mark.rough
-@pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape")
+@needs_host_or_root_shape
 @pytest.mark.parametrize("shift", [86400, -86400])
 def test_setting_the_wall_clock_moves_no_deadline(cli, as_root, shift):
     runs = {name: cli.start(flag, 4, command=SLEEPER) for name, flag in CLOCKS.items()}
@@ -29,7 +29,7 @@ def test_setting_the_wall_clock_moves_no_deadline(cli, as_root, shift):
         assert 4 <= report["duration_s"] < 40
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_the_keepers_alarm_is_on_the_clock_that_counts_suspend(cli, as_root):
     """A real suspend cannot be tested: the guest does not come back from one."""
     if not Path("/proc/self/timers").exists():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from sandbox.cli import app, quick
 from sandbox.policy import OPTIONS
 from support import LINUX, ROOT
+from support.marks import needs_linux
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_options_end_at_the_first_word_that_is_not_one(cli):
     assert cli("run", "--timeout", "0", "echo", "--timeout", "--help").out == "--timeout --help\n"
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_a_named_backend_that_does_not_work_is_refused_with_the_reason(as_root, user_cli, folder):
     done = user_cli.run("--backend", "cgroup", command=["touch", "ran"])
     assert (done.returncode, done.report["outcome"]) == (125, "not_started")

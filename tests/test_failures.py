@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from support import LINUX, PATIENCE, scaled, wait_for
+from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 
 
@@ -104,7 +105,7 @@ main()
 """
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 @pytest.mark.parametrize(
     "step",
     [
@@ -157,7 +158,7 @@ def test_a_keeper_killed_during_the_grace_leaves_the_outcome_as_it_was(cli, back
     assert tree.heard == ["ready", "SIGTERM"]
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 @pytest.mark.parametrize("victim", ["group", "keeper"])
 @pytest.mark.parametrize("steps", [0, 3, 10, 30, 100])
 def test_a_kill_during_start_up_leaves_nothing_or_a_report(cli, tree, victim, steps):
@@ -181,7 +182,7 @@ def test_a_kill_during_start_up_leaves_nothing_or_a_report(cli, tree, victim, st
     assert cli("ps", "--json").out.strip() == "[]"
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_nothing_of_ours_is_left(cli, backend, tree, folder):
     (temporary := folder / "tmp").mkdir()
     run = cli.start(command=tree.command("daemon"), env=cli.env | {"TMPDIR": str(temporary)})
@@ -209,7 +210,7 @@ def test_a_shortage_of_descriptors_never_wins_a_weaker_seal_or_backend(cli):
         assert done.returncode == 125 or chosen(done.report) == usual, (limit, done.err)
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 @pytest.mark.parametrize("seal", ["auto", "off"])
 @pytest.mark.parametrize("hidepid", [1, 2])
 def test_a_proc_that_hides_processes_changes_nothing(as_root, user_cli, tree, seal, hidepid):
@@ -224,3 +225,14 @@ def test_a_proc_that_hides_processes_changes_nothing(as_root, user_cli, tree, se
         **dict.fromkeys(["user", "group", "extra_groups"]),
     )
     assert (done.returncode, tree.heard) == (0, ["ready", "saved"]), done.err
+
+
+@needs_linux
+@pytest.mark.parametrize("place", ["/proc", "/dev"])
+def test_a_host_without_proc_or_dev_is_told_so(as_root, cli, place):
+    bare = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {place} && exec "$@"', "sh"]
+    done = cli.run(command=["true"], program=[*bare, *cli.argv])
+    assert done.returncode == 125
+    assert done.err.startswith("sandbox: there is no") and f"mount {place} first" in done.err
+    call = "import sandbox; sandbox.run(['true'])"
+    assert "SandboxError: there is no" in cli(program=[*bare, sys.executable, "-c", call]).err

@@ -10,15 +10,13 @@ from support.cgroups import (
     HIERARCHY,
     cgroup_of,
     enter,
-    needs_root_shape,
     pids_of,
     rogue,
     use,
-    when_full,
 )
+from support.marks import needs_linux, needs_root_shape, when_full
 
 SAMPLED = "subreaper" if LINUX else "session"
-linux_only = pytest.mark.skipif(not LINUX, reason="needs Linux")
 
 
 def assert_ended_at(limit, done, tree):
@@ -36,7 +34,7 @@ def assert_ended_at(limit, done, tree):
     [
         ("small_hog", "memory", "80M"),
         ("threads", "pids", 10),
-        pytest.param("headless_hog", "memory", "80M", marks=linux_only),
+        pytest.param("headless_hog", "memory", "80M", marks=needs_linux),
     ],
 )
 def test_sampling_ends_a_tree_that_is_over_its_limit(cli, tree, name, shape, limit, value):
@@ -46,7 +44,7 @@ def test_sampling_ends_a_tree_that_is_over_its_limit(cli, tree, name, shape, lim
     assert f"sandbox: notice: only sampling enforces --{limit}" in done.err
 
 
-@linux_only
+@needs_linux
 def test_sampling_counts_shared_memory_once_and_none_of_our_processes(cli, tree):
     done = use(cli, SAMPLED).run("--memory", "100M", "--pids", 6, command=rogue(tree, "sharers"))
     assert (done.returncode, done.report["limit"], tree.heard) == (0, None, ["ready"])
@@ -63,7 +61,7 @@ def test_what_only_the_kernel_could_enforce_is_refused(cli, options, words):
     assert not (cli.folder / "started").exists()
 
 
-@linux_only
+@needs_linux
 def test_a_limited_run_is_the_oom_killers_first_choice_and_has_all_its_address_space(cli):
     script = "cat /proc/self/oom_score_adj /proc/$PPID/oom_score_adj; ulimit -v"
     ours = int(Path("/proc/self/oom_score_adj").read_text())

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import SHAPE
+from support.marks import needs_root_shape
 
 # In a PID namespace of its own, where the next pid can be chosen. The member dies, and a stranger
 # gets its pid, after the backend has listed it and taken hold of it.
@@ -39,7 +39,7 @@ print(stranger.pid == member.pid, signal.Signals(-stranger.wait()).name)
 
 
 @pytest.mark.rough
-@pytest.mark.skipif(SHAPE != "root", reason="needs the root shape")
+@needs_root_shape
 @pytest.mark.parametrize(
     ("reading", "killer", "fate"),
     [(1, "ours", "SIGTERM"), (2, "ours", "SIGTERM"), (1, "control", "SIGKILL")],

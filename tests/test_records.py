@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from sandbox_platform import host
-from support import LINUX, ROOT, wait_for
+from support import ROOT, wait_for
+from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 from support.schema import validate
 
@@ -196,7 +197,7 @@ def test_gc_ends_a_process_that_outlived_its_record(cli, tree):
     assert tree.is_gone()
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 @pytest.mark.parametrize("files", ["*", "*.lock"])
 def test_gc_leaves_a_live_run_whose_files_were_removed(cli, tree, files):
     cli.start(command=tree.command("tells_signals"))

@@ -9,18 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from support import PATIENCE, wait_for
+from support import FULL, PATIENCE, wait_for
 from support.cgroups import (
-    FULL,
     cgroup_of,
     cgroups_of,
     enter,
-    needs_root_shape,
     pids_of,
     rogue,
     use,
-    when_full,
 )
+from support.marks import needs_root_shape, when_full
 
 pytestmark = pytest.mark.rough
 

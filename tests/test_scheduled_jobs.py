@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 
 from sandbox.supervisor.teardown import KILL_PATIENCE
-from support import LINUX, PATIENCE, ROOT, SHAPE
+from support import LINUX, PATIENCE, ROOT
 from support.cli import SANDBOX
+from support.marks import needs_host_or_root_shape, needs_linux
 
 PLIST = ROOT / "examples/launchd/local.nightly-agent.plist"
 SERVICE = ROOT / "examples/systemd/nightly-agent.service"
@@ -68,7 +69,7 @@ def test_the_job_runs_with_the_managers_bare_environment_and_stops_on_term(cli, 
     assert json.loads(cli("show", "--json", "nightly-agent").out)["outcome"] == "cancelled"
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_systemd_finds_no_fault_in_the_units():
     if not shutil.which("systemd-analyze"):
         pytest.skip("needs systemd-analyze")
@@ -83,7 +84,7 @@ def test_plutil_finds_no_fault_in_the_job():
 
 
 @pytest.mark.rough
-@pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape")
+@needs_host_or_root_shape
 def test_stopping_the_real_service_leaves_room_for_the_grace(tree, as_root):
     def systemctl(*arguments):
         return subprocess.check_output(["systemctl", *arguments], text=True).strip()

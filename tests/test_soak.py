@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, SHAPE, wait_for
+from support import ROOT, wait_for
+from support.marks import needs_root_shape
 from support.schema import validate
 
 RUNS = int(os.environ.get("SANDBOX_TEST_SOAK_RUNS", "24"))
@@ -17,7 +18,7 @@ SEED = int(os.environ.get("SANDBOX_TEST_SOAK_SEED", "1"))
 
 
 @pytest.mark.rough
-@pytest.mark.skipif(SHAPE != "root", reason="needs the root shape")
+@needs_root_shape
 @pytest.mark.timeout(300 + 3 * RUNS)
 def test_a_seeded_soak(cli, folder):
     from support.soak import is_gone

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from support import LINUX, PYTHON, scaled, wait_for
+from support import PYTHON, scaled, wait_for
+from support.marks import needs_linux
 
-needs_linux = pytest.mark.skipif(not LINUX, reason="needs Linux")
 HINT = "waiting for input on stdin"
 
 

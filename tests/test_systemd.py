@@ -9,19 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from support import LINUX, PATIENCE, wait_for
+from support import FULL, PATIENCE, wait_for
 from support.cgroups import (
-    FULL,
     HIERARCHY,
     cgroup_of,
     cgroups_of,
-    needs_root_shape,
     pids_of,
     systemctl,
     units_of,
     use,
-    when_full,
 )
+from support.marks import needs_linux, needs_root_shape, when_full
 
 rough = pytest.mark.rough
 ROUTE = "SANDBOX_SYSTEMD_ROUTE"
@@ -37,7 +35,7 @@ def assert_nothing_stays(cli, *run_ids):
     assert not cgroups_of(*run_ids)
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_no_bus_library_is_imported_into_the_keeper(cli):
     done = cli.run(command=["true"], env=cli.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "sandbox_platform.linux.systemd" in done.err

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from support import LINUX, scaled
+from support.marks import needs_linux
 
 SHAPES = ["three_levels", "ten_levels", "new_group", "new_session", "daemon", "deaf", "respawns"]
 
@@ -58,7 +59,7 @@ def test_a_daemon_with_no_environment_is_ended(cli, backend, tree):
     assert tree.is_gone() or (backend == "session" and run.returncode == 121)
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_a_process_whose_main_thread_has_exited_is_no_zombie(cli, backend, tree):
     done = cli.run("--grace", "0.1", command=tree.command("headless", then_exit=True))
     assert tree.is_gone()

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import LINUX, PATIENCE, PYTHON
-
-needs_linux = pytest.mark.skipif(not LINUX, reason="needs Linux")
+from support.marks import needs_linux
 
 # Runs the statement in argv[1], which may change `env` and `argv`, and executes the rest.
 STARTER = """

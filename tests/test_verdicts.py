@@ -9,11 +9,12 @@ import psutil
 import pytest
 
 import sandbox
-from support import LINUX, PYTHON, scaled
+from support import PYTHON, scaled
+from support.marks import needs_linux
 from support.parts import kill_together, parts_of
 from support.schema import validate
 
-pytestmark = pytest.mark.skipif(not LINUX, reason="needs Linux")
+pytestmark = needs_linux
 
 OTHER_USER = 54321
 UNSEALED = ["--backend", "subreaper", "--seal", "off"]
@@ -54,14 +55,18 @@ def test_a_survivor_gives_122_and_is_named(user_cli, as_other_user, tree, backen
     assert listed["verdict"] == "leaked"
 
 
-@pytest.mark.smoke
-def test_losing_keeper_and_init_together_gives_121(cli, tree):
-    run = cli.start(*UNSEALED, command=tree.command("daemon"))
-    tree.wait_for()
+def kill_keeper_and_init(run):
     parts = parts_of(run)
     parts["client"].suspend()
     kill_together(parts["init"], parts["keeper"])
     parts["client"].resume()
+
+
+@pytest.mark.smoke
+def test_losing_keeper_and_init_together_gives_121(cli, tree):
+    run = cli.start(*UNSEALED, command=tree.command("daemon"))
+    tree.wait_for()
+    kill_keeper_and_init(run)
     assert run.finish().returncode == 121
     assert tree.is_gone()  # found by its mark, which proves nothing about the unmarked
     validate(run.report)
@@ -72,10 +77,7 @@ def test_losing_keeper_and_init_together_gives_121(cli, tree):
 def test_what_escapes_then_is_never_called_clean(cli, tree):
     run = cli.start(*UNSEALED, command=tree.command("scrubbed_daemon"))
     tree.wait_for()
-    parts = parts_of(run)
-    parts["client"].suspend()
-    kill_together(parts["init"], parts["keeper"])
-    parts["client"].resume()
+    kill_keeper_and_init(run)
     assert run.wait(scaled(25)) == 121
     assert not tree.is_gone()
 

@@ -6,11 +6,13 @@ import _signal  # type: ignore[import-not-found]
 import ctypes
 import os
 import resource
+import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from sandbox_platform.hints import NoReturn
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_FD_FOLDER = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
 # `signal` turns each number into an enum member, which takes 0.2 ms for a whole mask.
 ALL_SIGNALS: frozenset[int] = frozenset(_signal.valid_signals())
@@ -77,8 +79,16 @@ def allow_many_descriptors() -> None:
         pass
 
 
+def missing_basics() -> str | None:
+    """What a bare chroot may lack, and no run can do without."""
+    for path in (_FD_FOLDER, os.devnull):
+        if not os.path.exists(path):
+            return f"there is no {path} here; mount /{path.split('/')[1]} first"
+    return None
+
+
 def open_fds() -> list[int]:
-    return [fd for fd in map(int, os.listdir("/dev/fd")) if is_open(fd)]
+    return [fd for fd in map(int, os.listdir(_FD_FOLDER)) if is_open(fd)]
 
 
 def is_open(fd: int) -> bool:

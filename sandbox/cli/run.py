@@ -42,6 +42,9 @@ def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:
 
 def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
     """The launch of `command` with all that this process inherited. Exits 125 on bad input."""
+    if missing := forking.missing_basics():
+        tell([missing])
+        os._exit(EXIT_FAILED)
     fds = {fd: fd for fd in forking.open_fds() if os.get_inheritable(fd)}
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # a closed standard stream stays closed for the command; none of ours may land there

@@ -12,13 +12,11 @@ from sandbox.cli.display import json_option, print_json, print_lines, print_tabl
 from sandbox.cli.output import tell
 from sandbox.errors import SandboxError
 from sandbox.policy import Policy
-from sandbox.report import EXIT_LEAKED, EXIT_UNVERIFIED
+from sandbox.report import VERDICT_EXIT_CODES
 from sandbox.runs import Record, Runs
 from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox.text import command_line, count
 from sandbox.units import format_duration, format_size
-
-_EXIT_CODES = {"leaked": EXIT_LEAKED, "unknown": EXIT_UNVERIFIED}
 
 
 def _complain(text: str) -> None:
@@ -40,14 +38,15 @@ run_argument = click.argument("wanted", metavar="RUN", shell_complete=_complete_
 def ps(everything: bool, as_json: bool) -> None:
     """List the live runs, and any that need `sandbox gc`."""
     runs = Runs(_complain)
-    records = [*reversed(list(runs.finished())), *runs.open()] if everything else runs.open()
-    rows = [_row(record, runs.processes(record)) for record in records]
+    finished = list(runs.finished())[::-1] if everything else []
+    unsettled = runs.open()
+    rows = [_row(record, runs.processes(record)) for record in finished + unsettled]
     if as_json:
         print_json(rows)
         return
     header = ("ID", "NAME", "STATE", "AGE", "LEFT", "PROCS", "MEMORY", "COMMAND")
     print_table([header, *map(_cells, rows)])
-    if any(row["state"] == "lost" or row["verdict"] in _EXIT_CODES for row in rows) and runs.open():
+    if any(record.state != "live" for record in unsettled):
         tell(
             ["a run that is lost, leaked or unverified may still have processes: run `sandbox gc`"]
         )
@@ -183,7 +182,7 @@ def kill(wanted: str, grace: str | None, as_json: bool) -> int:
     else:
         lines = messages.closing_lines(record.report, quiet=False)
         print_lines(lines or [f"run {record.id} had already ended"])
-    return _EXIT_CODES.get(record.report["cleanup"]["verdict"], 0)
+    return VERDICT_EXIT_CODES.get(record.report["cleanup"]["verdict"], 0)
 
 
 def _cancel(runs: Runs, record: Record, grace: float | None) -> None:
@@ -225,7 +224,7 @@ def gc(dry_run: bool, as_json: bool) -> int:
         removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
         print_lines([removed] if stale else [] if findings else ["nothing to do"])
     unsettled = [each["cleanup"]["verdict"] for each in findings if each.get("settled") is False]
-    return max((_EXIT_CODES[verdict] for verdict in unsettled), default=0)
+    return max((VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=0)
 
 
 def _headline(finding: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ from sandbox.library.capture import Capture
 from sandbox.library.pipes import Pipes
 from sandbox.report import Report
 from sandbox.supervisor.client import Client
+from sandbox_platform import forking
 from sandbox_platform.loop import Loop
 
 
@@ -22,6 +23,8 @@ class Worker:
     """Its public attributes are read, and its captures used, with `changed` held."""
 
     def __init__(self, call: Call) -> None:
+        if missing := forking.missing_basics():
+            raise SandboxError(missing)
         self._input = call.input
         self._pipes = Pipes()
         self._mail: list[Callable[[Client], object]] = []

@@ -10,7 +10,8 @@ import pytest
 
 from sandbox.audit.catalogue import choose
 from sandbox.audit.findings import judge
-from support import LINUX, SHAPE, SLOWDOWN, wait_for
+from support import SHAPE, SLOWDOWN, wait_for
+from support.marks import needs_linux
 
 TIMEOUT = 2
 
@@ -39,7 +40,7 @@ def results(done):
     return {name: (each["result"], each["reached"]) for name, each in done.trees.items()}
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_sandbox_itself_ends_every_tree(cli):
     done = audit(cli, *cli.argv, "run", "--grace", "0.2", "--timeout", "{timeout}")
     assert len(done.trees) == 14

@@ -10,10 +10,9 @@ import subprocess
 import psutil
 import pytest
 
-from support import LINUX, SHAPE, scaled, wait_for
+from support import scaled, wait_for
 from support.github import FILES, Step
-
-linux_only = pytest.mark.skipif(not LINUX, reason="needs Linux")
+from support.marks import needs_host_or_root_shape, needs_linux
 
 FORGER = """\
 echo '::error::forged'; echo 'a ##[warning]forged' >&2; echo '::add-mask::forged' >&2
@@ -43,7 +42,7 @@ def test_control_an_unwrapped_command_is_obeyed(step):
     assert len(step('sh -c "$FORGER"').finish().obeyed) >= 3
 
 
-@linux_only
+@needs_linux
 @pytest.mark.parametrize(
     "line",
     [
@@ -61,7 +60,7 @@ def test_output_issues_no_commands_and_the_step_can_afterwards(step, line):
     assert done.obeyed == [("group", "ours")]
 
 
-@linux_only
+@needs_linux
 def test_markers_stay_out_of_the_users_files_and_pipes(step):
     done = step(
         'sandbox run --quiet -- echo a >file 2>&1; echo "$(sandbox run -- echo b)" >captured\n'
@@ -72,14 +71,14 @@ def test_markers_stay_out_of_the_users_files_and_pipes(step):
     assert len(set(re.findall(r"::stop-commands::(\w{32})\n", done.log))) == 4
 
 
-@linux_only
+@needs_linux
 def test_the_run_is_given_no_trace_of_the_token(step):
     done = step("sandbox run -- sh -c 'env; cat /proc/self/cmdline' >seen").finish()
     (token,) = re.findall(r"::stop-commands::(\w+)", done.log)
     assert token not in (done.workspace / "seen").read_text()
 
 
-@linux_only
+@needs_linux
 def test_the_first_of_two_runs_does_not_let_the_second_speak(step):
     done = step(
         "mkfifo first-up second-up first-gone\n"
@@ -115,7 +114,7 @@ def test_a_timeout_is_a_warning_and_names_stay_text(step):
 
 
 @pytest.mark.rough
-@pytest.mark.skipif(SHAPE not in (None, "root"), reason="needs the root shape")
+@needs_host_or_root_shape
 def test_a_leak_is_an_error_and_survivors_stay_unheard(step, folder, frozen_by_v1):
     script = f"echo $$ >{frozen_by_v1}/cgroup.procs"
     done = step(

@@ -9,9 +9,10 @@ import pytest
 
 from support import LINUX, PYTHON, ROOT, scaled
 from support.cli import SANDBOX, Sandbox
+from support.marks import needs_linux
 
 STAND_IN = [sys.executable, "-P", str(ROOT / "tests/darwin/stand_in.py")]
-needs_stand_in = pytest.mark.skipif(not LINUX, reason="needs Linux")
+needs_stand_in = needs_linux
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from support import PATIENCE, PYTHON, scaled
+from support import FULL, PATIENCE, PYTHON, scaled
 from support.network import ALLOWED, DENIED, DENIED6, DNS, echo, sh
 from support.network_runs import both_routes, each_mechanism, listed, routes
 
@@ -76,7 +76,7 @@ def test_a_client_reaches_the_allowed_host_and_no_other(net, registries, client)
     line, env = CLIENTS[client], environment(net)
     if not shutil.which(line.split()[0], path=env["PATH"]):
         pytest.skip(f"{client} is not installed")
-    is_quick = client not in ("pip", "npm") or os.environ.get("SANDBOX_TEST_FULL")
+    is_quick = client not in ("pip", "npm") or FULL
     others = ["denied.test", DENIED, f"[{DENIED6}]"] if is_quick else ["denied.test"]
     script = [f"({line.replace('HOST', host)}) && exit 9" for host in others]
     script.append(line.replace("HOST", "allowed.test"))

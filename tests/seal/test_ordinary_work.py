@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from support import IN_GUEST, PYTHON, ROOT, wait_for
+from support import FULL, IN_GUEST, PYTHON, ROOT, wait_for
 from support.seals import SEALS, outside, shell
 
 QUICK = {
@@ -95,7 +95,7 @@ def test_everyday_tools(sealed):
     check(sealed, QUICK)
 
 
-if os.environ.get("SANDBOX_TEST_FULL") and not IN_GUEST:
+if FULL and not IN_GUEST:
 
     @pytest.mark.parametrize("name", SLOW)
     def test_heavy_tools(sealed, name):

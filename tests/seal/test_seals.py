@@ -123,6 +123,8 @@ def test_records_and_other_runs_are_out_of_reach_or_listed_as_open(sealed, rules
     admitted = {"record", "move"} if "the records" in ways else set()
     assert done.succeeded == admitted | ({"control"} if "control sockets" in ways else set())
     assert not admitted or (sealed.seal == "landlock" and not rules)
+    if admitted:
+        assert "alter its record" in sealed.run("--strict", command=["true"]).report["reason"]
     if not rules:
         assert attempt(sealed, "--seal", "off", pieces=pieces).succeeded == pieces.keys()
     other.finish("\n")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from support import LINUX
+from support.marks import needs_linux
 
-pytestmark = pytest.mark.skipif(not LINUX, reason="needs Linux")
+pytestmark = needs_linux
 
 PREAMBLE = """
 import ctypes, errno, os, socket

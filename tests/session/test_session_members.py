@@ -14,7 +14,8 @@ import pytest
 from sandbox_platform import host
 from sandbox_platform.session import SessionBackend, carried_run_ids
 from sandbox_platform.session.bounded import BoundedReader
-from support import LINUX, PATIENCE, PYTHON, wait_for
+from support import PATIENCE, PYTHON, wait_for
+from support.marks import needs_linux
 
 SESSION = ("--backend", "session", "--seal", "off")
 
@@ -176,7 +177,7 @@ def test_the_process_that_looks_is_no_member_even_with_the_mark(run_id):
     assert subprocess.check_output([sys.executable, "-c", script, run_id], env=environ) == b"[]\n"
 
 
-@pytest.mark.skipif(not LINUX, reason="needs Linux")
+@needs_linux
 def test_the_mark_is_read_after_the_main_thread_has_exited(user_cli, tree):
     command = after("child setsid orphan", tree.command("headless", then_exit=True))
     run = user_cli.start(*SESSION, "--grace", "0.1", command=command, stdin=subprocess.PIPE)

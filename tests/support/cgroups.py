@@ -10,16 +10,8 @@ import pytest
 
 from support import PATIENCE, SHAPE
 
-FULL = bool(os.environ.get("SANDBOX_TEST_FULL"))
 _UNIFIED = Path("/sys/fs/cgroup/unified")
 HIERARCHY = _UNIFIED if _UNIFIED.is_dir() else Path("/sys/fs/cgroup")
-
-needs_root_shape = pytest.mark.skipif(SHAPE != "root", reason="needs the root shape")
-
-
-def when_full(*cases):
-    """Parameters that only SANDBOX_TEST_FULL has time for."""
-    return list(cases) if FULL else []
 
 
 def use(cli, backend):

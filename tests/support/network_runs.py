@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from support import IN_GUEST, LINUX, PYTHON, SHAPE
+from support import FULL, IN_GUEST, LINUX, PYTHON, SHAPE
 
 HERE = Path(__file__).parent
 PROBE = (HERE / "network_probe.py").read_text()
@@ -24,7 +24,6 @@ version = min(landlock.version(), landlock.WITH_CONNECT - 1)
 landlock.version = lambda: version
 main()
 """
-FULL = os.environ.get("SANDBOX_TEST_FULL")
 
 ALL_ROUTES = [
     f"{how}-{who}" for how in ("namespace", "seccomp", "docker") for who in ("root", "user")

@@ -11,7 +11,6 @@ from support import LINUX, PYTHON
 
 SEALS = ("namespaces", "landlock")
 
-needs_linux = pytest.mark.skipif(not LINUX, reason="needs Linux")
 
 # Runs each piece of code in turn, and prints "ok", the errno's name, or what it put in `result`.
 _PROBE = """

@@ -12,9 +12,9 @@ import tty
 import pytest
 
 from support import LINUX, PYTHON, scaled, wait_for
+from support.marks import needs_linux
 from support.terminals import Pty
 
-needs_linux = pytest.mark.skipif(not LINUX, reason="needs Linux")
 WATCHED = pytest.mark.parametrize("options", [[], ["--idle-timeout", "1h"]], ids=["own", "watched"])
 RAW = "import os, tty; tty.setraw(0); os.write(1, b'ready')"
 

@@ -142,6 +142,11 @@ class LandlockSeal(Layer):
                 self._variables[b"SANDBOX_STATE_DIR"] = os.fsencode(f"{self._temporary}/state")
         elif self._account.may_change(rule.path) or not self._can_keep(rule, self._files):
             self.open_ways.append(f"the records in {folder} are writable")
+            if self._request.strict:  # else it would be said on every plain run on such a host
+                self.notices.append(
+                    "under Landlock the run can alter its record; "
+                    "use `sudo sandbox run --user NAME`, or allow namespaces"
+                )
 
     def _describe(self) -> None:
         self.enforcement["seal"] = f"Landlock version {self._version} and seccomp"
