@@ -116,7 +116,7 @@ main()
 )
 def test_a_part_that_is_stopped_with_nobody_left_to_continue_it_goes_on(cli, folder, step):
     program = [sys.executable, "-c", PAUSING, step]
-    run = cli.start("--seal", "off", command=["true"], program=program)
+    cli.start("--seal", "off", command=["true"], program=program)
     wait_for((folder / "paused").is_symlink, "the step")
     paused = psutil.Process(int(os.readlink(folder / "paused")))
     above = list(takewhile(lambda each: each.pid != os.getpid(), paused.parents()))
