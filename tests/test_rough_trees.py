@@ -5,6 +5,7 @@ import errno
 import os
 import struct
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,22 @@ def test_every_rough_shape_is_ended(cli, tree, name, shape):
         tree.wait_for("hop")
     cleanup = cancel_and_expect_clean(run, tree)
     assert cleanup["ended_count"] >= (301 if shape == "crowd" else 1)
+
+
+@pytest.mark.parametrize("seal", ["auto", *when_full("landlock", "off")])
+def test_each_member_of_a_crowd_gets_its_grace_and_is_listed(cli, tree, seal):
+    run = cli.start("--seal", seal, "--grace", "1h", command=tree.command("stopped_in_a_crowd"))
+    tree.wait_for()
+    pids = pids_of(tree)
+    ended = cancel_and_expect_clean(run, tree)["ended"]
+    assert tree.heard == ["ready", "saved"]
+    assert sorted(entry["pid"] for entry in ended) == sorted(pids)
+    assert Counter((e["depth"], e["left_session"], e["killed"]) for e in ended) == {
+        (1, False, False): 1,
+        (2, False, False): 1,
+        (2, True, False): 110,
+    }
+    assert all("python" in entry["command"][0] for entry in ended)
 
 
 def _parent_was_struck(tree):

@@ -87,6 +87,7 @@ class Lineage(NamedTuple):
     leader: int | None  # the command
     aside: Collection[int] = ()  # side processes: neither searched nor signalled
     root_birth: int | None = None  # to check the root by, if it is not the process that looks
+    is_sealed: bool = False  # so no member can have left the container
 
 
 class Service(NamedTuple):

@@ -36,7 +36,8 @@ class Watch:
         self._teardown = Teardown(keeper.loop, backend, self._children.descendants_are_gone)
         self._deadline: float | None = None
         root = os.getpid() if backend.adopts_orphans else None
-        backend.follow(Lineage(root, stage.init_pid, stage.leader, keeper.sides.pids))
+        lineage = Lineage(root, stage.init_pid, stage.leader, keeper.sides.pids)
+        backend.follow(lineage._replace(is_sealed=stage.enclosure.seal != "off"))
 
     def see_through(self, parts: Sequence[Part]) -> tuple[int | None, float]:
         """Returns the command's wait status, and the run's duration."""

@@ -144,6 +144,7 @@ SHAPES = {
     # These are rough: for the VM only.
     "hopper": lambda: detached(hopper),
     "crowd": lambda: crowd(300),
+    "stopped_in_a_crowd": lambda: ([child(os.setsid, stay) for _ in range(110)], stopped()),
     "kills_parent": lambda: strike_parent(signal.SIGKILL),
     "stops_parent": lambda: strike_parent(signal.SIGSTOP),
 }

@@ -70,9 +70,18 @@ class Census:
                 queue += ((pid, child) for child in children)
             else:
                 handle.close()
-        yield from self._search_listed()
+        for handles in self.open_listed():
+            for handle in handles:
+                if status := procfs.status(handle.pid):
+                    yield from self._take(handle, status)
+                else:
+                    handle.close()
 
-    def _search_listed(self) -> Iterator[tuple[Member, Handle]]:
+    def open_listed(self) -> Iterator[list[Handle]]:
+        """Handles on the listed that no search has yielded, as many at once as there is room for.
+
+        The caller closes them.
+        """
         strays = sorted(self._listed() - self._seen)
         while strays and now() < self._give_up:
             room = max(self._fd_budget - len(self.held), 8)
@@ -80,10 +89,9 @@ class Census:
             del strays[:room]
             confirmed = self._listed()
             for handle in handles:
-                if handle.pid in confirmed and (status := procfs.status(handle.pid)):
-                    yield from self._take(handle, status)
-                else:
+                if handle.pid not in confirmed:
                     handle.close()
+            yield [handle for handle in handles if handle.pid in confirmed]
 
     def _take(
         self, handle: Handle, status: procfs.Status

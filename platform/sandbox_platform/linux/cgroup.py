@@ -9,15 +9,18 @@ Keeper and init stay outside the box.
 from __future__ import annotations
 
 import os
+import signal as signals
 
 from sandbox_platform.contract import Member, Request, Site, Unavailable
 from sandbox_platform.hints import Any, Self
-from sandbox_platform.linux import cgroupfs, libc
+from sandbox_platform.linux import cgroupfs, libc, procfs
+from sandbox_platform.linux.census import Census
 from sandbox_platform.linux.cgroupfs import Cgroup
 from sandbox_platform.linux.subreaper import SubreaperBackend
 
 _DELEGATE = "run under `systemd-run --user --scope -p Delegate=yes`, or as root"
 _CROWD = 100  # processes and threads
+_FREEZING_LIMIT = 0.5  # a process in a kernel call does not freeze until that returns
 _MOST_CGROUPS = 1000  # that the run may make: each round of a teardown visits them all
 
 
@@ -89,10 +92,11 @@ class CgroupBackend(SubreaperBackend):
         return self.box.pids()
 
     def terminate(self, signal: int) -> list[Member]:
-        if self._is_crowded():
-            # Stopping them one by one takes CPU time, and a fork bomb leaves us none.
-            self._try_write("cgroup.freeze", "1")
+        # Stopping a crowd one by one takes CPU time, and a fork bomb leaves us none.
+        freezing = self._is_crowded() and self._try_write("cgroup.freeze", "1")
         try:
+            if freezing and self.lineage.is_sealed and self.box.await_frozen(_FREEZING_LIMIT):
+                return self._terminate_frozen(signal)
             return super().terminate(signal)
         finally:
             self.box.thaw()  # the run's own freezes too, or a member would sleep through its grace
@@ -129,11 +133,24 @@ class CgroupBackend(SubreaperBackend):
             self.box.remove()
             self.box.close()
 
+    def _terminate_frozen(self, signal: int) -> list[Member]:
+        """The cgroup lists every member, and none can fork, so there is nothing to stop or walk."""
+        found: list[Member] = []
+        for handles in Census(self.lineage, self.listed).open_listed():
+            found += [procfs.frozen_member(handle.pid) for handle in handles]
+            # Parents tend to die last in this order, and leave init all to reap at one waking.
+            for number in (signal, signals.SIGCONT):
+                for handle in reversed(handles):
+                    handle.send(number)
+            for handle in handles:
+                handle.close()
+        return found
+
     def _is_crowded(self) -> bool:
         try:
             return int(self.box.read("pids.current")) > _CROWD
         except OSError:
-            return False  # no pids controller
+            return len(self.listed()) > _CROWD  # no pids controller
 
     def _try_write(self, name: str, text: str) -> bool:
         try:

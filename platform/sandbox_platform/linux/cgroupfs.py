@@ -6,12 +6,14 @@ import ctypes
 import errno
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from sandbox_platform.contract import Unavailable
 from sandbox_platform.hints import TypeVar
 from sandbox_platform.linux import libc, procfs
+from sandbox_platform.linux.poller import now
 
 _T = TypeVar("_T")
 _CGROUP2_SUPER_MAGIC = 0x63677270
@@ -104,6 +106,19 @@ class Cgroup:
             except OSError:
                 pass  # removed meanwhile; or threaded, and then listed by its parent
         return found - {0}  # 0 stands for a process outside our PID namespace
+
+    def await_frozen(self, seconds: float) -> bool:
+        """Whether every process here and below has frozen within that time."""
+        give_up, pause = now() + seconds, 0.0005
+        try:
+            while not self.counters("cgroup.events")["frozen"]:
+                if now() > give_up:
+                    return False
+                time.sleep(pause)
+                pause = min(pause * 1.5, 0.01)
+        except (OSError, KeyError):
+            return False
+        return True
 
     def thaw(self) -> None:
         """Undo every freeze, here and below."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 
+from sandbox_platform.contract import Member
 from sandbox_platform.hints import NamedTuple
 
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
@@ -82,6 +83,21 @@ def children_by_scan() -> dict[int, list[int]]:
 def stat_fields(pid: int) -> list[bytes]:
     """The fields of `stat` from the state on: field N of proc(5) is at N - 3."""
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def frozen_member(pid: int) -> Member:
+    """All in one reading of `stat`, which is safe: a frozen process is not inside an exec."""
+    try:
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        try:
+            before, _, after = os.read(fd, 512).rpartition(b")")
+        finally:
+            os.close(fd)
+    except OSError:  # gone, or hidden from us by hidepid
+        return Member(pid, 0, 0, 0, "?", "?")
+    state, ppid, pgid, sid, _ = after.split(maxsplit=4)
+    name = os.fsdecode(before.partition(b"(")[2])
+    return Member(pid, int(ppid), int(pgid), int(sid), name, state.decode())
 
 
 def birth(pid: int) -> int | None:
