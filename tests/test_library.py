@@ -342,3 +342,23 @@ def test_a_killed_server_is_replaced_and_none_outlives_the_caller():
             return True
 
     wait_for(is_gone, "the server to exit")
+
+
+def test_a_run_leaves_nothing_for_the_garbage_collector():
+    """A cycle would keep its output in memory, and let a busy caller grow."""
+    source = """
+        import gc, threading, sandbox
+        def some_runs():
+            sandbox.run(["cat"], input=b"x", capture_output=True)
+            sandbox.run(["sleep", "50"], timeout=0.05)
+            with sandbox.start(["sleep", "50"]) as run:
+                run.processes()
+            for thread in set(threading.enumerate()) - {threading.current_thread()}:
+                thread.join()
+        some_runs()
+        gc.collect()
+        gc.disable()
+        some_runs()
+        print(gc.collect())
+    """
+    assert program(source).communicate(timeout=PATIENCE)[0] == "0\n"

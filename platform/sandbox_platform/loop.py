@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 from select import POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT
 
 from sandbox_platform import forking, host
@@ -46,19 +47,7 @@ class Loop:
         self, channel: Channel, action: Callable[[Message], object], ended: Action = lambda: None
     ) -> None:
         """Call `action` with each message, and `ended` once when the other side has gone."""
-
-        def read() -> None:
-            for _ in range(_MESSAGES_PER_TURN):
-                if self._channels.get(channel.fd) is not channel:
-                    return
-                if (message := channel.receive()) is None:
-                    if channel.ended:
-                        self.forget(channel)
-                        ended()
-                    return
-                action(message)
-            self._unread.append(read)
-
+        read = partial(self._read, channel, action, ended)
         self._channels[channel.fd] = channel
         self._poller.wake_on(channel.fd)
         self.on_readable(channel.fd, read)
@@ -120,7 +109,22 @@ class Loop:
                 action()
 
     def close(self) -> None:
+        """Also lets go of every action, which would else wait for the garbage collector."""
         self._poller.close()
+        for table in (self._readers, self._writers, self._unread, self._timers, self._handlers):
+            table.clear()
+
+    def _read(self, channel: Channel, action: Callable[[Message], object], ended: Action) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if self._channels.get(channel.fd) is not channel:
+                return
+            if (message := channel.receive()) is None:
+                if channel.ended:
+                    self.forget(channel)
+                    ended()
+                return
+            action(message)
+        self._unread.append(partial(self._read, channel, action, ended))
 
     def _register(self, table: dict[int, Action], fd: int, action: Action | None) -> None:
         if action is None:

@@ -96,7 +96,7 @@ class Worker:
         loop = Loop()
         client = Client(self.launch, loop, keeper, init)
         try:
-            client.on_launch = partial(self._on_launch, client)
+            client.on_launch = self._on_launch
             self._open_mail(loop, client)
             if self._input is not None:
                 self._pipes.feed(loop, self._input)
@@ -120,8 +120,8 @@ class Worker:
 
         loop.on_readable(self._bell[0], deliver)
 
-    def _on_launch(self, client: Client) -> None:
-        self.launched = client.report
+    def _on_launch(self, draft: Report) -> None:
+        self.launched = draft
         self.announce()
 
     def _keep(self, number: int, data: bytes) -> None:

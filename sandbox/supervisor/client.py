@@ -36,7 +36,7 @@ class Client:
         self.report = first_draft(launch, records.unrecorded_id())
         self.site: Site = {}
         self.launched = False
-        self.on_launch: Callable[[], object] = lambda: None
+        self.on_launch: Callable[[Report], object] = lambda draft: None
         self.on_notice: Callable[[str], object] = lambda text: None
         self._began = host.now()
         self._ending: Ending | None = None
@@ -110,7 +110,7 @@ class Client:
                     self._expect_word_by(message["deadline"])
             case "launched":
                 self.launched = True
-                self.on_launch()
+                self.on_launch(self.report)
             case "ending":
                 self._ending, self._kill_at = Ending(*message["ending"]), message["kill_at"]
                 self._expect_word_by(message["kill_at"] + 2 * KILL_PATIENCE)

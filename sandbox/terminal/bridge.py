@@ -78,7 +78,7 @@ class Bridge:
         self._loop.on_signal(signal.SIGWINCH, self._guard(self._on_resize))
         self._loop.on_signal(signal.SIGCONT, self._guard(self._on_continue))
         # No sooner: until then a background job could not be stopped before it draws.
-        client.on_launch = self._guard(self._display.start)
+        client.on_launch = lambda draft: self._guard(self._display.start)()
         self._look()
 
     def finish(self, report: Report, is_cancelled: Callable[[], object]) -> int | None:
