@@ -1,7 +1,10 @@
 # Benchmarks: see docs/benchmarks.md. Each part keeps its figures in build/bench, and rewrites its
 # own tables in that page.
 
-BENCH = VM_TIME_LIMIT=$(VM_TIME_LIMIT) $(BIN)/python benchmarks/bench.py
+# Installed as users do it. An editable install slows the start of every Python program beside it,
+# which would flatter our ratios.
+BENCH_BIN = build/bench-venv/bin
+BENCH = VM_TIME_LIMIT=$(VM_TIME_LIMIT) $(BENCH_BIN)/python benchmarks/bench.py
 BENCH_PARTS = bench-peers bench-host bench-guest bench-scripts bench-guest-scripts bench-publish
 
 .PHONY: bench $(BENCH_PARTS)
@@ -13,5 +16,10 @@ bench:
 	$(MAKE) bench-guest
 	$(MAKE) bench-guest-scripts
 
-$(BENCH_PARTS): bench-%: $(VENV)/.installed
+bench-guest: VM_TIME_LIMIT = 7200
+
+$(BENCH_PARTS): bench-%:
+	$(PYTHON) -m venv $(dir $(BENCH_BIN))
+	rm -rf build/lib
+	$(BENCH_BIN)/python -m pip install --quiet .
 	$(BENCH) $* $(ONLY)

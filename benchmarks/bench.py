@@ -13,7 +13,7 @@ from peers import ROOT
 from peers_publish import RESULTS
 
 HERE = Path(__file__).resolve().parent
-SCRIPT_LIMIT = 180
+SCRIPT_LIMIT = 400
 
 
 def scripts(for_guest: bool) -> list[str]:

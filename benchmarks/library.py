@@ -14,7 +14,7 @@ from basics import medians
 import sandbox
 
 RUNS = int(sys.argv[1]) if sys.argv[1:] else 10_000
-WARM_UP = 200
+WARM_UP = 3000  # the interpreter's lists of free objects, and malloc's, fill up meanwhile
 
 
 def timed(call):
@@ -51,9 +51,13 @@ def growth():
     def many(runs):
         return all(sandbox.run(["true"]).exit_code == 0 for _ in range(runs))
 
-    (memory, fds), (memory_after, fds_after) = after(WARM_UP), after(RUNS)
-    figure = f"{(memory_after - memory) / 1e6:+.1f} MB, {fds_after - fds:+d} descriptors"
-    print(f"| Growth of the caller and its fork server over {RUNS:,} runs | {figure} | none |")
+    def show(span, before, now, target):
+        figure = f"{(now[0] - before[0]) / 1e6:+.1f} MB, {now[1] - before[1]:+d} descriptors"
+        print(f"| Growth of the caller and its fork server over {span} | {figure} | {target} |")
+
+    cold, warm, last = after(200), after(WARM_UP - 200), after(RUNS)
+    show(f"runs 200 to {WARM_UP:,}", cold, warm, "")
+    show(f"the next {RUNS:,} runs", warm, last, "none")
 
 
 if __name__ == "__main__":
