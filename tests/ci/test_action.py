@@ -41,6 +41,7 @@ def on_runner(folder):
 
     def run(inputs, *cancel):
         variables = [f"PYTHONPATH={ROOT}/tests", f"ACTIONS_RUNTIME_TOKEN={TOKEN}", "KEPT=a b"]
+        variables.append(f"CODEX_HOME={folder}/codex")
         step = ["python3", "-m", "support.github", folder, json.dumps(inputs), *cancel]
         output = subprocess.check_output(["in-shape", "runner", "env", *variables, *step])
         return json.loads(output)
@@ -80,6 +81,15 @@ def test_the_full_seal_on_a_stock_runner(on_runner, folder):
         report = json.load(file)
     assert done["outputs"] == {"outcome": "timed_out", "verdict": "clean", "exit-code": "124"}
     assert (report["backend"], report["seal"], report["notices"]) == ("systemd", "namespaces", [])
+
+
+@pytest.mark.rough
+def test_a_profile_finds_the_agents_folder_through_sudo(on_runner, folder):
+    command = "sh -c 'touch $CODEX_HOME/made; touch ../outside; true'"
+    done = on_runner({"command": command, "profile": "codex"})
+    assert done["returncode"] == 0, done["log"]
+    assert (folder / "codex/made").owner() == "runner"
+    assert not (folder / "outside").exists()
 
 
 @pytest.mark.rough

@@ -13,6 +13,7 @@ from sandbox.account import Account
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy
 from support import PYTHON
+from support.marks import needs_linux
 
 SEALS = ["namespaces", "landlock"] if sys.platform == "linux" else ["seatbelt"]
 
@@ -87,6 +88,15 @@ def test_another_home_moves_the_agents_folder_and_reveals_nothing(plan, home):
     policy = plan("codex", env="HOME=/elsewhere")
     assert "/elsewhere/.codex" in policy.write
     assert {f"{home}/.codex", f"{home}/.ssh"} <= set(policy.hide)
+
+
+@needs_linux
+def test_the_runtime_folder_is_guarded_though_sudo_has_unset_its_variable(as_root, cli, in_project):
+    in_project["env"].pop("XDG_RUNTIME_DIR", None)
+    script = 'mount -t tmpfs none /run && mkdir -p /run/user/0/gnupg && exec "$@"'
+    program = ["unshare", "--mount", "sh", "-c", script, "sh", *cli.argv]
+    done = cli("run", "--profile=workspace", "--dry-run", "true", program=program, **in_project)
+    assert "/run/user/0/gnupg" in done.out, done.err
 
 
 def test_a_flag_lifts_a_rule_but_not_through_a_link(plan, home):

@@ -141,6 +141,17 @@ def test_a_hidden_path_is_not_skipped_because_its_folder_is_locked(sealed):
     assert (done.returncode, done.out) == (1 if sealed.is_root else 125, "")
 
 
+def test_nor_because_root_is_shut_out_where_the_user_is_not(as_root, cli, user_cli):
+    """As on NFS."""
+    os.chown(cli.folder / "home", user_cli.user.pw_uid, -1)
+    os.chmod(cli.folder / "home", 0o700)
+    squashed = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", *cli.argv]
+    options = ["--user", user_cli.user.pw_name, "--write", "other", "--hide", "home/.ssh"]
+    done = cli.run(*options, command=["cat", "home/.ssh/key"], program=squashed)
+    assert (done.returncode, done.out) == (125, "")
+    assert "home/.ssh: Permission denied" in done.err
+
+
 def test_everything_can_be_hidden_but_what_a_start_needs(landlocked):
     rules = ["--hide", "/", "--read", "/usr", "--read", "/lib", "--write", "."]
     home = landlocked.folder / "home"
