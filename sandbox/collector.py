@@ -82,6 +82,10 @@ class Collector:
 
     def _collect_unowned(self, run_id: str) -> Finding | None:
         record = self._read(run_id)
+        if record and record.state != "finished" and self._finished(run_id):
+            record = None  # its keeper died between writing the last record and removing this
+            if not self._dry_run:
+                atomic.remove(self._folder.open, f"{run_id}.json")
         loop = Loop()
         rescue = Rescue(loop, run_id, record.site if record else {}, None)
         if self._dry_run:
@@ -96,7 +100,7 @@ class Collector:
             rescue.remains.release()
             loop.close()
         found = cleanup["ended"] + cleanup["survivors"]
-        if record := record or (self._contradicted(run_id) if found else None):
+        if record := record or (self._finished(run_id) if found else None):
             self._update(record, cleanup, remains)
         if not (record or found):
             return None
@@ -109,7 +113,7 @@ class Collector:
             self._complain(f"skipping {error}")
             return None
 
-    def _contradicted(self, run_id: str) -> Record | None:
+    def _finished(self, run_id: str) -> Record | None:
         return next(self._runs.finished(run_id), None)
 
     def _update(self, record: Record, cleanup: dict[str, Any], remains: bool) -> None:

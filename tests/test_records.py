@@ -208,11 +208,24 @@ def test_gc_leaves_a_live_run_whose_files_were_removed(cli, tree, files):
     assert not tree.is_gone() and tree.heard == ["ready"]
 
 
+def test_gc_keeps_the_last_word_of_a_keeper_that_died_while_tidying_up(cli):
+    run = cli.start(command=["sh", "-c", "echo; cat"], stdin=subprocess.PIPE)
+    run.stdout.readline()
+    (draft,) = cli.state.glob("open/*.json")
+    text = draft.read_text()
+    report = run.finish("").report
+    draft.write_text(text)
+    assert as_json(cli, "gc")["runs"] == []
+    assert as_json(cli, "show", report["id"]) == report | {"state": "finished"}
+    assert os.listdir(cli.state / "open") == []
+
+
 def test_gc_never_acts_on_a_records_word(cli, tree, folder):
     """The record names a stranger's pid, and things that are not the run's."""
     cli.run(command=["true"])
     (path,) = (cli.state / "done").iterdir()
     record = json.loads(path.read_text())
+    path.unlink()
     run_id = record["report"]["id"]
     env = os.environ | {"SANDBOX_RUN_ID": "0" * 16}  # of a run that some other folder records
     with subprocess.Popen(
