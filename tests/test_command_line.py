@@ -126,7 +126,8 @@ def test_an_ordinary_run_imports_nothing_heavy(cli):
     log = subprocess.run(argv, env=cli.env, capture_output=True, text=True, check=True).stderr
     imported = set(re.findall(r"\| +(\S+)$", log, re.MULTILINE))
     assert "sandbox.supervisor.keeper" in imported
-    assert not imported & {"click", "dataclasses", "subprocess", "pyroute2", "logging"} or not LINUX
+    slow = {"click", "dataclasses", "subprocess", "pyroute2", "logging", "typing"}
+    assert not imported & slow or not LINUX
 
 
 def test_a_module_that_the_run_plants_in_the_working_folder_is_never_imported(cli, folder):
