@@ -18,7 +18,7 @@ import sandbox
 
 Figures = dict[str, dict[str, object]]  # contender -> measurement -> a figure, or why there is none
 
-SIZES = {1: 3, 100: 3, 1000: 1} if IN_GUEST else {1: 3}  # processes -> samples
+SIZES = (1, 100, 1000) if IN_GUEST else (1,)  # processes
 
 
 def note(figures: Figures, key: str, what: str, take: Callable[[], object]) -> None:
@@ -49,7 +49,7 @@ def measure_costs(contenders: list[Contender], folder: Path, figures: Figures) -
 
 def measure_teardowns(contenders: list[Contender], folder: Path, figures: Figures) -> None:
     crowd = measure.build_crowd(folder)
-    for size, samples in SIZES.items():
+    for size in SIZES:
         growth = 0.0
         if IN_GUEST:
             bare = [measure.bare_teardown(folder, crowd, size) for _ in range(3)]
@@ -59,7 +59,7 @@ def measure_teardowns(contenders: list[Contender], folder: Path, figures: Figure
             start_up = figures[each.key]["start_up"]
             lead = 1.2 * (growth + each.clock_from_launch * start_up) + 0.3
             once = partial(measure.teardown, each, folder, crowd, size, lead)
-            repeats = 1 if start_up > 1.5 else samples
+            repeats = 1 if start_up > 4 else 3
             note(figures, each.key, f"end_{size}", partial(median_of, once, repeats))
 
 

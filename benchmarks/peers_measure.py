@@ -192,13 +192,17 @@ def audit(contender: Contender, folder: Path, start_up: float) -> dict[str, dict
     """Each tree's finding."""
     assert IN_GUEST
     # A wrapper that is slow to start must not be slowed further, and then taken for hung.
-    options = ["--json", "--rough", f"--jobs={2 if start_up > 4 else 3}"]
+    jobs = 3 if start_up < 4 else 2 if start_up < 8 else 1
+    options = ["--json", "--rough", f"--jobs={jobs}"]
     options += [f"--tree={name}" for name in _AUDITED]
     command = [sys.executable, "-m", "sandbox", "audit", *options, "--", *contender.argv()]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if not done.stdout:
         raise NotMeasured(done.stderr.strip().splitlines()[-1])
-    return {each["tree"]: each for each in json.loads(done.stdout)["trees"]}
+    findings = {each["tree"]: each for each in json.loads(done.stdout)["trees"]}
+    if all(each["result"] == "not_started" for each in findings.values()):
+        raise NotMeasured("no tree started in time")
+    return findings
 
 
 def attempt(measure: Callable[[], object]) -> object:
