@@ -99,6 +99,21 @@ def test_a_reader_that_keeps_up_loses_no_line(chunks):
     assert lines == io.BytesIO(b"".join(chunks)).readlines()
 
 
+@given(st.integers(1, 20), st.lists(st.binary(max_size=30), max_size=10), st.integers(1, 9))
+def test_a_capture_is_the_two_ends_of_its_stream(limit, chunks, step):
+    capture, whole = Capture(limit), b"".join(chunks)
+    for chunk in chunks:
+        capture.add(chunk)
+    head, cut = limit // 2, max(len(whole) - limit, 0)
+    marker = b"\n[sandbox: %d bytes left out]\n" % cut if cut else b""
+    assert (capture.cut, capture.value()) == (cut, whole[:head] + marker + whole[head + cut :])
+    read, position = b"", 0
+    while position < len(whole):
+        data, position = capture.read(position, step)
+        read += data
+    assert (read, capture.read(position, step)) == (capture.value(), (b"", position))
+
+
 def test_check_raises_with_the_result():
     with pytest.raises(sandbox.CommandError, match="exit code is 3") as caught:
         sandbox.run(["sh", "-c", "exit 3"], check=True)

@@ -16,19 +16,27 @@ class Capture:
         self._head_room = limit // 2
         self._tail_room = limit - self._head_room
         self._head = bytearray()
-        self._tail = bytearray()
+        self._tail = bytearray()  # a ring once full, so that it is never reallocated
         self.cut = 0  # bytes between the two
 
     def add(self, data: bytes) -> None:
-        room = self._head_room - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        if (excess := len(self._tail) - self._tail_room) > 0:
-            del self._tail[:excess]
-            self.cut += excess
+        rest = memoryview(data)
+        for part, size in ((self._head, self._head_room), (self._tail, self._tail_room)):
+            room = size - len(part)
+            part.extend(rest[:room])
+            rest = rest[room:]
+        while rest and self._tail_room:
+            oldest = self.cut % self._tail_room
+            piece = rest[: self._tail_room - oldest]
+            memoryview(self._tail)[oldest : oldest + len(piece)] = piece
+            self.cut += len(piece)
+            rest = rest[len(piece) :]
+        self.cut += len(rest)
 
     def value(self) -> bytes:
-        return b"".join((self._head, _marker(self.cut) if self.cut else b"", self._tail))
+        tail, oldest = memoryview(self._tail), self.cut % (self._tail_room or 1)
+        marker = _marker(self.cut) if self.cut else b""
+        return b"".join((self._head, marker, tail[oldest:], tail[:oldest]))
 
     def read(self, position: int, most: int) -> tuple[bytes, int]:
         """What follows that position in the stream, and the position after it."""
@@ -38,7 +46,8 @@ class Capture:
         elif position < tail_start:
             return _marker(tail_start - position), tail_start
         else:
-            data = self._tail[position - tail_start : position - tail_start + most]
+            place = (position - len(self._head)) % (self._tail_room or 1)
+            data = self._tail[place : place + min(most, tail_start + len(self._tail) - position)]
         return bytes(data), position + len(data)
 
 
