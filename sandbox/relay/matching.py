@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from sandbox.policy import Policy
 from sandbox.relay.lines import Lines
-from sandbox_platform import host
+from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.loop import Loop
 
@@ -53,8 +53,7 @@ class Judge:
         self._patterns = [Pattern(flag, text, code) for flag, text, code in given if text]
         self._keeper = keeper
         self._searching = False
-        signal.signal(signal.SIGVTALRM, self._interrupt)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGVTALRM])
+        forking.catch_signal(signal.SIGVTALRM, self._interrupt)
 
     @property
     def is_settled(self) -> bool:

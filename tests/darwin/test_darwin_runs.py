@@ -12,7 +12,6 @@ from support.cli import SANDBOX, Sandbox
 from support.marks import needs_linux
 
 STAND_IN = [sys.executable, "-P", str(ROOT / "tests/darwin/stand_in.py")]
-needs_stand_in = needs_linux
 
 
 @pytest.fixture
@@ -139,7 +138,7 @@ def test_what_macos_cannot_enforce_is_refused(mac, folder, options, cause):
     assert cause in done.err
 
 
-@needs_stand_in
+@needs_linux
 @pytest.mark.parametrize(
     ("seatbelt", "cause"),
     [("toothless", "a write that the profile denies went through"), ("nested", "was refused")],
@@ -151,7 +150,7 @@ def test_confinement_is_refused_when_the_probe_fails(mac, folder, seatbelt, caus
     assert cause in done.err
 
 
-@needs_stand_in
+@needs_linux
 def test_without_the_mark_a_run_says_so_and_strict_refuses(mac, folder):
     mac.env["STAND_IN_SEATBELT"] = "markless"
     done = mac.run("--write", folder, command=["true"])

@@ -27,10 +27,10 @@ def scaled(seconds):
 PATIENCE = scaled(25)  # for what should happen at once; reaching it means failure
 
 
-def wait_for(condition, what, seconds=PATIENCE):
+def wait_for(condition, what, seconds=PATIENCE, every=0.01):
     """Poll until `condition()` is true, and return its value."""
     give_up = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {what}"
-        time.sleep(0.01 * SLOWDOWN)
+        time.sleep(every * SLOWDOWN)
     return value

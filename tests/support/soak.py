@@ -14,6 +14,7 @@ import random
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,7 @@ import sandbox.cli.run
 import sandbox.messages
 import sandbox_platform.session  # noqa: F401
 from sandbox_platform import host
-from support import SLOWDOWN
+from support import SLOWDOWN, wait_for
 from support.parts import is_dead
 
 SETUPS = [
@@ -38,6 +39,8 @@ SETUPS = [
 # Each process holds a shared lock, which is therefore free just when the tree is gone.
 TREE = "exec 9<alive; flock -s 9; : >started; (trap '' TERM; setsid sleep 55 &); sleep 55 & wait"
 PARTS = ["client", "keeper", "init"]
+
+wait = partial(wait_for, seconds=12 * SLOWDOWN + 60, every=0.003)
 
 
 def is_gone(folder):
@@ -116,13 +119,6 @@ def has_no_alarm(process):
         return not Path(f"/proc/{process.pid}/timers").read_text()
     except OSError:
         return False
-
-
-def wait(condition, what):
-    give_up = time.monotonic() + 12 * SLOWDOWN + 60
-    while not condition():
-        assert time.monotonic() < give_up, f"gave up waiting for {what}"
-        time.sleep(0.003 * SLOWDOWN)
 
 
 def main(top, runs, lanes, seed):

@@ -33,7 +33,9 @@ def create(seal: str, request: Request, backend: Backend) -> Enclosure:
 
 def _admit_remote_engines(layers: list[Layer], request: Request) -> list[Layer]:
     """A container engine that is reached over the network has no socket to cover."""
-    for name in ("DOCKER_HOST", "CONTAINER_HOST", "BUILDKIT_HOST"):
+    from sandbox_platform.linux.seal.waysout import ENGINE_VARIABLES
+
+    for name in ENGINE_VARIABLES:
         is_remote = request.environ.get(name, "").startswith(("tcp://", "ssh://"))
         if is_remote and not request.confines_network:
             layers[0].open_ways.append(f"a container engine, through ${name}")

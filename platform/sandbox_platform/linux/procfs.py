@@ -12,6 +12,7 @@ from sandbox_platform.contract import Member
 from sandbox_platform.hints import NamedTuple
 
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
+_STAT_HEAD = 100  # past the session's id, and short of the end, which takes a second call to find
 
 
 class Status(NamedTuple):
@@ -88,11 +89,7 @@ def stat_fields(pid: int) -> list[bytes]:
 def frozen_member(pid: int) -> Member:
     """All in one reading of `stat`, which is safe: a frozen process is not inside an exec."""
     try:
-        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            before, _, after = os.read(fd, 512).rpartition(b")")
-        finally:
-            os.close(fd)
+        before, _, after = read(f"/proc/{pid}/stat", _STAT_HEAD).rpartition(b")")
     except OSError:  # gone, or hidden from us by hidepid
         return Member(pid, 0, 0, 0, "?", "?")
     state, ppid, pgid, sid, _ = after.split(maxsplit=4)

@@ -17,6 +17,7 @@ SCHEDULER_PATHS = (
     *("/etc/crontab", "/etc/anacrontab", "/etc/crontabs", "/etc/cron.d", "/etc/cron.hourly"),
     *("/etc/cron.daily", "/etc/cron.weekly", "/etc/cron.monthly"),
 )
+ENGINE_VARIABLES = ("DOCKER_HOST", "CONTAINER_HOST", "BUILDKIT_HOST")
 MULTIPLEXERS = ("tmux", "screen")
 _AGENT = "an agent's background server"
 STARTED_ON_DEMAND = (*MULTIPLEXERS, _AGENT)  # the run may have such a server of its own
@@ -42,9 +43,7 @@ _HARMLESS = ("/run/systemd/resolve", "/run/systemd/journal", "/run/systemd/userd
 _ADDRESSES = {
     "DBUS_SESSION_BUS_ADDRESS": "D-Bus",
     "DBUS_SYSTEM_BUS_ADDRESS": "D-Bus",
-    "DOCKER_HOST": _ENGINE,
-    "CONTAINER_HOST": _ENGINE,
-    "BUILDKIT_HOST": _ENGINE,
+    **dict.fromkeys(ENGINE_VARIABLES, _ENGINE),
     "TMUX": "tmux",
 }
 _ABSTRACT_SERVICES = ("@/tmp/dbus-", "@/containerd-shim/", "@/com/ubuntu/upstart")
