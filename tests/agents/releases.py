@@ -14,26 +14,39 @@ RELEASES = {
     "aider": ("pypi", "aider-chat", "0.86.2"),
 }
 
+# The oldest release that each profile is known to work with.
+OLDEST = {
+    "claude": "2.1.257",
+    "codex": "0.152.0",
+    "gemini": "0.58.0",
+    "opencode": "1.18.26",
+    "aider": "0.86.1",
+}
+
 # Outside the checkout and the home folder, so that the tests' ordinary user can read it.
 CACHE = Path(os.environ.get("SANDBOX_TEST_AGENTS_CACHE", "/var/tmp/sandbox-agents"))
 
 
-def folder_of(name):
-    return CACHE / f"{name}-{RELEASES[name][2]}"
+def versions(name):
+    return [RELEASES[name][2], OLDEST[name]]
 
 
-def program(name):
+def folder_of(name, version=None):
+    return CACHE / f"{name}-{version or RELEASES[name][2]}"
+
+
+def program(name, version=None):
     """The installed program, or None."""
-    folder = folder_of(name)
+    folder = folder_of(name, version)
     if not (folder / "complete").exists():
         return None
     _check_owner()
     return folder / ("node_modules/.bin" if RELEASES[name][0] == "npm" else "bin") / name
 
 
-def install(name):
-    registry, package, version = RELEASES[name]
-    folder = folder_of(name)
+def install(name, version):
+    registry, package, _ = RELEASES[name]
+    folder = folder_of(name, version)
     print(f"installing {package} {version} in {folder}", flush=True)
     CACHE.mkdir(parents=True, exist_ok=True)
     _check_owner()
@@ -80,8 +93,9 @@ def main(names):
         sys.exit("the agents' tests make network namespaces: run them as root")
     os.umask(0o022)
     for name in names or RELEASES:
-        if not program(name):
-            install(name)
+        for version in versions(name):
+            if not program(name, version):
+                install(name, version)
 
 
 if __name__ == "__main__":
