@@ -66,7 +66,8 @@ def install(name, version):
             f"PATH={os.environ['PATH']}",
             f"HOME={folder}/home",
         ]
-        _run(*apart, "npm", "rebuild", "--loglevel=error", "--prefix", folder)
+        # Only its own: optional native modules would need a compiler, and headers from the web.
+        _run(*apart, "npm", "rebuild", "--loglevel=error", "--prefix", folder, package)
     else:
         _run(_python_for_anyone(), "-m", "venv", folder)
         _run(folder / "bin/pip", "install", "--quiet", f"{package}=={version}")
