@@ -135,16 +135,23 @@ def adapted(line):
 
 
 def test_only_the_agent_itself_has_its_own_sandbox_turned_off():
-    assert (
-        adapted("/bin/codex exec x") == "/bin/codex --sandbox danger-full-access --no-daemon exec x"
-    )
-    assert adapted("codex exec --yolo") == "codex --no-daemon exec --yolo"
+    alone = "-c check_for_update_on_startup=false"  # keeps it from its shared server
+    assert adapted("/bin/codex exec x") == f"/bin/codex --sandbox danger-full-access {alone} exec x"
+    assert adapted("codex exec --yolo") == f"codex {alone} exec --yolo"
     assert "danger" in adapted("codex exec -- --full-auto")
     for line in ("codex --no-daemon exec -s danger-full-access", "ls codex", "mycodex"):
         assert adapted(line) == line
     for line in ("codex exec --full-auto", "codex -s read-only", "codex --sandbox=workspace-write"):
         with pytest.raises(PolicyError, match="own sandbox"):
             adapted(line)
+
+
+def test_codex_is_kept_from_its_server_by_a_setting_that_every_release_takes():
+    for line in ("codex", "codex resume --last", "codex -c features.worktrees=true"):
+        assert " -c check_for_update_on_startup=false" in adapted(line)
+        assert "--no-daemon" not in adapted(line)
+    for line in ("codex --yolo --no-daemon", "codex --yolo --remote ws://127.0.0.1:1"):
+        assert adapted(line) == line
 
 
 def test_an_agent_behind_a_wrapper_gets_a_notice():
