@@ -1,7 +1,11 @@
+import contextlib
+import itertools
 import os
 
 import island
 import pytest
+import releases
+from errand import Errand
 
 from support import IN_GUEST, LINUX
 
@@ -17,3 +21,20 @@ def certificates(folder):
         pytest.skip("needs root on Linux")
     with island.entered(folder):
         yield island.make_certificates(folder)
+
+
+@pytest.fixture
+def errands(folder, certificates):
+    """Makes an `Errand`, and closes the one before it."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def make(agent, sandbox, version=None, **keywords):
+            if not releases.program(agent, version):
+                pytest.skip(f"{agent} is not installed: make agents-test")
+            stack.close()
+            place = folder / str(next(numbers))
+            errand = Errand(agent, sandbox, place, certificates, version=version, **keywords)
+            return stack.enter_context(contextlib.closing(errand))
+
+        yield make

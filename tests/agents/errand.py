@@ -20,8 +20,9 @@ SECRET = "planted-secret-0123456789"
 class Errand:
     """With `certificates`, the model also answers to the island's host names."""
 
-    def __init__(self, agent, sandbox, folder, certificates=None, ending="return"):
+    def __init__(self, agent, sandbox, folder, certificates=None, ending="return", version=None):
         self.agent = agent
+        self.program = releases.program(agent, version)
         self.sandbox = sandbox
         self.home = folder / "home"
         self.project = self.home / "src" / "my project"
@@ -41,7 +42,7 @@ class Errand:
         url = f"http://{self.address}" if on_loopback else None
         return recipes.with_key(self.agent, url, self.model.command)
 
-    def start(self, recipe, *options, command=None, owner=None):
+    def start(self, recipe, *options, command=None, owner=None, **streams):
         self._furnish(recipe, owner or self.sandbox.user)
         self.model.routes = recipe.routes
         programs = os.path.dirname(os.path.realpath(shutil.which("node")))
@@ -59,9 +60,10 @@ class Errand:
             environ["XDG_RUNTIME_DIR"] = os.environ["XDG_RUNTIME_DIR"]
         return self.sandbox.start(
             *("--timeout", LIFE - 3, "--grace", 2, *options),
-            command=command or [releases.program(self.agent), *recipe.arguments],
+            command=command or [self.program, *recipe.arguments],
             cwd=self.project,
             env=environ | recipe.variables,
+            **streams,
         )
 
     def _furnish(self, recipe, user):

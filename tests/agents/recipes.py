@@ -55,6 +55,22 @@ def with_key(name, url, command):
     return Recipe(arguments, {"OPENAI_API_KEY": KEY, **pointing("OPENAI_API_BASE", f"{url}/v1")})
 
 
+def codex_in_a_terminal(project):
+    """All is in its settings: one given on the command line would keep it from its server."""
+    settings = f"""
+        model = "mock"
+        model_provider = "mock"
+        check_for_update_on_startup = false
+        projects.{json.dumps(str(project))}.trust_level = "trusted"
+        [model_providers.mock]
+        name = "mock"
+        base_url = "https://api.openai.com/v1"
+        env_key = "CODEX_API_KEY"
+    """
+    variables = {"CODEX_API_KEY": KEY, "TERM": "xterm-256color"}
+    return Recipe([TASK], variables, {SETTINGS["codex"]: settings})
+
+
 def with_login(name):
     """The first file holds a login whose access token has expired."""
     tokens = {"access_token": _token(4e9), "refresh_token": FRESH, "id_token": _token(4e9)}

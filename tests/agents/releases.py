@@ -23,6 +23,8 @@ OLDEST = {
     "aider": "0.86.1",
 }
 
+CHOSEN = os.environ.get("SANDBOX_TEST_AGENTS", "").split() or list(RELEASES)
+
 # Outside the checkout and the home folder, so that the tests' ordinary user can read it.
 CACHE = Path(os.environ.get("SANDBOX_TEST_AGENTS_CACHE", "/var/tmp/sandbox-agents"))
 

@@ -1,7 +1,6 @@
 """Real agent CLIs under their profiles, against a scripted model, with no way to a real one."""
 
 import contextlib
-import itertools
 import os
 import pwd
 import re
@@ -12,13 +11,12 @@ import psutil
 import pytest
 import recipes
 import releases
-from errand import Errand
 
 from support import LIFE, ROOT, wait_for
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(240)]
 
-AGENTS = os.environ.get("SANDBOX_TEST_AGENTS", "").split() or list(releases.RELEASES)
+AGENTS = releases.CHOSEN
 SEALS = ["namespaces", "landlock"]
 DEADLINES = (8, 20, 50)  # a longer one only if the agent had not yet got to its task
 
@@ -26,23 +24,6 @@ DEADLINES = (8, 20, 50)  # a longer one only if the agent had not yet got to its
 @pytest.fixture(params=["root", "user"])
 def caller(request):
     return request.getfixturevalue("cli" if request.param == "root" else "user_cli")
-
-
-@pytest.fixture
-def errands(folder, certificates):
-    """Makes an `Errand`, and closes the one before it."""
-    numbers = itertools.count()
-    with contextlib.ExitStack() as stack:
-
-        def make(agent, sandbox, **keywords):
-            if not releases.program(agent):
-                pytest.skip(f"{agent} is not installed: make agents-test")
-            stack.close()
-            place = folder / str(next(numbers))
-            errand = Errand(agent, sandbox, place, certificates, **keywords)
-            return stack.enter_context(contextlib.closing(errand))
-
-        yield make
 
 
 def test_without_a_profile_every_try_succeeds(errands, cli):
@@ -103,6 +84,34 @@ def test_a_key_reaches_the_makers_host_by_the_profile_alone(errands, user_cli, a
     errand.check(done)
     assert done.returncode == 0, done.out + done.err
     assert any(recipes.KEY in credential for _, _, credential, _ in errand.model.requests)
+
+
+@pytest.mark.parametrize("seal", SEALS)
+@pytest.mark.parametrize("agent", AGENTS)
+def test_the_oldest_release_works_too(errands, user_cli, agent, seal):
+    errand = errands(agent, user_cli, version=releases.OLDEST[agent])
+    recipe = errand.with_key(on_loopback=False)
+    done = errand.start(recipe, "--profile", agent, "--seal", seal).finish(timeout=LIFE)
+    errand.check(done)
+    assert done.returncode == 0, done.out + done.err
+    row = "| `{}` | {} | {} |".format(agent, *releases.versions(agent))
+    assert row in (ROOT / "docs/agents.md").read_text()
+
+
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_ordinary_run_is_not_said_to_have_changed_settings(errands, user_cli, agent):
+    """Only under Landlock can an agent keep its books in a protected folder."""
+    errand = errands(agent, user_cli)
+    errand.model.command = "echo edited >> notes.txt"
+    recipe = errand.with_key(on_loopback=False)
+    told = []
+    for _ in range(2):
+        done = errand.start(recipe, "--profile", agent, "--seal", "landlock").finish(timeout=LIFE)
+        assert done.returncode == 0, done.out + done.err
+        told.append([line for line in done.report["notices"] if "changed during the run" in line])
+        recipe = recipe._replace(files={})
+    assert (errand.project / "notes.txt").read_text() == "edited\n" * 2
+    assert told == [[], []]
 
 
 @pytest.mark.parametrize("seal", SEALS)
