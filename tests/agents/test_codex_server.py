@@ -7,7 +7,7 @@ import pytest
 import recipes
 import releases
 
-from support import wait_for
+from support import PYTHON, wait_for
 from support.terminals import Pty
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(240)]
@@ -54,3 +54,12 @@ def test_the_profile_keeps_the_work_in_the_run(errand):
     assert not works_in_the_run(errand, "--seal=off", command=[errand.program, "--yolo", "go"])
     for seal in ("namespaces", "landlock"):
         assert works_in_the_run(errand, "--profile", "codex", "--seal", seal), seal
+
+
+@pytest.mark.parametrize("seal", ["namespaces", "landlock"])
+def test_the_seal_keeps_the_server_out_of_reach(errand, seal):
+    socket = errand.home / ".codex/app-server-control/app-server-control.sock"
+    source = f"import socket; socket.socket(socket.AF_UNIX).connect({str(socket)!r})"
+    for options, status in ((["--seal=off"], 0), (["--profile", "codex", "--seal", seal], 1)):
+        run = errand.start(recipes.Recipe([]), *options, command=[PYTHON, "-c", source])
+        assert run.finish().returncode == status, run.err

@@ -119,6 +119,9 @@ class WaysOut:
         uid = self._account.uid
         for name in (f"codex-daemon-{uid}", f"cc-daemon-{uid}", "cc-socks"):
             self._shut_folder(_AGENT, f"/tmp/{name}")
+        homes = (self._account.home, self._environ.get("HOME", ""))
+        for top in (self._environ.get("CODEX_HOME", ""), *(f"{home}/.codex" for home in homes)):
+            self._shut_folder(_AGENT, f"{top}/app-server-control")  # older releases listen there
         for name in _IN_HOME:
             self._shut(_ENGINE, f"{self._account.home}/{name}")
 
