@@ -59,6 +59,16 @@ def summary(report: Report) -> str | None:
     return "; ".join([*parts, verdict(cleanup)])
 
 
+def passed_over(report: Report) -> list[str]:
+    """A line for each mechanism that was tried and not used. A stored report may not say."""
+    entries = report.get("passed_over")
+    return [
+        f"{entry.get('name')}: {entry.get('reason')}"
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+    ]
+
+
 def verdict(cleanup: Entry) -> str:
     if cleanup["verdict"] == "leaked":
         return f"LEAKED: {count(len(cleanup['survivors']), 'process')} still running"

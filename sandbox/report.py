@@ -63,6 +63,8 @@ def draft(run_id: str, name: str | None, command: Iterable[str]) -> Report:
         "cleanup": cleanup("unknown", "best_effort", "the run has not ended"),
         "usage": {"cpu_s": None, "peak_memory_bytes": None},
         "notices": [],
+        "alerts": [],
+        "passed_over": [],
         "open_ways": [],
         "enforcement": {},
         "output": None,
@@ -105,6 +107,20 @@ def conclude(report: Report, ending: Ending, status: int | None, duration: float
             "signal": signal_name(os.WTERMSIG(status)) if signalled else None,
         }
     _set_exit_code(report, ending.exit_code)
+
+
+def add_notice(report: Report, text: str, is_alert: bool = False) -> bool:
+    """An alert is a notice that --quiet does not hide. False if the report has it already."""
+    if text in report["notices"]:
+        return False
+    report["notices"].append(text)
+    if is_alert:
+        report.setdefault("alerts", []).append(text)  # a stored report may lack the list
+    return True
+
+
+def notices_to_tell(report: Report, quiet: bool) -> list[str]:
+    return list(report["alerts" if quiet else "notices"])
 
 
 def fail(report: Report, error: str) -> None:

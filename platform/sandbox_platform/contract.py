@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable, Collection, Sequence
 
+from sandbox_platform.causes import PASSING, shortage_advice
 from sandbox_platform.hints import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -21,13 +23,43 @@ Site = dict[str, Any]
 class Unavailable(Exception):
     """This mechanism does not work here, and `auto` may try the next. The text says why."""
 
-    def __init__(self, reason: str, fix: str | None = None) -> None:
+    def __init__(
+        self,
+        reason: str,
+        fix: str | None = None,
+        code: int | None = None,
+        is_passing: bool | None = None,
+    ) -> None:
         super().__init__(reason)
         self.fix = fix  # the command or step that would make it work
+        self.code = code  # the errno, if a call failed
+        # Load or a quota is the cause, so the mechanism may well work for the next run.
+        self.is_passing = code in PASSING if is_passing is None else is_passing
+
+    @classmethod
+    def of(cls, error: OSError, what: str, fix: str | None = None) -> Unavailable:
+        return cls(f"{what}: {error.strerror or error}", fix, error.errno)
+
+    def as_entry(self, kind: str, name: str) -> dict[str, Any]:
+        """For the report's `passed_over`."""
+        return {
+            "kind": kind,
+            "name": name,
+            "reason": str(self),
+            "errno": errno.errorcode.get(self.code or 0),
+            "fix": self.fix,
+            "passing": self.is_passing,
+        }
 
 
 class Refused(Exception):
     """The request is wrong whatever the mechanism. The text names the cause and the way out."""
+
+    @classmethod
+    def of(cls, error: OSError, what: str, way_out: str | None = None) -> Refused:
+        """A shortage has a way out of its own."""
+        way_out = shortage_advice(error.errno) or way_out
+        return cls(f"{what}: {error.strerror or error}" + (f"; {way_out}" if way_out else ""))
 
 
 class Request(NamedTuple):
@@ -55,6 +87,7 @@ class Request(NamedTuple):
     publish: tuple[int, ...]
     allow_socket: tuple[str, ...]
     state_folder: str | None  # holds records and control sockets: the run must not reach it
+    installation: tuple[str, ...]  # where sandbox's own code is loaded from
     claim: Callable[[Site], None]  # adds to the site; call it *before* making what it names
     scratch: Callable[[], str]  # a private folder, made on first use and removed with the run
 
@@ -95,9 +128,9 @@ class Service(NamedTuple):
 
     `serve` gets a channel to the keeper, and may send on it:
 
-        end     outcome, reason; optionally limit, exit_code, after_grace: end the run
+        end     outcome, reason; optionally limit, exit_code, after_grace, at_once: end the run
         report  fields: top-level fields for the report; a later message replaces them
-        notice  text: one line for the user
+        notice  text; optionally is_alert, which --quiet does not hide: one line for the user
 
     When the tree is gone the keeper sends `finish`, and `serve` sends its last words and
     returns. It also returns when the channel closes. If it ends sooner, the run is ended.
@@ -106,7 +139,9 @@ class Service(NamedTuple):
     name: str
     serve: Callable[[Channel], None]
     fds: Sequence[int] = ()  # stay open in the side process; all others are closed
-    drains: bool = False  # after a normal exit, it may take until the deadline to finish
+    # After a normal exit it may take until the deadline to finish. Then it is sent `give_up`.
+    drains: bool = False
+    holds_output: bool = False  # what it drains is the command's output
 
 
 class Part:
@@ -117,9 +152,13 @@ class Part:
         self.open_ways: list[str] = []  # ways to start work outside that stay open
         self.enforcement: dict[str, str] = {}  # policy option -> how it is enforced here
         self.fields: dict[str, Any] = {}  # top-level fields that the report starts with
+        self.passed_over: list[dict[str, Any]] = []  # what it does without: `Unavailable.as_entry`
 
     def services(self) -> list[Service]:
-        """In the keeper: what to start just before the command's first instruction."""
+        """In the keeper: what to start just before the command's first instruction.
+
+        A dry run calls this too, and starts none of them.
+        """
         return []
 
     def launched(self) -> None:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import select
+import socket
+import sys
 import tempfile
 from collections.abc import Iterator
+from subprocess import PIPE
 from typing import Any, NamedTuple
 
 import click
@@ -14,11 +17,14 @@ import sandbox
 from sandbox import records
 from sandbox.cli.display import json_option, print_json, print_table
 from sandbox.report import EXIT_FAILED
-from sandbox.supervisor.preparation import split_refusal
 from sandbox_platform import host
 
 # It leaves a process behind, which holds a pipe: the pipe's end is our own proof.
 _TREE = ["/bin/sh", "-c", "sleep 30 & exit 0"]
+_CONNECT = [
+    *(sys.executable, "-ISc"),
+    "import os, socket; socket.socket().connect(('127.0.0.1', int(os.environ['PORT'])))",
+]
 
 
 class Check(NamedTuple):
@@ -41,7 +47,9 @@ def doctor(as_json: bool) -> int:
     with tempfile.TemporaryDirectory(prefix="sandbox-doctor-") as folder:
         os.environ["SANDBOX_STATE_DIR"] = f"{folder}/state"  # these runs are not the user's
         os.mkdir(work := f"{folder}/work")
-        checks += [_try(kind, name, options) for kind, name, options in _trials(work)]
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            trials = _trials(work, server.getsockname()[1])
+            checks += [_try(kind, name, options) for kind, name, options in trials]
     if as_json:
         print_json([check._asdict() for check in checks])
     else:
@@ -49,7 +57,7 @@ def doctor(as_json: bool) -> int:
     return 0 if checks[1].works else EXIT_FAILED
 
 
-def _trials(folder: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _trials(folder: str, port: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "run", "default", {}
     for name in host.BACKENDS:
         yield "backend", name, {"backend": name, "seal": "off"}
@@ -59,26 +67,47 @@ def _trials(folder: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield "limit", name, {name: value}
     yield "confinement", "write", {"write": folder, "cwd": folder}
     yield "confinement", "net", {"net": "none"}
-    yield "confinement", "allow_host", {"allow_host": "example.invalid"}
+    allowed = {"allow_host": f"127.0.0.1:{port}", "env": f"PORT={port}"}
+    yield "confinement", "allow_host", allowed
+    for name in host.SEALS:  # each has a route of its own
+        yield "network", name, allowed | {"seal": name}
 
 
 def _try(kind: str, name: str, options: dict[str, Any]) -> Check:
     read_end, write_end = os.pipe()
+    command = _CONNECT if "allow_host" in options else _TREE
     try:
         try:
-            result = sandbox.run(_TREE, stdout=write_end, timeout=20, quiet=True, **options)
+            result = sandbox.run(
+                command, stdout=write_end, stderr=PIPE, text=True, timeout=20, quiet=True, **options
+            )
         finally:
             os.close(write_end)
         if result.exit_code != 0:
-            return Check(kind, name, False, result.reason or f"exit {result.exit_code}", [])
+            said = (result.stderr or "").strip().rpartition("\n")[2]
+            return Check(kind, name, False, result.reason or said or f"exit {result.exit_code}", [])
+        if result.network and (result.network["failed"] or result.network["denied"]):
+            return Check(kind, name, False, "a connection to an allowed host did not arrive", [])
         if not select.select([read_end], [], [], 0)[0]:
             return Check(kind, name, False, "a process outlived a run that was called clean", [])
     except sandbox.SandboxError as error:
-        reason, fix = split_refusal(str(error))
-        return Check(kind, name, False, reason.removeprefix(f"{name}: "), [], fix)
+        return _refused(kind, name, error)
     finally:
         os.close(read_end)
     return Check(kind, name, True, _how(kind, name, result.report), result.notices)
+
+
+def _refused(kind: str, name: str, error: sandbox.SandboxError) -> Check:
+    entries = []
+    if isinstance(error, sandbox.NotStartedError) and not error.result.seal:
+        failed = "seal" if error.result.backend else "backend"
+        entries = [each for each in error.result.passed_over if each["kind"] == failed]
+    reasons = [
+        each["reason"] if each["name"] == name else f"{each['name']}: {each['reason']}"
+        for each in entries
+    ]
+    fix = next((each["fix"] for each in entries if each["fix"]), None)
+    return Check(kind, name, False, "; ".join(reasons) or str(error), [], fix)
 
 
 def _how(kind: str, name: str, report: dict[str, Any]) -> str:
@@ -89,7 +118,9 @@ def _how(kind: str, name: str, report: dict[str, Any]) -> str:
         return f"proof: {report['cleanup']['evidence']}{route}"
     if kind == "seal" and report["open_ways"]:
         return f"open: {', '.join(report['open_ways'])}"
-    return str(report["enforcement"].get("seal" if kind == "seal" else name, ""))
+    return str(
+        report["enforcement"].get({"seal": "seal", "network": "allow_host"}.get(kind, name), "")
+    )
 
 
 def _check_state_folder() -> Check:

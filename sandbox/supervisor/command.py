@@ -53,8 +53,11 @@ def become_command(
 
 
 def report_failure(keeper: Channel, error: Exception) -> None:
-    fix = error.fix if isinstance(error, Unavailable) else None
-    keeper.send("failed", refused=isinstance(error, Refused), reason=str(error), fix=fix)
+    """Before the launch: have the keeper raise it again."""
+    if isinstance(error, OSError):
+        error = Unavailable(str(error), code=error.errno)
+    details = [error.fix, error.code, error.is_passing] if isinstance(error, Unavailable) else None
+    keeper.send("failed", reason=str(error), unavailable=details)
     keeper.flush()
 
 

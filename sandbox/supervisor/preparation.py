@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from sandbox import policy_sources, report_file
+from sandbox import environment, policy_sources
 from sandbox.launch import Launch
 from sandbox.supervisor import scratch
 from sandbox.supervisor.ledger import Ledger
@@ -17,13 +16,14 @@ from sandbox.supervisor.staging import Stage, Stager
 from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox.text import well_formed
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Part, Refused, Request, Unavailable
-from sandbox_platform.hints import TypeVar
+from sandbox_platform.causes import shortage_advice
+from sandbox_platform.contract import Backend, Part, Refused, Request, Site, Unavailable
+from sandbox_platform.hints import Any, TypeVar
 
 _T = TypeVar("_T")
 
-# These say nothing of the mechanism, and must not win a run a weaker one. They are known by their
-# text, as they come from other processes. EAGAIN from a backend is a hung manager, or a quota.
+# These say nothing of the mechanism, and must not win a run a weaker one. EAGAIN from a backend is
+# a busy manager or a quota of cgroups; from a seal it is the limit of processes.
 _NO_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _SHORTAGES = {"backend": _NO_ROOM, "seal": (*_NO_ROOM, errno.EAGAIN)}
 
@@ -41,21 +41,23 @@ class Preparation:
     def run(self, stager: Stager) -> tuple[Backend, Stage]:
         """Raises `Refused`, `Interrupted` or `OSError`."""
         request = self._make_request()
-        if not self._launch.dry_run:
-            self._add_own_parts(request)
+        if self._launch.watches_output:
+            from sandbox.relay import interpose
+
+            self.parts.append(interpose(self._launch))
         create = partial(host.create_backend, request=request)
-        backend, _ = first_that_works("backend", self._policy.backend, host.BACKENDS, create)
+        backend = self._first_that_works("backend", host.BACKENDS, create)
         self.parts += [backend, *backend.limits]
         self._ledger.report.update(backend=backend.name, backend_route=backend.route)
         if backend.adopts_orphans:
             host.become_subreaper()
         attempt = partial(stager.attempt, request, backend)
-        stage, reasons = first_that_works("seal", self._policy.seal, (*host.SEALS, "off"), attempt)
-        self.stage = stage
+        self.stage = stage = self._first_that_works("seal", (*host.SEALS, "off"), attempt)
         self.parts += stage.enclosure.layers
-        unsealed = stage.enclosure.seal == "off" and reasons
-        self._announce([f"the run is not sealed. {'; '.join(reasons)}"] if unsealed else [])
-        self._record(backend, stage)
+        self._announce(
+            self._weaker_choices({"backend": backend.name, "seal": stage.enclosure.seal})
+        )
+        self._record(backend, stage, self._survey_protected_paths(request))
         return backend, stage
 
     def _make_request(self) -> Request:
@@ -74,24 +76,49 @@ class Preparation:
             environ=launch.caller_environ,
             fds=launch.fds,
             lifetime=policy.timeout + policy.grace + KILL_LIMIT if policy.timeout else None,
-            state_folder=ledger.state.path if ledger.state else None,
+            state_folder=launch.state_folder,
+            installation=tuple(launch.installation),
             claim=ledger.claim,
             scratch=make_scratch,
             **{name: getattr(policy, name) for name in Request._fields if hasattr(policy, name)},
         )
 
-    def _add_own_parts(self, request: Request) -> None:
-        policy = self._policy
-        if policy.report:
-            report_file.clear(self._launch.handles["report"], policy.report)
-        if self._launch.watches_output:
-            from sandbox.relay import interpose
+    def _first_that_works(
+        self, kind: str, names: Sequence[str], attempt: Callable[[str], _T]
+    ) -> _T:
+        """The report gets the reason for each that does not. Raises `Refused` if none does."""
+        wanted = getattr(self._policy, kind)
+        if wanted != "auto" and wanted not in names:
+            raise Refused(f"--{kind} {wanted} does not exist on this platform; use --{kind} auto")
+        for name in names if wanted == "auto" else [wanted]:
+            try:
+                return attempt(name)
+            except Unavailable as error:
+                entry = error.as_entry(kind, name) | {"reason": well_formed(str(error))}
+                self._ledger.report["passed_over"].append(entry)
+                if error.code in _SHORTAGES[kind]:
+                    entry["fix"] = fix = shortage_advice(error.code) or "run fewer at once"
+                    raise Refused(
+                        f"the {name} {kind} ran out of resources: {error}; {fix}"
+                    ) from None
+        subject = (
+            f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
+        )
+        raise Refused(f"{subject} here. {_reasons(self._passed_over(kind))}")
 
-            self.parts.append(interpose(self._launch))
-        if policy.protect:
-            from sandbox.protection import ChangeWatch
+    def _passed_over(self, kind: str) -> list[dict[str, Any]]:
+        return [entry for entry in self._ledger.report["passed_over"] if entry["kind"] == kind]
 
-            self.parts.append(ChangeWatch(request, self._ledger.notice))
+    def _weaker_choices(self, chosen: dict[str, str]) -> list[str]:
+        """Notices. What a host always lacks is only in the report, unless no seal is left."""
+        notices = []
+        for kind, name in chosen.items():
+            entries = self._passed_over(kind)
+            if name == "off" and entries:
+                notices.append(f"the run is not sealed. {_reasons(entries)}")
+            elif passing := [entry for entry in entries if entry["passing"]]:
+                notices.append(f"the run has the weaker {name} {kind}. {_reasons(passing)}")
+        return notices
 
     def _announce(self, shortfalls: list[str]) -> None:
         draft = self._ledger.report
@@ -101,17 +128,25 @@ class Preparation:
             open_ways += part.open_ways
             draft["enforcement"] |= {key: well_formed(how) for key, how in part.enforcement.items()}
             draft |= part.fields
+            draft["passed_over"] += part.passed_over
         draft["open_ways"] = list(dict.fromkeys(map(well_formed, open_ways)))
         shortfalls += policy_sources.notices(self._policy, self._launch.argv)
         if shortfalls and self._policy.strict:
             raise Refused(f"--strict refuses to go on: {'; '.join(dict.fromkeys(shortfalls))}")
-        for text in shortfalls:
+        for text in [*shortfalls, *environment.notices(self._policy, self._launch.environ)]:
             self._ledger.notice(text)
         if self._policy.allow_socket:
             opened = ", ".join(self._policy.allow_socket)
             self._ledger.notice(f'"clean" does not cover work started through {opened}')
 
-    def _record(self, backend: Backend, stage: Stage) -> None:
+    def _survey_protected_paths(self, request: Request) -> Site:
+        if self._launch.dry_run or not (request.protect or request.write):  # git's come unasked
+            return {}
+        from sandbox import protection
+
+        return protection.survey(request, self._launch.bookkeeping)
+
+    def _record(self, backend: Backend, stage: Stage, protected: Site) -> None:
         self._ledger.report["seal"] = stage.enclosure.seal
         self._ledger.report["cleanup"]["guarantee"] = backend.guarantee
         self._ledger.claim(
@@ -124,32 +159,13 @@ class Preparation:
                 "began": time.time(),
                 "timeout": self._policy.timeout or None,
                 "grace": self._policy.grace,
+                **protected,
             }
         )
 
 
-def first_that_works(
-    kind: str, wanted: str, names: Sequence[str], attempt: Callable[[str], _T]
-) -> tuple[_T, list[str]]:
-    """Also returns why the stronger ones did not work. Raises `Refused` if none does."""
-    if wanted != "auto" and wanted not in names:
-        raise Refused(f"--{kind} {wanted} does not exist on this platform; use --{kind} auto")
-    reasons: list[str] = []
-    for name in names if wanted == "auto" else [wanted]:
-        try:
-            return attempt(name), reasons
-        except Unavailable as error:
-            if any(os.strerror(code) in str(error) for code in _SHORTAGES[kind]):
-                raise Refused(f"the {name} {kind} ran out of resources: {error}") from None
-            reasons.append(f"{name}: {error}" + (f" (to fix: {error.fix})" if error.fix else ""))
-    subject = (
-        f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
+def _reasons(entries: list[dict[str, Any]]) -> str:
+    return "; ".join(
+        f"{each['name']}: {each['reason']}" + (f" (to fix: {each['fix']})" if each["fix"] else "")
+        for each in entries
     )
-    raise Refused(f"{subject} here. {'; '.join(reasons)}")
-
-
-def split_refusal(text: str) -> tuple[str, str | None]:
-    """The reasons in a message of `first_that_works`, and the first fix that it names."""
-    pattern = r" \(to fix: (.*?)\)(?=; \w+: |$)"
-    reasons = text.partition(" here. ")[2] or text
-    return re.sub(pattern, "", reasons), next(iter(re.findall(pattern, reasons)), None)

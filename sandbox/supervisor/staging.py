@@ -105,9 +105,9 @@ class Stager:
             raise Interrupted
         word = heard[0] if heard else command.receive()
         if word and word["event"] == "failed":
-            if word["refused"]:
-                raise Refused(word["reason"])
-            raise Unavailable(word["reason"], word["fix"])
+            if word["unavailable"]:
+                raise Unavailable(word["reason"], *word["unavailable"])
+            raise Refused(word["reason"])
         leaders = host.children(pid) if enclosure.owns_pids else [init.leader]
         if not word or init.channel.ended or not leaders or leaders[0] is None:
             # Not `Unavailable`: a stray kill must not win the run a weaker seal.

@@ -39,7 +39,8 @@ def try_profile(
     try:
         word = ours.wait(_TIME_LIMIT)
         if word is None or word["event"] == "failed":
-            raise Unavailable(word["reason"] if word else "the probe of Seatbelt died or hung")
+            reason = word["reason"] if word else "the probe of Seatbelt died or hung"
+            raise Unavailable(reason, is_passing=word is None)
         return is_marked(pid) and not is_marked(keeper)
     finally:
         ours.close()

@@ -8,6 +8,7 @@ Keeper and init stay outside the box.
 
 from __future__ import annotations
 
+import errno
 import os
 import signal as signals
 
@@ -19,6 +20,7 @@ from sandbox_platform.linux.cgroupfs import Cgroup
 from sandbox_platform.linux.subreaper import SubreaperBackend
 
 _DELEGATE = "run under `systemd-run --user --scope -p Delegate=yes`, or as root"
+_RAISE_QUOTA = "run fewer at once, or raise cgroup.max.descendants or cgroup.max.depth above it"
 _CROWD = 100  # processes and threads
 _FREEZING_LIMIT = 0.5  # a process in a kernel call does not freeze until that returns
 _MOST_CGROUPS = 1000  # that the run may make: each round of a teardown visits them all
@@ -57,7 +59,8 @@ class CgroupBackend(SubreaperBackend):
             if backend:
                 backend.release()
             reason = f"cannot make a cgroup in {parent}: {error.strerror}"
-            raise Unavailable(reason, _DELEGATE) from None
+            fix = _RAISE_QUOTA if error.errno == errno.EAGAIN else _DELEGATE
+            raise Unavailable(reason, fix, error.errno) from None
         return backend
 
     @classmethod

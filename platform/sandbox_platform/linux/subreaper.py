@@ -35,7 +35,7 @@ class SubreaperBackend(Backend):
         try:
             libc.prctl(libc.PR_SET_CHILD_SUBREAPER, 0)
         except OSError as error:
-            raise Unavailable(f"cannot become a subreaper: {error.strerror}") from None
+            raise Unavailable.of(error, "cannot become a subreaper") from None
 
     def listed(self) -> set[int]:
         """Members known by some other means than descent."""

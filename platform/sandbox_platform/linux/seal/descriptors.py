@@ -11,6 +11,7 @@ import os
 import stat
 import sys
 
+from sandbox_platform.causes import shortage_advice
 from sandbox_platform.contract import Refused
 from sandbox_platform.linux.seal import mountapi
 from sandbox_platform.pathrules import WRITE, FileRules
@@ -66,5 +67,5 @@ def _replace(fd: int, path: str) -> None:
 def _refusal(number: int, path: str, error: OSError, way_out: str) -> Refused:
     return Refused(
         f"descriptor {number}, open on {path}, would lead round the seal "
-        f"({error.strerror}); {way_out}"
+        f"({error.strerror}); {shortage_advice(error.errno) or way_out}"
     )

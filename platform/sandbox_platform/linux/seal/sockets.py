@@ -56,9 +56,10 @@ class Sockets:
 
             try:
                 layers.append(broker_layer(self._request, self.is_shut))
-            except Unavailable:
-                if self._request.confines_network:
+            except Unavailable as error:
+                if self._request.confines_network or error.is_passing:
                     raise
+                seal.passed_over.append(error.as_entry("sockets", "broker"))
         if layers or by_landlock:
             self._plan_multiplexers()
         else:

@@ -37,7 +37,7 @@ class SystemdBackend(CgroupBackend):
         try:
             _make_room(scope, controllers)
         except OSError as error:
-            raise Unavailable(f"cannot use the scope {scope}: {error.strerror}") from None
+            raise Unavailable.of(error, f"cannot use the scope {scope}") from None
         backend = cls.create_in(scope, request)
         backend.route = manager.route
         if backs_up_deadline:

@@ -6,6 +6,7 @@ the call: a manager asks the bus who the sender is, and refuses one that has gon
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import signal
@@ -31,17 +32,25 @@ _MANAGER = (
 # Not the caller's PATH, which may name a folder that an earlier run could write to.
 _BUSCTL = ("/usr/bin/busctl", "/bin/busctl", "/run/current-system/sw/bin/busctl")
 _TICK = 0.05
-_LONGEST_WAIT = 20.0
+_LONGEST_WAIT = 90.0  # however busy the host is
+_NO_ROUTE = 2  # the exit code of a child that has no way to make the call
 
 
 class CallFailed(Exception):
     """The call was answered with an error, or could not be sent."""
 
+    def __init__(self, reason: str, code: int | None = None) -> None:
+        super().__init__(reason)
+        self.code = code  # the errno, if a call of ours failed
+
 
 class Bus:
     """`patience` is the time that the manager gets for all calls together."""
 
-    def __init__(self, socket_path: str, patience: float, environ: dict[str, str]) -> None:
+    def __init__(
+        self, socket_path: str, manager: int, patience: float, environ: dict[str, str]
+    ) -> None:
+        self._manager = manager
         escaped = "".join(f"%{byte:02x}" for byte in os.fsencode(socket_path))
         self._address = f"unix:path={escaped}"
         self._patience = self._time_left = patience
@@ -58,9 +67,19 @@ class Bus:
 
     def spend(self, seconds: float) -> None:
         """Count time spent waiting for the manager. Raises `Unavailable` when none is left."""
-        self._time_left -= seconds
+        if not self._is_merely_busy():
+            self._time_left -= seconds
         if self._time_left < 0 or now() > self._give_up:
-            raise Unavailable(f"the manager did not answer within {self._patience:g}s")
+            allowed = self._patience if self._time_left < 0 else _LONGEST_WAIT
+            reason = f"the manager did not answer within {allowed:g}s"
+            raise Unavailable(reason, "try again, or run fewer at once", errno.ETIMEDOUT)
+
+    def _is_merely_busy(self) -> bool:
+        """Whether the manager is at work, or it or its bus may be waiting for a CPU."""
+        status = procfs.status(self._manager)
+        state = status.state if status else "S"
+        runnable = int(procfs.read("/proc/loadavg").split()[3].partition(b"/")[0])
+        return state in "RD" or (state == "S" and runnable > (os.cpu_count() or 1) + 1)
 
     def _call(self, method: str, unit: str, properties: list[Property] | None) -> None:
         reading, writing = os.pipe()
@@ -78,11 +97,13 @@ class Bus:
             finally:
                 _, status = os.waitpid(child, 0)
         except OSError as error:
-            raise CallFailed(error.strerror) from None
+            raise CallFailed(error.strerror or str(error), error.errno) from None
         finally:
             os.close(reading)
         route, _, complaint = said.decode(errors="replace").partition("\n")
         self.route = route if route in _ROUTES else self.route
+        if os.waitstatus_to_exitcode(status) == _NO_ROUTE:
+            raise Unavailable(complaint)
         if status:
             raise CallFailed(" ".join(complaint.split()) or "the call was cut short")
 
@@ -119,7 +140,7 @@ class Bus:
         except Exception as error:
             text = getattr(error, "err_message", None) or str(error)
             os.write(pipe, os.fsencode(text))
-            return 1
+            return _NO_ROUTE if isinstance(error, Unavailable) else 1
         return 0
 
 
@@ -144,7 +165,7 @@ def _call_pystemd(
     dbuslib: Any, address: str, method: str, unit: str, properties: list[Property] | None
 ) -> None:
     if dbuslib is None:
-        raise CallFailed("pystemd cannot be imported; install sandbox[systemd]")
+        raise Unavailable("pystemd cannot be imported; install it, or use busctl")
     close = (-1, None)
     arguments: list[tuple[int, Any]] = [(ord("s"), unit.encode())]
     if properties is not None:
@@ -171,4 +192,4 @@ def _exec_busctl(address: str, method: str, unit: str, properties: list[Property
     for path in _BUSCTL:
         if os.path.exists(path):
             os.execve(path, argv, {})
-    raise CallFailed("neither pystemd nor busctl is installed")
+    raise Unavailable("neither pystemd nor busctl is installed")

@@ -25,9 +25,9 @@ _FIRST_CGROUP_NAMESPACE = 0xEFFFFFFB  # the kernel fixes this inode number
 
 class Manager:
     def __init__(self, socket_path: str, request: Request) -> None:
-        _require_shared_view(socket_path)
+        pid = _require_shared_view(socket_path)
         patience = _PATIENCE_UNDER_AUTO if request.backend == "auto" else _PATIENCE_BY_NAME
-        self._bus = Bus(socket_path, patience, request.environ)
+        self._bus = Bus(socket_path, pid, patience, request.environ)
         self._request = request
 
     @property
@@ -54,7 +54,9 @@ class Manager:
             taken = self.start(unit, properties, recent)
             self._await_move(unit)
         except CallFailed as error:
-            raise Unavailable(f"the manager made no scope: {error}") from None
+            # A manager that is there should make one, so whatever stops it is trouble.
+            reason = f"the manager made no scope: {error}"
+            raise Unavailable(reason, code=error.code, is_passing=True) from None
         return bool(taken)
 
     def start(
@@ -94,8 +96,8 @@ def _microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _require_shared_view(socket_path: str) -> None:
-    """Our pid would name another process to a manager in another PID namespace."""
+def _require_shared_view(socket_path: str) -> int:
+    """Returns the manager's pid. Ours would name another process in another PID namespace."""
     pid, uid = _listener(socket_path)
     if uid != os.geteuid():
         raise Unavailable(f"the bus {socket_path} is another user's")
@@ -106,11 +108,12 @@ def _require_shared_view(socket_path: str) -> None:
     except OSError:  # hidepid
         if os.stat("/proc/self/ns/cgroup").st_ino != _FIRST_CGROUP_NAMESPACE:
             raise Unavailable("cannot tell whether the manager shares our cgroups") from None
-        return
+        return pid
     if b"\nNSpid:" in status and f"\nNSpid:\t{pid}\n".encode() not in status:
         raise Unavailable("the manager is in another PID namespace")
     if b"\n0::/.." in b"\n" + cgroups:
         raise Unavailable("the manager is outside this cgroup namespace")
+    return pid
 
 
 def _listener(socket_path: str) -> tuple[int, int]:
@@ -122,8 +125,7 @@ def _listener(socket_path: str) -> tuple[int, int]:
     except OSError as error:
         package = "dbus-user-session" if os.geteuid() else "dbus"
         fix = f"install {package}" if isinstance(error, FileNotFoundError) else None
-        reason = f"cannot reach the bus {socket_path}: {error.strerror or error}"
-        raise Unavailable(reason, fix) from None
+        raise Unavailable.of(error, f"cannot reach the bus {socket_path}", fix) from None
     finally:
         probe.close()
     pid, uid, _ = struct.unpack("iII", credentials)
