@@ -14,6 +14,7 @@ from sandbox_platform.hints import Any, Generic, NoReturn, TypeVar
 _T = TypeVar("_T")
 
 OPTIONS: dict[str, Option[Any]] = {}
+FILE_RULES = ("write", "read", "hide", "protect")
 
 
 class Option(Generic[_T]):
@@ -48,6 +49,22 @@ class Option(Generic[_T]):
             return tuple(map(self._parse, value))
         return (self._parse(value),)
 
+    def items(self, value: Any) -> tuple[Any, ...]:
+        """A plain value as a list, whether or not the option is one."""
+        return value if isinstance(value, tuple) else () if value is None else (value,)
+
+
+class _FilesOption(Option[Any]):
+    """A list of files whose plain form, for a single file, is that path alone."""
+
+    def __init__(self, help: str) -> None:
+        super().__init__(_policy_file, "FILE", None, help)
+        self.is_list = True
+
+    def parse(self, value: object) -> object:
+        files = self.items(super().parse(value))
+        return files[0] if len(files) == 1 else files
+
 
 def _can_be_passed(text: str) -> bool:
     try:
@@ -65,6 +82,12 @@ def _text(value: object) -> str:
 def _path(value: object) -> str:
     text = _text(os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value)
     return _for_the_system(text)
+
+
+def _policy_file(value: object) -> str:
+    if isinstance(value, Policy):
+        raise ValueError("only files can be listed; stack Policy objects as first | second")
+    return _path(value)
 
 
 def _for_the_system(text: str) -> str:
@@ -175,7 +198,7 @@ class Policy:
     log = Option[str | None](_path, "FILE", None,
         "Keep a copy of the output here.")
     quiet = Option[bool](_switch, None, False,
-        "Print only errors and leaks.")
+        "Print only errors, leaks and alerts.")
     memory = Option[int | None](parse_size, "SIZE", None,
         "End the run if all its processes together need more memory: 200M, 2G.")
     cpus = Option[float | None](_number(float, 0.01, 100_000), "N", None,
@@ -201,16 +224,18 @@ class Policy:
     allow_socket = Option[tuple[str, ...]](_path, "PATH", (),
         "Let the run reach a service's socket that the seal would shut.")
     env = Option[tuple[str, ...]](_variable, "NAME[=VALUE]", (),
-        "Set this variable, or keep it under --clean-env.")
+        "Set this variable, or keep it under --clean-env. A NAME to keep may have *.")
     clean_env = Option[bool](_switch, None, False,
         "Keep only a small base of environment variables.")
     profile = Option[tuple[str, ...]](_text, "NAME", (),
         "Start from a shipped policy, such as workspace or codex. Profiles stack.")
-    policy = Option[str | None](_path, "FILE", None,
-        "Read options from this TOML file. A flag replaces a value and adds to a list.")
+    policy = _FilesOption(
+        "Read options from this TOML file. Files stack in order, and flags go on top.")
     # fmt: on
 
     given: dict[str, Any]  # the options that were set, in their plain form
+    # What `|` made it of. Only at a run's start is it known whether two names mean one path.
+    _layers: tuple[Policy, ...] = ()
 
     def __init__(self, **options: object) -> None:
         given = {}
@@ -225,11 +250,26 @@ class Policy:
         self.__dict__["given"] = given
 
     def __or__(self, later: Policy) -> Policy:
-        """This policy with `later` on top: single values are replaced, and lists added to."""
+        """This policy with `later` on top: single values are replaced, and lists added to.
+
+        A later rule for a path replaces the earlier ones for it, and a later `net="host"` drops
+        the earlier `allow_host`, which would keep the network shut.
+        """
         merged = dict(self.given)
+        granted = (*later.write, *later.read, *later.hide, *later.allow_socket)
+        ruled = set(map(os.path.normpath, granted))  # by name: a planted link lifts nothing
+        for name in merged.keys() & FILE_RULES:
+            merged[name] = tuple(p for p in merged[name] if os.path.normpath(p) not in ruled)
+        if later.given.get("net") == "host":
+            merged.pop("allow_host", None)
         for name, value in later.given.items():
-            merged[name] = merged.get(name, ()) + value if OPTIONS[name].is_list else value
-        return Policy(**merged)
+            items = OPTIONS[name].items
+            merged[name] = (
+                items(merged.get(name)) + items(value) if OPTIONS[name].is_list else value
+            )
+        stacked = Policy(**merged)
+        stacked.__dict__["_layers"] = (*layers_of(self), *layers_of(later))
+        return stacked
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a Policy cannot be changed; use policy | Policy({name}=...)")
@@ -245,6 +285,15 @@ class Policy:
         if self.env:
             shown["env"] = tuple(re.sub(r"(?s)=.*", "=...", each) for each in self.env)
         return f"Policy({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+def layers_of(policy: Policy) -> tuple[Policy, ...]:
+    """The policies that were stacked to make this one, the lowest first."""
+    return policy._layers or (policy,)
+
+
+def files_of(policy: Policy) -> tuple[str, ...]:
+    return OPTIONS["policy"].items(policy.policy)
 
 
 def suggest(wrong: str, names: Iterable[str]) -> str:

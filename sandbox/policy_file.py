@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import tomllib
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from sandbox.errors import PolicyError
@@ -22,6 +24,15 @@ _MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+# A string or a comment, to its end or the line's; or else a dot, as its one group.
+_DOTS = re.compile(
+    r'"""(?:[^"\\]|\\.?|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:[^"\\\n]|\\.?)*+"?'
+    r"|'[^'\n]*+'?|#[^\n]*+|(\.)",
+    re.DOTALL,
+)
+_MOST_DOTS = 200  # outside strings. TOML's parser takes quadratic time over a key's parts.
 _LIKELY_CAUSES = {
     "[\u2018\u2019\u201c\u201d]": "it has curly quotes; use straight ones",
     "[\u00a0\u200b\u202f\ufeff]": "it has a no-break or invisible space; use a plain one",
@@ -58,6 +69,19 @@ def parse(data: bytes, source: str) -> Policy:
     if not (policy := as_policy(table)).given:  # cut short, it would confine nothing
         raise PolicyError(f"{source} sets no option; fill it in, or leave --policy out")
     return policy
+
+
+def reports_in(path: str) -> list[object]:
+    """What a file gives for `report`, whatever is wrong with its other lines."""
+    try:
+        if not os.path.isfile(path):  # a pipe cannot be read twice
+            return []
+        with open(path, "rb") as file:
+            text = _decode(file.read(LARGEST), path)
+        lines = re.findall(r"(?im)^[ \t]*[\"']?report[\"']?[ \t]*=.*", text)
+        return [value for line in lines[-1:] for value in _parse_toml(line, path).values()]
+    except (OSError, PolicyError):
+        return []
 
 
 def as_policy(table: Mapping[str, Any]) -> Policy:
@@ -111,6 +135,12 @@ def _decode(data: bytes, source: str) -> str:
 
 
 def _parse_toml(text: str, source: str) -> dict[str, Any]:
+    dots = (found.start() for found in _DOTS.finditer(text) if found[1])
+    if (place := next(islice(dots, _MOST_DOTS, None), None)) is not None:
+        raise PolicyError(
+            f"{source}, line {text.count(chr(10), 0, place) + 1}: too many dots outside quotes; "
+            "a key cannot be dotted, and text needs quotes"
+        )
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -1,19 +1,20 @@
-"""From the options as given to the effective policy: profiles, a policy file, absolute paths."""
+"""From the options as given to the effective policy: profiles, policy files, absolute paths."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import or_
 
 from sandbox.errors import PolicyError
-from sandbox.policy import OPTIONS, Policy
+from sandbox.policy import FILE_RULES, OPTIONS, Policy, files_of, layers_of
 from sandbox.text import quoted
 from sandbox_platform.hints import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sandbox.account import Account
 
-FILE_RULES = ("write", "read", "hide", "protect")
 _PATH_LISTS = (*FILE_RULES, "allow_socket")
 _OUTPUTS = ("report", "log")
 _LONGEST_PATH = 4096
@@ -27,6 +28,12 @@ def resolve(policy: Policy, cwd: str, environ: Mapping[str, str]) -> Policy:
     return effective
 
 
+def check_creation(policy: Policy, missing: Iterable[str], environ: Mapping[str, str]) -> None:
+    """For a dry run: raise what `resolve` would over these paths, without making them."""
+    for path in missing:
+        _account(policy.user, environ).check_creation(path)
+
+
 def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, dict[str, str]]:
     """The effective policy, and what must be made for it: path -> content. Changes nothing.
 
@@ -34,20 +41,20 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, 
     """
     if policy.given.keys().isdisjoint((*_PATH_LISTS, *_OUTPUTS, "profile", "policy")):
         return policy, {}
-    sources = [policy]
-    if policy.policy:
+    files = [callers_path(path, environ) for path in files_of(policy)]
+    sources = list(layers_of(policy))
+    if files:
         from sandbox import policy_file
 
-        sources = [policy_file.load(path := _callers_path(policy.policy, environ))]
-        sources.append(policy | Policy(policy=path))
-    user = sources[-1].user or sources[0].user
+        sources[:0] = map(policy_file.load, files)
+    user = next((source.user for source in reversed(sources) if source.user), None)
     sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
     effective, missing = _merge(sources), dict[str, str]()
     if effective.profile:
         effective, missing = _with_profiles(sources, cwd, environ)
-    file = effective.policy
-    if file and os.path.isfile(file) and any(_is_within(file, each) for each in effective.write):
-        effective = _merge([Policy(protect=file), effective])
+    for file in filter(os.path.isfile, files):
+        if any(_is_within(file, each) for each in effective.write):
+            effective = _merge([Policy(protect=file), effective])
     return effective, missing
 
 
@@ -67,6 +74,18 @@ def notices(policy: Policy, argv: list[bytes]) -> list[str]:
     from sandbox import profiles
 
     return profiles.notices(policy.profile, argv)
+
+
+def bookkeeping(policy: Policy) -> dict[str, str]:
+    """What its agents change in protected paths in the course of ordinary work."""
+    if not policy.profile:
+        return {}
+    from sandbox import profiles
+
+    stack = profiles.stack(policy.profile).values()
+    return {
+        name: harmless for each in stack for name, harmless in each.get("bookkeeping", {}).items()
+    }
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -99,19 +118,10 @@ def _with_profiles(
 
 
 def _merge(sources: list[Policy]) -> Policy:
-    """Later ones go on top. A later rule for a path replaces an earlier source's rules for it."""
-    merged = sources[0]
-    for source in sources[1:]:
-        given = dict(merged.given)
-        granted = (*source.write, *source.read, *source.hide, *source.allow_socket)
-        ruled = set(map(os.path.normpath, granted))  # by name: a planted link lifts nothing
-        for name in given.keys() & FILE_RULES:
-            given[name] = [path for path in given[name] if os.path.normpath(path) not in ruled]
-        if source.given.get("net") == "host":
-            given.pop("allow_host", None)  # they would keep the network shut
-        merged = Policy(**given) | source
-    repeatable = ("env",)  # the last one for a name counts
-    lists = (name for name in merged.given if OPTIONS[name].is_list and name not in repeatable)
+    """Later ones go on top, and what is listed twice is listed once."""
+    merged = reduce(or_, sources)
+    ordered = ("env", "policy")  # in these the last word counts
+    lists = (name for name in merged.given if OPTIONS[name].is_list and name not in ordered)
     return Policy(
         **merged.given | {name: list(dict.fromkeys(merged.given[name])) for name in lists}
     )
@@ -127,11 +137,12 @@ def _with_absolute_paths(
             for text in given[name]
         ]
     for name in given.keys() & _OUTPUTS:
-        given[name] = _callers_path(given[name], environ)
+        given[name] = callers_path(given[name], environ)
+    given["policy"] = [callers_path(path, environ) for path in files_of(policy)] or None
     return Policy(**given)
 
 
-def _callers_path(path: str, environ: Mapping[str, str]) -> str:
+def callers_path(path: str, environ: Mapping[str, str]) -> str:
     try:
         cwd = os.getcwd()
     except OSError:

@@ -69,7 +69,7 @@ class Keywords(TypedDict, total=False):
     env: Mapping[str, str] | Words
     clean_env: bool | None
     profile: Words
-    policy: Policy | Path | None
+    policy: Policy | Paths
 
 
 class Call(NamedTuple):

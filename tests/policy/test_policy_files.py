@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import json
 import os
 import pwd
 import unicodedata
@@ -209,3 +210,21 @@ def test_a_bad_file_starts_nothing(cli, folder, name):
     done = cli.run("--policy", name, command=["touch", "started"])
     assert (done.returncode, len(done.said)) == (125, 1)
     assert not (folder / "started").exists()
+
+
+@pytest.mark.parametrize(
+    "line", ["{}a = 1", "[{}a]", "[[{}a]]", "env = {{{}a = 1}}", "name = 'x' # '\n{}a = 1"]
+)
+@pytest.mark.parametrize("part", ["a.", '"a" . ', "'#'."])
+@pytest.mark.timeout(20)
+def test_a_key_of_very_many_parts_is_refused_unparsed(line, part):
+    with pytest.raises(PolicyError, match="too many dots"):
+        policy_file.parse(line.format(part * 3000).encode(), "p.toml")
+
+
+@given(st.text(".\"'\\#\n a", max_size=12))
+def test_dots_in_text_and_comments_do_not_count(text):
+    dots = "." * 300
+    name = json.dumps(f"A={text}{dots}")
+    data = f"# {dots}'\nenv = [{name}, 'B={dots}', '''C=\n{dots}'''', \"\"\"D=\"\n{dots}\"\"\"]"
+    assert policy_file.parse(data.encode(), "p.toml").env[0] == f"A={text}{dots}"
