@@ -13,7 +13,13 @@ import select
 import stat
 import sys
 
+from sandbox_platform.hints import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from socket import socket
+
 if sys.platform == "linux":
+    _F_SETPIPE_SZ, _SIOCOUTQ = 1031, 0x5411
 
     class Inflow:
         def __init__(self, source: int, sink: int, stop: int) -> None:
@@ -36,15 +42,22 @@ if sys.platform == "linux":
     def widen(pipe: int, size: int) -> None:
         """If it is a pipe, and the user's quota allows."""
         try:
-            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, size)
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, size)
         except OSError:
             pass
 
     def splice(source: int, sink: int, size: int) -> int:
         """Move bytes between two pipes without copying them. Raises `OSError`."""
+        if not hasattr(os, "splice"):  # a build may lack it
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
         return os.splice(source, sink, size)
 
+    def unacknowledged(connection: socket) -> int:
+        """The bytes that were sent on it, and that its peer has yet to take."""
+        return int.from_bytes(fcntl.ioctl(connection, _SIOCOUTQ, bytes(4)), sys.byteorder)
+
 else:
+    _SOL_SOCKET, _SO_NWRITE = 0xFFFF, 0x1024  # bsd/sys/socket.h
 
     class Inflow:
         def __init__(self, source: int, sink: int, stop: int) -> None:
@@ -65,3 +78,6 @@ else:
 
     def splice(source: int, sink: int, size: int) -> int:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    def unacknowledged(connection: socket) -> int:
+        return connection.getsockopt(_SOL_SOCKET, _SO_NWRITE)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 import sys
+
+from sandbox_platform.linux import libc
 
 assert sys.platform == "linux"
 
@@ -24,9 +25,9 @@ class Handle:
         """Raises ProcessLookupError if there is no such process."""
         self.pid = pid
         try:
-            self._fd, self._is_pidfd = os.pidfd_open(pid), True
-        except (OSError, AttributeError) as error:
-            code = getattr(error, "errno", errno.ENOSYS)
+            self._fd, self._is_pidfd = libc.pidfd_open(pid), True
+        except OSError as error:
+            code = error.errno
             if code in (errno.EINVAL, errno.ENOENT):  # a thread's id, or a process being reaped
                 raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH)) from None
             if code not in (errno.ENOSYS, errno.EPERM):
@@ -61,7 +62,7 @@ class Handle:
 
     def _send(self, number: int) -> None:
         if self._is_pidfd:
-            signal.pidfd_send_signal(self._fd, number)
+            libc.pidfd_send_signal(self._fd, number)
         else:
             os.stat("status", dir_fd=self._fd)
             os.kill(self.pid, number)

@@ -22,7 +22,9 @@ PR_SET_CHILD_SUBREAPER = 36
 
 _SIGCHLD = 17
 _CLONE_INTO_CGROUP = 0x200000000
-_SYS_CLONE3 = 435  # calls added since Linux 5.1 have one number everywhere
+# Calls added since Linux 5.1 have one number everywhere. Python has the two for pidfds only if it
+# was built against recent headers, and conda-forge's and uv's builds are not.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLONE3 = 424, 434, 435
 _GENERIC_TABLE = {"clone": 220, "timer_create": 107, "timer_settime": 110}
 _TABLES = {
     "x86_64": {"clone": 56, "timer_create": 222, "timer_settime": 223},
@@ -60,6 +62,14 @@ def clone_into_cgroup(cgroup_fd: int) -> int:
     """Fork a child that is born in that cgroup. Only for a process with one thread."""
     arguments = struct.pack("11Q", _CLONE_INTO_CGROUP, 0, 0, 0, _SIGCHLD, *[0] * 5, cgroup_fd)
     return syscall(_SYS_CLONE3, arguments, len(arguments))
+
+
+def pidfd_open(pid: int, flags: int = 0) -> int:
+    return syscall(_SYS_PIDFD_OPEN, pid, flags)
+
+
+def pidfd_send_signal(fd: int, number: int) -> None:
+    syscall(_SYS_PIDFD_SEND_SIGNAL, fd, number, 0, 0)
 
 
 def timer_create(clock: int, signal: int) -> int:

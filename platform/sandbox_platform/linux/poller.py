@@ -13,13 +13,14 @@ from sandbox_platform.linux import libc
 
 assert sys.platform == "linux"
 
+_CLOCK_BOOTTIME = 7
 _LONGEST_POLL = 86_400.0  # poll(2) takes an int of milliseconds
 _REPEAT = 0.25  # a stop may come just after the alarm, so the alarm comes again
 _WAKING_INTERVAL = 1.0
 
 
 def now() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.clock_gettime(_CLOCK_BOOTTIME)
 
 
 class Waker:
@@ -43,7 +44,7 @@ class Waker:
 
 def _new_alarm() -> int | None:
     try:
-        return libc.timer_create(time.CLOCK_BOOTTIME, signal.SIGCONT)
+        return libc.timer_create(_CLOCK_BOOTTIME, signal.SIGCONT)
     except OSError:
         return None  # RLIMIT_SIGPENDING, or an unknown machine
 

@@ -89,7 +89,8 @@ class BrokerLayer(Layer):
             os.close(listener)
 
     def services(self) -> list[Service]:
-        return [Service("gateway", self._serve, [self._gateway_end.fileno()])]
+        fds = [self._gateway_end.fileno()]
+        return [Service("gateway", self._serve, fds, drains=self._switchboard is not None)]
 
     def _serve(self, keeper: Channel) -> None:
         route = partial(self._switchboard.route, self._ownership) if self._switchboard else None
@@ -117,11 +118,12 @@ def _check_access(request: Request) -> None:
     if scope > (2 if may_trace else 1):
         reason = f"kernel.yama.ptrace_scope is {scope}, which hides where a process connects to"
         raise Unavailable(reason, _WAY_OUT)
-    if not request.confines_network and not (
-        _can_take_sockets() and (may_trace or not request.user)
-    ):
-        # Swapping each socket for a new one would break UDP, and whatever binds first.
-        raise Unavailable("pidfd_getfd is refused", "give the container CAP_SYS_PTRACE")
+    if request.confines_network:
+        return
+    # Swapping each socket for a new one would break UDP, and whatever binds first.
+    code = errno.EPERM if request.user and not may_trace else _try_taking_a_descriptor()
+    if code:
+        raise Unavailable("pidfd_getfd is refused", "give the container CAP_SYS_PTRACE", code)
 
 
 def _check_listener_is_free() -> None:
@@ -141,15 +143,16 @@ def _check_listener_is_free() -> None:
         )
 
 
-def _can_take_sockets() -> bool:
+def _try_taking_a_descriptor() -> int | None:
+    """Returns the errno, if it fails."""
     probe = os.open("/", os.O_PATH)
     try:
         os.close(intake.take_descriptor(os.getpid(), os.getpid(), probe))
-    except OSError:
-        return False
+    except OSError as error:
+        return error.errno
     finally:
         os.close(probe)
-    return True
+    return None
 
 
 def _install(rules: Sequence[seccomp.Rule]) -> int:
@@ -162,6 +165,4 @@ def _install(rules: Sequence[seccomp.Rule]) -> int:
                 raise
             return install()
     except OSError as error:
-        raise Unavailable(
-            f"seccomp notifications are refused: {error.strerror}", _WAY_OUT
-        ) from None
+        raise Unavailable.of(error, "seccomp notifications are refused", _WAY_OUT) from None

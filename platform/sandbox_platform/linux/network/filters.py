@@ -16,6 +16,7 @@ SOCKETCALL_SOCKET, SOCKETCALL_CONNECT = 1, 3  # how 32-bit x86 programs mostly m
 _INTERNET = (_socket.AF_INET, _socket.AF_INET6)
 _AF_VSOCK = 40
 _TYPE_MASK = 0xF
+_MSG_FASTOPEN = 0x20000000
 _SO_BINDTOIFINDEX = 62
 _TCP_FASTOPEN_CONNECT = 30
 _IP_ADD_SOURCE_MEMBERSHIP, _MCAST_JOIN_GROUP, _MCAST_JOIN_SOURCE_GROUP = 39, 42, 46
@@ -77,5 +78,5 @@ def for_confining() -> list[Rule]:
         is_it = [Argument(1, level), Argument(2, option)]
         rules.append(Rule("setsockopt", fail(errno.ENOPROTOOPT), is_it))
     for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # Fast Open connects too
-        rules.append(Rule(call, fail(errno.EOPNOTSUPP), [any_bit(flags, _socket.MSG_FASTOPEN)]))
+        rules.append(Rule(call, fail(errno.EOPNOTSUPP), [any_bit(flags, _MSG_FASTOPEN)]))
     return rules + for_shutting()

@@ -16,7 +16,7 @@ import struct
 import sys
 from typing import NamedTuple
 
-from sandbox_platform.linux import procfs, seccomp
+from sandbox_platform.linux import libc, procfs, seccomp
 from sandbox_platform.linux.network import caller, parcels
 from sandbox_platform.linux.network.caller import Identity, failure
 from sandbox_platform.linux.network.notification import Call, Listener
@@ -72,9 +72,9 @@ def loopback_socket(family: int) -> _socket.socket:
 
 def take_descriptor(thread: int, process: int, fd: int) -> int:
     try:
-        handle = os.pidfd_open(thread, _PIDFD_THREAD)
+        handle = libc.pidfd_open(thread, _PIDFD_THREAD)
     except OSError:
-        handle = os.pidfd_open(process)
+        handle = libc.pidfd_open(process)
     try:
         return caller.waiting_call("syscall", seccomp.number("pidfd_getfd"), handle, fd, 0)
     finally:
