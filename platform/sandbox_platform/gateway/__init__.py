@@ -5,6 +5,7 @@
     `core.Gateway`         checks that against the rules, and counts it in the `tally`
     `dial`                 resolves, refuses internal addresses, connects (or asks an `upstream`)
     `pump`                 copies both ways, once `hello` has checked the name in a TLS handshake
+    `backlog`              knows what is still on its way when the run is over
 
 It runs in a side process, with a thread for each connection. All of it is imported in the keeper
 before the launch: later, the run might have changed the files.
@@ -38,7 +39,7 @@ def proxy_service(request: Request, listener: int) -> Service:
         gateway.listen(socket.socket(fileno=listener), handle)
         gateway.run(keeper)
 
-    return Service("gateway", serve, [listener])
+    return Service("gateway", serve, [listener], drains=True)
 
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")

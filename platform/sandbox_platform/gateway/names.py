@@ -7,8 +7,6 @@ from _thread import allocate_lock
 from collections.abc import Callable
 from ipaddress import ip_network
 
-from dnslib import CLASS, QTYPE, RCODE, RR, A, DNSHeader, DNSRecord
-
 from sandbox_platform import hostrules
 from sandbox_platform.gateway.core import Gateway
 from sandbox_platform.gateway.tally import not_allowed
@@ -26,6 +24,9 @@ _PATIENCE = 10.0
 class Names:
     def __init__(self, gateway: Gateway, prepare: Callable[[str, str], None] | None = None) -> None:
         """`prepare(name, address)` runs before a stand-in is first given out."""
+        import dnslib  # here, so that a fork server need not carry it for runs without a gateway
+
+        self._dns = dnslib
         self._gateway = gateway
         self._prepare = prepare
         self._lock = allocate_lock()
@@ -38,37 +39,39 @@ class Names:
 
     def answer(self, packet: bytes) -> bytes | None:
         """None for what is not a query."""
+        dns = self._dns
         try:
-            query = DNSRecord.parse(packet[:QUERY_LIMIT])
+            query = dns.DNSRecord.parse(packet[:QUERY_LIMIT])
             (question,) = query.questions
-            header = DNSHeader(id=query.header.id, qr=1, aa=1, ra=1, rd=query.header.rd)
-            reply = DNSRecord(header, q=question)
+            header = dns.DNSHeader(id=query.header.id, qr=1, aa=1, ra=1, rd=query.header.rd)
+            reply = dns.DNSRecord(header, q=question)
             reply.pack()
         except Exception:  # on bad input dnslib raises more than its own errors
             return None
-        if query.header.qr or query.header.opcode or question.qclass != CLASS.IN:
+        if query.header.qr or query.header.opcode or question.qclass != dns.CLASS.IN:
             return None
         text = b".".join(label.replace(b".", b"?") for label in question.qname.label)
         name = text.decode("latin-1")
         header.rcode, address = self._look_up(hostrules.as_name(name) or name, question.qtype)
         if address:
-            reply.add_answer(RR(question.qname, rdata=A(address), ttl=_TIME_TO_LIVE))
+            reply.add_answer(dns.RR(question.qname, rdata=dns.A(address), ttl=_TIME_TO_LIVE))
         return bytes(reply.pack())
 
     def _look_up(self, name: str, kind: int) -> tuple[int, str | None]:
+        codes, wants_address = self._dns.RCODE, kind == self._dns.QTYPE.A
         if name.rpartition(".")[2] == hostrules.LOCALHOST and not self._is_named(name):
-            return RCODE.NOERROR, "127.0.0.1" if kind == QTYPE.A else None  # RFC 6761
+            return codes.NOERROR, "127.0.0.1" if wants_address else None  # RFC 6761
         if not self._is_named(name):
-            if kind == QTYPE.A:  # the AAAA query that comes with it is the same attempt
+            if wants_address:  # the AAAA query that comes with it is the same attempt
                 self._gateway.tally.denied(name, None, not_allowed(name, None))
-            return RCODE.NXDOMAIN, None
-        if kind != QTYPE.A:
-            return RCODE.NOERROR, None
+            return codes.NXDOMAIN, None
+        if not wants_address:
+            return codes.NOERROR, None
         try:
-            return RCODE.NOERROR, self._stand_in(name)
+            return codes.NOERROR, self._stand_in(name)
         except OSError as error:
             self._gateway.tally.failed(name, min(self._gateway.rules.ports(name)), error)
-            return RCODE.SERVFAIL, None
+            return codes.SERVFAIL, None
 
     def _is_named(self, name: str) -> bool:
         is_name = hostrules.as_name(name) and name != hostrules.LOCALHOST

@@ -1,24 +1,47 @@
-"""Copying between two sockets: at once, with one chunk in hand for each direction."""
+"""Copying between two sockets: at once, with one chunk in hand for each direction.
+
+A peer must never take a cut stream for a whole one. So closing a socket resets it, even if we are
+killed, until its peer has acknowledged all of a stream that has ended.
+"""
 
 from __future__ import annotations
 
+import errno
 import select
 import socket
 import struct
+import time
 from collections.abc import Callable
 
+from sandbox_platform import streams
 from sandbox_platform.gateway.hello import Screen
 
 CHUNK = 1 << 17
+STALL_LIMIT = 30.0  # for a peer to take more of what a side that has gone left behind
+
+_FIRST_PAUSE = 0.001  # no event tells of an acknowledgement, or of a close after a shutdown
+_LONGEST_PAUSE_FOR_BYTES, _LONGEST_PAUSE = 0.05, 1.0
+_KEEPALIVE_AFTER = 5
+
+# Whether the local peer of a connection has closed its socket, and not only stopped sending.
+HasLeft = Callable[[socket.socket], bool]
 
 
-class _Direction:
+class Direction:
     def __init__(self, source: socket.socket, sink: socket.socket, screen: Screen | None) -> None:
         self.source = source
         self.sink = sink
         self.pending = memoryview(b"")
-        self.is_open = True
+        self.is_reading = True
+        self.is_whole = True  # its source has not broken off
+        self.is_over = False  # all has arrived, or no more can
+        self.sent = 0
+        self.refused = 0  # bytes that came after the sink had gone
         self._screen = screen
+
+    @property
+    def arrived(self) -> int:
+        return self.sent - _unacknowledged(self.sink)
 
     def take(self, data: bytes) -> None:
         if self._screen:
@@ -27,73 +50,155 @@ class _Direction:
             data, self._screen = passed, None
         self.pending = memoryview(data)
 
-    def step(self) -> None:
-        try:
-            if not self.pending:
-                if data := self.source.recv(CHUNK):
-                    self.take(data)
-                else:
-                    self.is_open = False
-            self._send()
-        except BlockingIOError:
-            pass
-
-    def _send(self) -> None:
+    def step(self, reverse: Direction) -> None:
+        if not self.pending:
+            self._receive(reverse)
+        if self.is_over:  # still read, or its source might stop reading what we send it
+            self.refused += len(self.pending)
+            self.pending = memoryview(b"")
+            return
         try:
             if self.pending:
-                self.pending = self.pending[self.sink.send(self.pending) :] or memoryview(b"")
-            elif not self.is_open:
+                self.sent += (size := self.sink.send(self.pending))
+                self.pending = self.pending[size:] or memoryview(b"")
+            elif not self.is_reading and self.is_whole:
                 self.sink.shutdown(socket.SHUT_WR)
         except BlockingIOError:
             pass
+        except OSError as error:
+            self.is_over = True  # what the sink said before it went must still get through
+            # The kernel tells of a reset only once. After this, reading shows an ordinary end.
+            reverse.is_whole &= error.errno not in (errno.ECONNRESET, errno.ETIMEDOUT)
+
+    def _receive(self, reverse: Direction) -> None:
+        try:
+            if data := self.source.recv(CHUNK):
+                self.take(data)
+            else:
+                self.is_reading = False
+        except BlockingIOError:
+            pass
         except OSError:
-            self.is_open = False  # what the sink said before it went must still get through
+            self.is_reading = self.is_whole = False
+            reverse.is_over = True
+
+    def settle(self) -> None:
+        """Once its source has ended: see whether the sink has taken the last of it."""
+        # The end of the stream counts as one byte, and the kernel will see to that.
+        if not is_connected(self.sink) or _unacknowledged(self.sink) <= self.is_whole:
+            self.is_over = True
+            if self.is_whole:
+                _set_reset_on_close(self.sink, False)
 
     def awaited(self) -> tuple[int, int]:
-        if self.pending:
+        if self.pending and not self.is_over:
             return self.sink.fileno(), select.POLLOUT
         return self.source.fileno(), select.POLLIN
 
 
-def pump(
-    inner: socket.socket,
-    outer: socket.socket,
-    first: bytes,
-    screen: Screen | None,
-    on_sent: Callable[[], None],
-) -> None:
-    """Until both sides have finished. Raises `OSError` if one breaks off, or `Denied`.
+class Pump:
+    """`client` is the socket that was accepted, and `first` has already been read from it."""
 
-    `first` has already been read from `inner`. `on_sent` is told when `inner` has no more to send.
-    """
-    for each in (inner, outer):
-        each.setblocking(False)
-        each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    outward = _Direction(inner, outer, screen)
-    if first:
-        outward.take(first)
-    directions = [outward, _Direction(outer, inner, None)]
-    while directions := [each for each in directions if each.is_open]:
-        for direction in _ready(directions):
-            direction.step()
-            if direction is outward and not outward.is_open:
-                on_sent()
+    def __init__(
+        self,
+        client: socket.socket,
+        server: socket.socket,
+        has_left: HasLeft,
+        first: bytes = b"",
+        screen: Screen | None = None,
+    ) -> None:
+        for each in (client, server):
+            break_off(each)
+            each.setblocking(False)
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._client = client
+        self._has_left = has_left
+        self._is_probing = False
+        self.request = Direction(client, server, screen)
+        self.reply = Direction(server, client, None)
+        if first:
+            self.request.take(first)
+
+    def run(self) -> None:
+        """Until both sides have finished, or one has gone and the other stalls. Raises `Denied`."""
+        both = (self.request, self.reply)
+        pause, look_at = _FIRST_PAUSE, 0.0
+        progress, progress_at = 0, time.monotonic()
+        while True:
+            ending = [each for each in both if not each.is_reading and not each.is_over]
+            timeout = None
+            if not (self.request.is_reading and self.reply.is_reading):
+                if ending or time.monotonic() >= look_at:
+                    for direction in ending:
+                        direction.settle()
+                    if self.request.is_over and (self.reply.is_over or self._client_has_left()):
+                        return
+                    pause = min(pause * 2, _LONGEST_PAUSE_FOR_BYTES if ending else _LONGEST_PAUSE)
+                    look_at = time.monotonic() + pause
+                timeout = max(look_at - time.monotonic(), 0)
+            if (now := sum(each.arrived for each in ending)) != progress or not ending:
+                progress, progress_at = now, time.monotonic()
+            elif time.monotonic() > progress_at + STALL_LIMIT and self._is_one_sided():
+                return
+            for direction in _ready([each for each in both if each.is_reading], timeout):
+                direction.step(self.reply if direction is self.request else self.request)
+                look_at = look_at if direction.is_reading else 0.0
+
+    def _is_one_sided(self) -> bool:
+        return not (self.request.is_whole and self.reply.is_whole) or self._client_has_left()
+
+    def _client_has_left(self) -> bool:
+        """A server may keep its side open for good, and one client may be waiting for it."""
+        if self.request.is_reading:
+            return False
+        if not self._is_probing:  # for where `has_left` cannot tell: a probe is answered by a reset
+            self._is_probing = True
+            _keep_alive(self._client)
+        return not is_connected(self._client) or self._has_left(self._client)
 
 
-def _ready(directions: list[_Direction]) -> list[_Direction]:
+def _ready(directions: list[Direction], timeout: float | None) -> list[Direction]:
     masks: dict[int, int] = {}
     for fd, mask in (each.awaited() for each in directions):
         masks[fd] = masks.get(fd, 0) | mask
     poller = select.poll()
     for fd, mask in masks.items():
         poller.register(fd, mask)
-    ready = dict(poller.poll())
+    ready = dict(poller.poll(None if timeout is None else timeout * 1000))
     return [each for each in directions if each.awaited()[0] in ready]
 
 
 def break_off(connection: socket.socket) -> None:
-    """Make its close a reset, so that the peer cannot take a cut stream for a whole one."""
+    """Make its close a reset."""
+    _set_reset_on_close(connection, True)
+
+
+def _set_reset_on_close(connection: socket.socket, resets: bool) -> None:
     try:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
     except OSError:
         pass
+
+
+def _keep_alive(connection: socket.socket) -> None:
+    idle = getattr(socket, "TCP_KEEPIDLE", 0x10)  # on macOS it is TCP_KEEPALIVE
+    try:
+        connection.setsockopt(socket.IPPROTO_TCP, idle, _KEEPALIVE_AFTER)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    except OSError:
+        pass
+
+
+def is_connected(connection: socket.SocketType) -> bool:
+    try:
+        connection.getpeername()
+    except OSError:
+        return False
+    return True
+
+
+def _unacknowledged(connection: socket.socket) -> int:
+    try:
+        return streams.unacknowledged(connection)
+    except (OSError, ValueError):
+        return 0

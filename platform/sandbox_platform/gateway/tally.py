@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from _thread import allocate_lock
+from collections.abc import Callable
 from typing import Any
 
 from sandbox_platform import hostrules
@@ -37,6 +38,7 @@ class Tally:
         self._lock = allocate_lock()
         self._lists: dict[str, dict[object, dict[str, Any]]] = {}
         self._omitted = 0
+        self.on_new_entry: Callable[[], object] = lambda: None
 
     def reached(self, host: str, port: int) -> None:
         self._count("reached", host, port)
@@ -62,5 +64,6 @@ class Tally:
                 entries[key]["count"] += 1
             elif len(entries) < ENTRY_LIMIT:
                 entries[key] = {**entry, "count": 1}
+                self.on_new_entry()
             else:
                 self._omitted += 1

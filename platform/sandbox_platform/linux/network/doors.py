@@ -18,6 +18,7 @@ from sandbox_platform.gateway.dial import CONNECT_LIMIT, family_of
 from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, QUERY_LIMIT, Names
 from sandbox_platform.gateway.tally import not_allowed
 from sandbox_platform.linux.network import parcels, uplink
+from sandbox_platform.linux.network.listeners import SOCK_DIAG, has_left
 
 assert sys.platform == "linux"
 
@@ -25,9 +26,11 @@ assert sys.platform == "linux"
 class Doors:
     def __init__(self, request: Request) -> None:
         """In the keeper. Raises `Refused`."""
-        self._gateway = Gateway(request, "namespace")
+        self._gateway = Gateway(request, "namespace", self._has_left)
         self._names = Names(self._gateway, self._listen_for)
         self._asking = allocate_lock()
+        self._inquiring = allocate_lock()
+        self._netlink: socket.socket | None = None
         self._sockets: list[tuple[str, socket.socket]] = []
         self._spaces: list[int] = []
         self._gateway_end, self.init_end = parcels.pair()
@@ -57,7 +60,7 @@ class Doors:
         if self._spaces:
             self._sockets += uplink.fit_out(self._spaces, self._gateway.rules.addresses())
         fds = [each.fileno() for _, each in self._sockets]
-        return Service("gateway", self._serve, [self._gateway_end.fileno(), *fds])
+        return Service("gateway", self._serve, [self._gateway_end.fileno(), *fds], drains=True)
 
     def close(self) -> None:
         for each in (self._gateway_end, self.init_end, *(each for _, each in self._sockets)):
@@ -131,12 +134,23 @@ class Doors:
             with self._inner_socket(address) as inner:
                 inner.settimeout(CONNECT_LIMIT)
                 if not inner.connect_ex((address.encode(), port)):
-                    return self._gateway.join(inner, outer)
+                    return self._gateway.carry_in(outer, inner, has_left)
         raise ConnectionRefusedError
 
+    def _has_left(self, inner: socket.socket) -> bool:
+        with self._inquiring:
+            try:
+                self._netlink = self._netlink or self._socket_inside(*SOCK_DIAG)
+            except OSError:
+                return False
+            return has_left(inner, self._netlink)
+
     def _inner_socket(self, address: str) -> socket.socket:
+        return self._socket_inside(family_of(address), socket.SOCK_STREAM, 0)
+
+    def _socket_inside(self, family: int, kind: int, protocol: int) -> socket.socket:
         with self._asking:
-            parcels.send(self._gateway_end, bytes([family_of(address)]))
+            parcels.send(self._gateway_end, bytes([family, kind, protocol]))
             answer, fds = parcels.receive(self._gateway_end)
         if not fds:
             code = int.from_bytes(answer) or errno.EMFILE

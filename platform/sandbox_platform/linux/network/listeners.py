@@ -1,5 +1,7 @@
 """Who listens at an address, as sock_diag tells it, and whether that is the run itself.
 
+It also tells whether a client has closed its socket.
+
 Not /proc/net: a run could forge lines there, or shift the host's past us while we read.
 """
 
@@ -19,8 +21,10 @@ from sandbox_platform.linux.network import caller
 
 assert sys.platform == "linux"
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
-_DUMP_REQUEST, _ERROR, _DONE = 0x301, 2, 3
+SOCK_DIAG = (_socket.AF_NETLINK, _socket.SOCK_RAW, 4)  # how to make a socket to ask through
+_SOCK_DIAG_BY_FAMILY = 20
+_REQUEST, _DUMP_REQUEST, _ERROR, _DONE = 1, 0x301, 2, 3
+_LOOPBACK_INDEX, _NO_COOKIE = 1, b"\xff" * 8
 _LISTENING, _ANY_STATE = 1 << 10, 0xFFFFFFFF
 _INET_DIAG_SKV6ONLY, _UNIX_DIAG_NAME, _UDIAG_SHOW_NAME = 11, 0, 1
 _ONE_PASS = 24  # entries that surely fit the first reply; after it the kernel could skip some
@@ -56,11 +60,38 @@ def at_abstract_name(name: bytes) -> dict[int, int]:
     return found
 
 
-def _dump(request: bytes) -> Iterator[bytes]:
-    netlink = _socket.socket(_socket.AF_NETLINK, _socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+def has_left(connection: _socket.socket, netlink: _socket.socket | None = None) -> bool:
+    """Whether no process holds the other end of a local TCP connection. False if unknown.
+
+    On the wire a close is the same as a shutdown, after which a client still awaits its answer.
+    `netlink` is a `SOCK_DIAG` socket in the connection's network namespace, if that is not ours.
+    """
     try:
-        header = struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST)
-        netlink.send(header + request)
+        ends = (connection.getpeername(), connection.getsockname())
+        request = struct.pack("BBxxI", connection.family, _socket.IPPROTO_TCP, _ANY_STATE)
+        request += b"".join(end[1].to_bytes(2) for end in ends)
+        for end in ends:
+            request += _socket.inet_pton(connection.family, end[0]).ljust(16, b"\0")
+        asked = netlink or _socket.socket(*SOCK_DIAG)
+        try:
+            _ask(asked, request + struct.pack("I", _LOOPBACK_INDEX) + _NO_COOKIE, _REQUEST)
+            kind, entry = next(_records(asked.recv(1 << 12), "IH10x"))
+        finally:
+            if netlink is None:
+                asked.close()
+    except OSError:
+        return False
+    return kind == _SOCK_DIAG_BY_FAMILY and entry[68:72] == bytes(4)  # it has no inode
+
+
+def _ask(netlink: _socket.socket, request: bytes, flags: int) -> None:
+    netlink.send(struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, flags) + request)
+
+
+def _dump(request: bytes) -> Iterator[bytes]:
+    netlink = _socket.socket(*SOCK_DIAG)
+    try:
+        _ask(netlink, request, _DUMP_REQUEST)
         while True:
             for kind, body in _records(netlink.recv(1 << 16), "IH10x"):
                 if kind in (_ERROR, _DONE):

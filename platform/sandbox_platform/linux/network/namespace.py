@@ -59,7 +59,7 @@ class NamespaceLayer(Layer):
             _bring_up_loopback()
             resolver.replace(self._folders)
         except OSError as error:
-            raise Unavailable(f"cannot set up the run's network: {error.strerror}") from None
+            raise Unavailable.of(error, "cannot set up the run's network") from None
 
     def init_fds(self) -> Sequence[int]:
         return [self._doors.init_end.fileno()] if self._doors else []
@@ -93,9 +93,9 @@ def _bring_up_loopback() -> None:
 
 def _make_sockets(end: _socket.socket) -> None:
     """A socket belongs for good to the namespace that it was made in, whoever then holds it."""
-    while family := parcels.receive(end)[0]:
+    while wanted := parcels.receive(end)[0]:
         try:
-            made = _socket.socket(family[0])
+            made = _socket.socket(*wanted)
         except OSError as error:
             parcels.send(end, bytes([error.errno or 0]))
         else:

@@ -18,6 +18,7 @@ from sandbox_platform.gateway import proxy
 from sandbox_platform.gateway.core import Gateway, Handler
 from sandbox_platform.gateway.dial import family_of
 from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, Names
+from sandbox_platform.gateway.pump import is_connected
 from sandbox_platform.gateway.tally import not_allowed
 from sandbox_platform.linux.network import listeners
 from sandbox_platform.linux.network.caller import failure
@@ -35,7 +36,7 @@ class Switchboard:
     def __init__(self, request: Request) -> None:
         """In the keeper. Raises `Refused`."""
         self._has_hosts = bool(request.allow_host)
-        self._gateway = Gateway(request, "seccomp")
+        self._gateway = Gateway(request, "seccomp", listeners.has_left)
         self._names = Names(self._gateway)
         self._joining = allocate_lock()
         self._entrances: dict[str, socket.socket] = {}
@@ -55,7 +56,7 @@ class Switchboard:
     def route(self, ownership: listeners.Ownership, call: Connect, own: _socket.socket) -> None:
         """Connect `own` as the call asks, or raise the `OSError` that the caller is to get."""
         address, port = _destination(call.address, own.family)
-        if _is_connected(own):
+        if is_connected(own):
             # It asks how an earlier call went, and the kernel tells whatever the address. Should
             # another thread disconnect it first, port 0 leads nowhere.
             return connect(own, _sockaddr(own.family, "127.0.0.1", 0))
@@ -116,14 +117,6 @@ def _accept(entrance: socket.socket, own: _socket.socket) -> socket.socket:
         if peer[:2] == (hostrules.as_address(address), port):
             return connection
         connection.close()
-
-
-def _is_connected(own: _socket.socket) -> bool:
-    try:
-        own.getpeername()
-    except OSError:
-        return False
-    return True
 
 
 def _destination(sockaddr: bytes, family: int) -> tuple[str, int]:

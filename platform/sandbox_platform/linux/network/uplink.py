@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from sandbox_platform import forking
+from sandbox_platform.causes import cannot_import, in_words
 from sandbox_platform.contract import Refused
 from sandbox_platform.gateway.dial import family_of
 from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS
@@ -85,6 +86,10 @@ def _in_child(spaces: Sequence[int], addresses: Addresses, keeper: _socket.socke
         _configure({address for address, _ in addresses})
         for purpose, made in _sockets(addresses):
             parcels.send(keeper, purpose.encode(), [made.fileno()])
+    except ImportError as error:
+        parcels.send(keeper, cannot_import(error).encode(errors="replace"))
+    except OSError as error:
+        parcels.send(keeper, in_words(error).encode(errors="replace"))
     except Exception as error:  # pyroute2 has errors of its own
         parcels.send(keeper, str(error).encode(errors="replace"))
     else:
