@@ -7,12 +7,13 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sandbox_platform import pathrules
+from sandbox_platform import installation, pathrules
 from sandbox_platform.contract import Layer, Request, Service, Unavailable
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
 from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
 from sandbox_platform.pathrules import HIDE, WRITE, FileRules, PathRule
+from sandbox_platform.temporary import redirect
 
 if TYPE_CHECKING:
     import socket
@@ -54,7 +55,7 @@ class SeatbeltLayer(Layer):
         try:
             self._enter()
         except OSError as error:
-            raise Unavailable(f"the profile was refused: {error.strerror}") from None
+            raise Unavailable.of(error, "the profile was refused") from None
 
     def launched(self) -> None:
         if self._listener:
@@ -108,11 +109,15 @@ class SeatbeltLayer(Layer):
             for option in ("write", "read", "hide", "protect")
         }
         cwd = request.cwd and self._real(request.cwd)
-        rules = pathrules.resolve(request._replace(cwd=cwd, **named))  # type: ignore[arg-type]
+        code = tuple(map(self._rule_name, request.installation))
+        request = request._replace(cwd=cwd, installation=code, **named)  # type: ignore[arg-type]
+        rules = pathrules.resolve(request)
+        installation.protect(rules, request)
         if request.write:
             self._give_temporary_folder(rules)
         self.profile.confine_files(rules)
-        self.notices += pathrules.other_names(rules)
+        self.notices += rules.notices + pathrules.other_names(rules)
+        self.notices += installation.notices(rules, request)
         if request.state_folder:  # after the user's rules, so that none of them opens it
             for name in ("open", "done"):
                 records = self._rule_name(os.path.join(request.state_folder, name))
@@ -129,7 +134,11 @@ class SeatbeltLayer(Layer):
         folder = os.path.join(self._real(self._request.scratch()), "tmp")
         os.makedirs(folder, 0o700, exist_ok=True)
         rules.add(PathRule(folder, WRITE))
-        self._edits.append(lambda environ: environ.update({b"TMPDIR": os.fsencode(folder)}))
+
+        def is_writable(path: str) -> bool:
+            return rules.access(path) == WRITE
+
+        self._edits.append(lambda environ: redirect(environ, folder, is_writable))
 
     def _shut_services(self) -> None:
         request = self._request

@@ -23,23 +23,6 @@ def make(request: Request, account: Account, is_mounted: bool = False) -> str:
         finally:
             os.close(fd)
     except OSError as error:
-        problem = f"cannot make the run's temporary folder: {error.strerror}"
-        raise Refused(f"{problem}; set TMPDIR to a writable folder") from None
+        what = "cannot make the run's temporary folder"
+        raise Refused.of(error, what, "set TMPDIR to a writable folder") from None
     return f"{scratch}/tmp"
-
-
-def remove_if_empty(path: str | None) -> None:
-    """Else it goes with the run's scratch folder, which costs the import of `shutil`."""
-    try:
-        if path:
-            os.rmdir(path)
-    except OSError:
-        pass
-
-
-def redirect(environ: dict[bytes, bytes], folder: str) -> None:
-    if folder != "/tmp" or b"TMPDIR" in environ:
-        environ[b"TMPDIR"] = os.fsencode(folder)
-    for name in (b"TMP", b"TEMP"):
-        if name in environ:
-            environ[name] = os.fsencode(folder)
