@@ -5,17 +5,21 @@ from __future__ import annotations
 import errno
 import os
 import pwd
+import stat
 from collections.abc import Mapping
 
+from sandbox import atomic
 from sandbox.errors import PolicyError
 from sandbox.text import quoted
+from sandbox_platform import users
+from sandbox_platform.causes import shortage_advice
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 class Account:
     def __init__(self, user: str | None, environ: Mapping[str, str]) -> None:
-        self._entry = _look_up(user or str(os.geteuid()))
+        self._entry = users.look_up(user) if user else _own_entry()
         if user and not self._entry:
             raise PolicyError(f"--user: there is no user {quoted(user)}")
         self.is_caller = not self._entry or self._entry.pw_uid == os.geteuid()
@@ -32,7 +36,7 @@ class Account:
                 raise PolicyError(f"cannot expand {quoted(path)}: set HOME")
             return (self.home.rstrip("/") + slash + rest) or "/"
         if first.startswith("~") and not os.path.lexists(os.path.join(cwd, first)):
-            if not (entry := _look_up(first[1:])):
+            if not (entry := users.look_up(first[1:])):
                 raise PolicyError(f"cannot expand {quoted(path)}: no user is {quoted(first[1:])}")
             return entry.pw_dir + slash + rest
         if not cwd and not os.path.isabs(path):
@@ -50,10 +54,21 @@ class Account:
             finally:
                 os.close(parent)
         except OSError as error:
-            raise PolicyError(
-                f"the profile needs {path}, which cannot be made: {error.strerror}; "
-                "the run's user needs a home folder that it can write"
-            ) from None
+            raise _cannot_make(path, error) from None
+
+    def check_creation(self, path: str) -> None:
+        """Raise what `create` would, as far as can be told without making anything."""
+        folder = os.path.dirname(path)
+        while not os.path.lexists(folder):
+            folder = os.path.dirname(folder)
+        try:
+            fd = self._open_folder(folder) if os.path.exists(folder) else os.open(folder, _FOLDER)
+            try:
+                atomic.try_writing(fd)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            raise _cannot_make(path, error) from None
 
     def _open_folder(self, path: str) -> int:
         """With --user, root works among another's links: it adds only to folders of theirs."""
@@ -81,18 +96,46 @@ class Account:
         try:
             fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
         except FileExistsError:
+            self._fill_if_cut_short(parent, name, content)
             return
+        try:
+            with open(fd, "w", encoding="utf-8") as file:
+                self._hand_over(fd)
+                file.write(content)
+        except OSError:
+            atomic.remove(parent, name)  # or it would stay empty for good
+            raise
+
+    def _fill_if_cut_short(self, parent: int, name: str, content: str) -> None:
+        """In place: another run may have a mount on it."""
+        try:
+            fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+        except OSError:
+            return  # a link, or made read-only: so it is the user's own
         with open(fd, "w", encoding="utf-8") as file:
-            self._hand_over(fd)
-            file.write(content)
+            found = os.fstat(fd)
+            if is_cut_short(name, found) and (found.st_uid, found.st_nlink) == (self.uid, 1):
+                file.write(content)
 
     def _hand_over(self, fd: int) -> None:
         if self._entry and not self.is_caller:
             os.fchown(fd, self._entry.pw_uid, self._entry.pw_gid)
 
 
-def _look_up(user: str) -> pwd.struct_passwd | None:
+def is_cut_short(name: str, found: os.stat_result) -> bool:
+    """An empty JSON file, as a kill or a full disk leaves it. No agent can read one."""
+    return name.endswith(".json") and stat.S_ISREG(found.st_mode) and not found.st_size
+
+
+def _cannot_make(path: str, error: OSError) -> PolicyError:
+    way_out = shortage_advice(error.errno) or "the run's user needs a home folder that it can write"
+    return PolicyError(
+        f"the profile needs {path}, which cannot be made: {error.strerror}; {way_out}"
+    )
+
+
+def _own_entry() -> pwd.struct_passwd | None:
     try:
-        return pwd.getpwuid(int(user)) if user.isdecimal() else pwd.getpwnam(user)
-    except (KeyError, ValueError, OverflowError):
+        return pwd.getpwuid(os.geteuid())
+    except KeyError:
         return None

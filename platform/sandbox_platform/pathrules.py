@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import islice
 
 from sandbox_platform.contract import Refused, Request
 from sandbox_platform.hints import TYPE_CHECKING
@@ -14,11 +16,11 @@ if TYPE_CHECKING:
 
 WRITE, READ, HIDE = "write", "read", "hide"
 
-# What stands in for a protected path that is absent: a link to NOWHERE, or a socket or an empty
-# folder with a mode that nothing else would have.
+# What stands in for a protected file that is absent: a link to NOWHERE, or a socket with no rights.
 NOWHERE = "/proc/sandbox-placeholder"
 PLACEHOLDER_SOCKET = stat.S_IFSOCK
-PLACEHOLDER_FOLDER = stat.S_IFDIR | stat.S_ISVTX | 0o750
+
+MOST_ENTRIES = 1_000_000  # beneath one protected path
 
 _MOST_LINKS = 40
 _MOST_NAMED = 3
@@ -53,6 +55,7 @@ class FileRules:
     def __init__(self, default: str, rules: Iterable[PathRule] = ()) -> None:
         self.default = default  # for what no rule names: READ if there is any --write
         self._by_path = {rule.path: rule for rule in rules}
+        self.notices: list[str] = []  # of what was asked for and no rule can express
 
     @property
     def rules(self) -> list[PathRule]:
@@ -103,15 +106,21 @@ def resolve(request: Request) -> FileRules:
         for repository in _writable_repositories(rules, request.cwd):
             _open_git_folder(rules, repository)
             protected += repository.sensitive()
-    for name in sorted(protected):
-        _protect(rules, PathRule(name, READ, soft=True))
+    wanted = [PathRule(name, READ, soft=True) for name in sorted(protected)]
+    for rule in wanted:
+        _protect(rules, rule)
+    _protect_what_links_lead_to(rules, wanted, request.cwd)
     return rules
 
 
 def unprotected(names: Sequence[str], why: str) -> str:
     """The notice for soft rules that are not enforced."""
+    return f"{why}, the run can write {listed(names)}"
+
+
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"{why}, the run can write {', '.join(names[:_MOST_NAMED])}{more}"
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def other_names(rules: FileRules) -> list[str]:
@@ -130,7 +139,32 @@ def is_placeholder(name: str, folder: int | None = None) -> bool:
             return os.readlink(name, dir_fd=folder) == NOWHERE
     except OSError:
         return False
-    return mode in (PLACEHOLDER_SOCKET, PLACEHOLDER_FOLDER)
+    return mode == PLACEHOLDER_SOCKET
+
+
+def walk(top: str, skipped: Container[str]) -> Iterator[os.DirEntry[str] | OSError]:
+    """All beneath a folder, in a fixed order, and an error for each part that cannot be listed.
+
+    No link is followed. Past `MOST_ENTRIES` it ends with an error.
+    """
+    pending, count = [top], 0
+    while pending:
+        try:
+            with os.scandir(folder := pending.pop()) as listing:
+                entries = sorted(islice(listing, MOST_ENTRIES + 1 - count), key=lambda e: e.name)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            yield OSError(error.errno, error.strerror, folder)
+            continue
+        if (count := count + len(entries)) > MOST_ENTRIES:
+            yield OSError(0, f"it has more than {MOST_ENTRIES:,} entries", top)
+            return
+        for entry in entries:
+            if entry.path not in skipped:
+                yield entry
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -195,6 +229,34 @@ def _protect(rules: FileRules, rule: PathRule) -> None:
             governing.links += rule.links
     elif rules.access(rule.path) != HIDE and WRITE in map(rules.access, (rule.path, *rule.links)):
         rules.add(rule)
+
+
+def _protect_what_links_lead_to(rules: FileRules, protected: list[PathRule], cwd: str) -> None:
+    """A link in a protected folder makes its target a part of that folder."""
+    lifted = {rule.path for rule in rules.rules if rule.access != READ}
+    searched: set[str] = set()
+    pending = deque(protected)
+    while pending:
+        top = pending.popleft()
+        is_new = searched.isdisjoint((top.path, *parents(top.path)))
+        if not top.is_folder or top.path in lifted or rules.access(top.path) == HIDE or not is_new:
+            continue
+        searched.add(top.path)
+        for entry in walk(top.path, lifted):
+            if isinstance(entry, OSError):
+                rules.notices.append(
+                    f"{top.named} is not fully protected, as {entry.filename[:200]} cannot be "
+                    f"searched: {entry.strerror}"
+                )
+            elif entry.is_symlink() and not is_placeholder(entry.path):
+                target = PathRule(entry.path, READ, soft=True)
+                if is_within(os.path.realpath(cwd or "/"), target.path):
+                    rules.notices.append(
+                        f"{entry.path} is not protected, as it leads to the working folder or above"
+                    )
+                elif not is_within(target.path, "/proc") and not is_within(target.path, "/dev"):
+                    _protect(rules, target)
+                    pending.append(target)
 
 
 def _writable_repositories(rules: FileRules, cwd: str) -> list[Repository]:

@@ -11,18 +11,24 @@ from sandbox.text import command_line, printable, shorten
 
 _MOST_SHOWN = 200  # the runner drops a summary of more than 1 MiB
 _LONGEST_ANNOTATION = 300
+_MOST_ALERTS = 3  # all annotations must fit in one write to a pipe
 
 
 def annotate(report: Report, quiet: bool) -> list[str]:
     verdict = report["cleanup"]["verdict"]
+    alerts = [_annotation("warning", "Alert", text) for text in report["alerts"][:_MOST_ALERTS]]
     if verdict != "clean":
         kind, title = "error", "Processes leaked" if verdict == "leaked" else "Cleanup not verified"
     elif report["outcome"] in ("timed_out", "idle", "limit") and not quiet:
         kind, title = "warning", "Limit reached" if report["outcome"] == "limit" else "Timed out"
     else:
-        return []
+        return alerts
     text = f"{command_line(report['command'], 60)}: {messages.summary(report)}"
-    return [f"::{kind} title={title}::{shorten(text, _LONGEST_ANNOTATION).replace('%', '%25')}"]
+    return [_annotation(kind, title, text), *alerts]
+
+
+def _annotation(kind: str, title: str, text: str) -> str:
+    return f"::{kind} title={title}::{shorten(text, _LONGEST_ANNOTATION).replace('%', '%25')}"
 
 
 def open_summary(path: str | None) -> int | None:

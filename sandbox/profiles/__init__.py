@@ -7,6 +7,8 @@ hide             a missing path is dropped; an absolute one may have * in its la
 protect          may have * in its last part; one that ends in / is a folder
 [placeholders]   path -> content: protected, and made if missing so that the run cannot make it.
                  One that ends in ? is dropped unless its folder exists
+[bookkeeping]    the last part of a protected path -> a regular expression for what may change in
+                 it with no alert: paths of files beneath a folder, or keys of a JSON file
 [[command]]      `arguments` go after `program`, unless its own (one a line) match `unless`.
                  It is refused if they match `conflict`, which turns its own sandbox on
 """
@@ -29,8 +31,9 @@ Profile = dict[str, Any]
 _FOLDER = os.path.dirname(__file__)
 
 
-def names() -> list[str]:
-    return sorted(name[:-5] for name in os.listdir(_FOLDER) if name.endswith(".toml"))
+@functools.cache
+def names() -> tuple[str, ...]:
+    return tuple(sorted(name[:-5] for name in os.listdir(_FOLDER) if name.endswith(".toml")))
 
 
 def stack(wanted: Iterable[str]) -> dict[str, Profile]:

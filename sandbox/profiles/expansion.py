@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import binascii
 import fnmatch
 import os
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 
 from sandbox import policy_file
-from sandbox.account import Account
+from sandbox.account import Account, is_cut_short
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy
 from sandbox.profiles import Profile
 
-_ADDITIONS = ("profile", "places", "placeholders", "command")
+_ADDITIONS = ("profile", "places", "placeholders", "bookkeeping", "command")
 
 
 class Expansion:
@@ -58,7 +58,7 @@ class Expansion:
         return path if text == "." or os.path.exists(path) else None
 
     def _needed(self, text: str, content: str) -> str:
-        if not os.path.lexists(path := self._path(text)):
+        if _is_missing(path := self._path(text)):
             self.missing[path + "/" * text.endswith("/")] = content
         return path
 
@@ -100,13 +100,20 @@ class Expansion:
     def _place(self, name: str) -> str:
         if name == "PRIVATE_CACHE":
             label = re.sub(r"[^\w.-]", "_", os.path.basename(self._cwd), flags=re.ASCII)[:40]
-            digest = zlib.crc32(os.fsencode(self._cwd))
+            digest = binascii.crc32(os.fsencode(self._cwd))
             return f"{self._place('XDG_CACHE_HOME')}/sandbox/{label}-{digest:08x}"
         inherited = self._environ.get(name) if self._account.is_caller else None
         value = self._assigned.get(name, inherited)
         if value and not os.path.isabs(value):
             raise PolicyError(f"{name} is not an absolute path; make it one, or unset it")
         return (value or self._account.absolute(self._defaults[name], self._cwd)).rstrip("/")
+
+
+def _is_missing(path: str) -> bool:
+    try:
+        return is_cut_short(path, os.lstat(path))
+    except OSError:
+        return True
 
 
 def _may_exist(path: str) -> bool:

@@ -111,7 +111,13 @@ def test_an_ordinary_run_is_not_said_to_have_changed_settings(errands, user_cli,
         told.append([line for line in done.report["notices"] if "changed during the run" in line])
         recipe = recipe._replace(files={})
     assert (errand.project / "notes.txt").read_text() == "edited\n" * 2
-    assert told == [[], []]
+    if agent == "codex":  # its first run installs skills, which its next start loads: a true alert
+        (alert,) = told[0]
+        assert re.findall(r"(?:: |, )(/[^ ,;]+)", alert) == [f"{errand.home}/.codex/skills"]
+        assert "(.system/" in alert
+    else:
+        assert told[0] == []
+    assert told[1] == []
 
 
 @pytest.mark.parametrize("seal", SEALS)

@@ -1,6 +1,7 @@
 """The two seals, which also enforce the file rules.
 
-    namespace_seal   view, hardening, descriptors, sshconfig; all through mountapi
+    namespace_seal   view, hardening, descriptors, sshconfig, placeholders; all through mountapi
+                     lapses, which notices a mount that has gone
     landlock_seal    grants, through landlock
     both             account, capabilities, filters, waysout, temporary
 

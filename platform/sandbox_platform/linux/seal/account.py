@@ -7,6 +7,7 @@ import os
 import pwd
 import stat
 
+from sandbox_platform import users
 from sandbox_platform.contract import Layer, Refused, Request
 
 # These lead to the caller's own files, which the other user cannot or must not use.
@@ -36,12 +37,7 @@ class Account:
         return {"user": f"uid {self.uid}, gid {self.gid}"} if self._request.user else {}
 
     def may_change(self, folder: str) -> bool:
-        """Whether permissions could let it add or rename entries. An ACL shows as group bits."""
-        try:
-            found = os.stat(folder)
-        except OSError:
-            return False
-        return self.is_root or found.st_uid == self.uid or bool(found.st_mode & 0o022)
+        return users.may_change(self.uid, folder)
 
     def make_folder(self, path: str, mode: int = 0o700, within: int | None = None) -> None:
         os.mkdir(path, mode, dir_fd=within)
@@ -100,11 +96,6 @@ class AccountLayer(Layer):
 
 
 def _look_up(name: str) -> pwd.struct_passwd:
-    try:
-        return pwd.getpwnam(name)
-    except (KeyError, ValueError):
-        pass
-    try:
-        return pwd.getpwuid(int(name))
-    except (KeyError, ValueError, OverflowError):
-        raise Refused(f"--user: there is no user {name!r}; `getent passwd` lists them") from None
+    if (entry := users.look_up(name)) is None:
+        raise Refused(f"--user: there is no user {name!r}; `getent passwd` lists them")
+    return entry

@@ -6,7 +6,7 @@ import fcntl
 import os
 import sys
 
-from sandbox_platform import pathrules
+from sandbox_platform import installation, pathrules
 from sandbox_platform.contract import Layer, Refused, Request, Unavailable
 from sandbox_platform.linux.seal import devices, filters, landlock, mountapi, temporary, waysout
 from sandbox_platform.linux.seal.account import Account
@@ -23,6 +23,7 @@ from sandbox_platform.linux.seal.landlock import (
 )
 from sandbox_platform.linux.seal.sockets import Sockets
 from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+from sandbox_platform.temporary import redirect
 
 assert sys.platform == "linux"
 
@@ -75,7 +76,8 @@ class LandlockSeal(Layer):
                 )
         if unprotected:
             self.notices.append(pathrules.unprotected(unprotected, "under Landlock"))
-        self.notices += pathrules.other_names(self._files)
+        self.notices += asked.notices + pathrules.other_names(self._files)
+        self.notices += installation.notices(self._files, self._request)
         here = os.path.realpath(self._request.cwd or "/")
         if asked.access(here) == asked.access_above(here) == HIDE:
             raise Refused(
@@ -102,7 +104,7 @@ class LandlockSeal(Layer):
         try:
             mounts = mountapi.table(("cgroup", "cgroup2", *(("sysfs", "proc") * is_root)))
         except OSError as error:
-            raise Unavailable(f"cannot read /proc: {error.strerror}") from None
+            raise Unavailable.of(error, "cannot read /proc") from None
         places = set()
         for mount in mounts:
             settings = f"{mount.point}/sys/kernel/core_pattern"
@@ -162,9 +164,6 @@ class LandlockSeal(Layer):
             self.open_ways.append("signals to processes outside the run")
             self.notices.append("the run can signal processes outside it before Linux 6.12")
 
-    def release(self) -> None:
-        temporary.remove_if_empty(self._temporary)
-
     # In init, and in the command's process
 
     def in_init(self) -> None:
@@ -176,9 +175,8 @@ class LandlockSeal(Layer):
         filters.finish(self._account, environ, rules)
         self.sockets.redirect_multiplexers(environ)
         environ |= self._variables
-        chosen = os.path.realpath(os.fsdecode(environ.get(b"TMPDIR", b"/tmp")))
-        if self._temporary and self._files.access(chosen) != WRITE:
-            temporary.redirect(environ, self._temporary)
+        if self._temporary:
+            redirect(environ, self._temporary, lambda path: self._files.access(path) == WRITE)
 
     def _ruleset(self) -> Ruleset:
         files = self._files

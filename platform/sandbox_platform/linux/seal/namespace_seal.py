@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from sandbox_platform import pathrules
-from sandbox_platform.contract import Backend, Layer, Refused, Request, Unavailable
+from sandbox_platform import installation, pathrules
+from sandbox_platform.contract import Backend, Layer, Refused, Request, Service, Unavailable
 from sandbox_platform.hints import TYPE_CHECKING
 from sandbox_platform.linux import cgroupfs, libc
 from sandbox_platform.linux.seal import (
@@ -23,8 +23,10 @@ from sandbox_platform.linux.seal import (
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.view import PRIVATE, View
 from sandbox_platform.pathrules import HIDE, READ, WRITE, PathRule
+from sandbox_platform.temporary import redirect
 
 if TYPE_CHECKING:
+    from sandbox_platform.linux.seal.lapses import Lapses
     from sandbox_platform.linux.seal.placeholders import Placeholders
 
 _STATE_ENTRIES = {"tag", "open", "done"}
@@ -43,12 +45,13 @@ class NamespaceSeal(Layer):
         try:
             self._mounts = mountapi.table(hardening.KINDS)
         except OSError as error:
-            raise Unavailable(f"cannot read /proc: {error.strerror}") from None
+            raise Unavailable.of(error, "cannot read /proc") from None
         self._cwd = _current_folder()
         self._temporary: str | None = None
         self._rules = [] if self._may_mount_cgroups() else filters.no_cgroup_namespaces()
 
         self._files = pathrules.resolve(request)
+        installation.protect(self._files, request)
         if self._files.access("/") == HIDE:
             raise Unavailable("a mount cannot hide /")
         ways = waysout.WaysOut(request, self._account)
@@ -62,8 +65,14 @@ class NamespaceSeal(Layer):
         self.open_ways += ways.opened()
         self._describe()
         self._placeholders: Placeholders | None = None
-        if soft := [rule for rule in self._files.rules if rule.soft]:
-            self._hold_absent_paths(soft)  # last, as nothing may fail once they are made
+        self._lapses: Lapses | None = None
+        try:
+            if soft := [rule for rule in self._files.rules if rule.soft]:
+                self._hold_absent_paths(soft)
+            self._watch_for_lapses()
+        except BaseException:
+            self.release()
+            raise
 
     # In the keeper
 
@@ -90,16 +99,40 @@ class NamespaceSeal(Layer):
         if covers_disks:
             for path in devices.disks(self._account.uid):
                 self._guards.add(PathRule(path, HIDE))
-        for path in _state_folders(self._request.state_folder):
+        if self._request.state_folder:
+            self._guard_records(self._request.state_folder)
+
+    def _guard_records(self, folder: str) -> None:
+        """Also when this run keeps no record there: its neighbours may."""
+        if _has_other_uses(folder):
+            paths = [f"{folder}/open", f"{folder}/done"]
+            if os.path.islink(tag := f"{pathrules.follow(folder)[0]}/tag"):
+                self._pinned.add(tag)
+        else:
+            paths = [folder]
+        for path in paths:
             self._guards.add(rule := PathRule(path, PRIVATE))  # for `sandbox` inside the run
             self._pin(rule)
+            if not rule.exists and self._could_make(rule.path):
+                self.open_ways.append(f"the records in {folder} are writable")
+                if self._request.strict:  # else the notice that no record is kept says enough
+                    self.notices.append(
+                        f"the run could make {path} and alter the records there; "
+                        "set SANDBOX_STATE_DIR to a writable folder"
+                    )
+
+    def _could_make(self, path: str) -> bool:
+        nearest = next(filter(os.path.lexists, pathrules.parents(path)))
+        is_writable = self._view.access(nearest) == WRITE and self._account.may_change(nearest)
+        return is_writable and os.path.isdir(nearest)
 
     def _plan_file_rules(self) -> None:
         for rule in self._files.rules:
             guarded = self._guards.access(rule.path)
             if not rule.soft and rule.access != HIDE and guarded not in (WRITE, rule.access):
                 raise Refused(f"{rule}: the seal guards that; see --allow-socket, or --seal off")
-        self.notices += pathrules.other_names(self._files)
+        self.notices += self._files.notices + pathrules.other_names(self._files)
+        self.notices += installation.notices(self._files, self._request)
         limiting = [r for r in self._files.rules if r.access != WRITE and (r.exists or r.soft)]
         for rule in limiting:
             self._pin(rule)
@@ -111,27 +144,48 @@ class NamespaceSeal(Layer):
     def _hold_absent_paths(self, rules: list[PathRule]) -> None:
         from sandbox_platform.linux.seal.placeholders import Placeholders
 
-        self._placeholders = Placeholders(self._account)
+        self._placeholders = Placeholders(self._account, self._request.claim)
         failed = []
         for rule in rules:
-            if os.path.lexists(rule.path) and not pathrules.is_placeholder(rule.path):
+            if os.path.isfile(rule.path):
                 continue
             nearest = next(filter(os.path.lexists, pathrules.parents(rule.path)))
             if self._view.access(nearest) == WRITE and self._account.may_change(nearest):
                 try:
                     self._placeholders.hold(rule.path, is_folder=rule.named.endswith("/"))
                 except OSError:
-                    failed.append(rule.named)
-            rule.exists = rule.is_folder = os.path.isdir(rule.path)
+                    if not os.path.isdir(rule.path):
+                        failed.append(rule.named)
+            rule.exists = os.path.exists(rule.path) and not pathrules.is_placeholder(rule.path)
+            rule.is_folder = os.path.isdir(rule.path)
             self._pin(rule)
         if failed:
             self.notices.append(pathrules.unprotected(failed, "for want of a placeholder"))
 
+    def _watch_for_lapses(self) -> None:
+        """It takes a process, which a run with only the seal's own guards is spared."""
+        absent = self._placeholders.files if self._placeholders else set()
+        rules = [rule for rule in self._files.rules if rule.path in absent]
+        rules += self._view.guarding_mounts()
+        asked = {rule.path for rule in self._files.rules if rule.access in (READ, HIDE)}
+        if self._request.strict or any(rule.path in asked for rule in rules):
+            from sandbox_platform.linux.seal.lapses import Lapses
+
+            self._lapses = Lapses(ends_the_run=self._request.strict)
+            for rule in rules:
+                self._lapses.watch(rule, hides=self._view.is_covered(rule.path))
+
+    def services(self) -> list[Service]:
+        return [self._lapses.service()] if self._lapses else []
+
+    def launched(self) -> None:
+        if self._lapses:
+            self._lapses.close()
+
     def release(self) -> None:
+        self.launched()
         if self._placeholders:
             self._placeholders.release()
-        for folder in self._view.backing.values():
-            temporary.remove_if_empty(folder)
 
     def _pin(self, rule: PathRule) -> None:
         for path in self._files.anchors(rule):
@@ -210,7 +264,7 @@ class NamespaceSeal(Layer):
             if self._placeholders:
                 self._placeholders.mount(spare_folder="/proc")
         except OSError as error:  # not `Unavailable`: odd files must not win a weaker seal
-            raise Refused(f"cannot hold the protected paths in place: {error.strerror}") from None
+            raise Refused.of(error, "cannot hold the protected paths in place") from None
         self._try_namespaces(self._mount_proc)
         descriptors.make_files_read_only(self._request.fds, self._files)
         self._view.build()
@@ -278,9 +332,13 @@ class NamespaceSeal(Layer):
         if self._scopes:
             landlock.Ruleset(0, self._scopes).enforce()
         filters.finish(self._account, environ, self._rules)
-        chosen = os.path.realpath(os.fsdecode(environ.get(b"TMPDIR", b"/")))
-        if self._temporary and self._view.access(chosen) != WRITE:
-            temporary.redirect(environ, self._temporary)
+        if self._temporary:
+            redirect(environ, self._temporary, self._is_writable)
+
+    def _is_writable(self, path: str) -> bool:
+        """A private folder starts out empty, so what the host has in it does not count."""
+        access = self._view.access(path)
+        return access == WRITE or (access == PRIVATE and path in self._view.backing)
 
 
 def _current_folder() -> str:
@@ -290,12 +348,10 @@ def _current_folder() -> str:
         return ""
 
 
-def _state_folders(path: str | None) -> list[str]:
-    """SANDBOX_STATE_DIR may name a folder that has other uses."""
+def _has_other_uses(state_folder: str) -> bool:
+    """SANDBOX_STATE_DIR may name a folder that holds more than records, and must stay in sight."""
     try:
-        if path is None:
-            return []
-        shared = not set(os.listdir(path)) <= _STATE_ENTRIES or os.path.samefile(path, ".")
-        return [f"{path}/open", f"{path}/done"] if shared else [path]
+        entries = set(os.listdir(state_folder))
+        return not entries <= _STATE_ENTRIES or os.path.samefile(state_folder, ".")
     except OSError:
-        return [f"{path}/open", f"{path}/done"]
+        return False

@@ -4,7 +4,9 @@ So for the length of the run there is a link that leads nowhere, which programs 
 file. In a git work tree it is a socket instead, which git passes over, with such a link mounted
 on it. A path given with a slash at its end gets an empty folder.
 
-Runs share them: each holds a lock on the folder above, and the last to end removes them all.
+Runs share them. Each holds a lock on the nearest folder above that is the user's own, and the last
+to end removes all that is ours in it. A folder is known for ours by an extended attribute and a
+socket by its time, since the user's own files may have any mode.
 """
 
 from __future__ import annotations
@@ -13,45 +15,42 @@ import fcntl
 import os
 import stat
 import time
+from collections.abc import Callable, Container, Iterable
 
+from sandbox_platform.contract import Site
+from sandbox_platform.linux import libc
 from sandbox_platform.linux.seal import mountapi
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.pathrules import (
-    NOWHERE,
-    PLACEHOLDER_FOLDER,
-    PLACEHOLDER_SOCKET,
-    is_placeholder,
-    parents,
-)
+from sandbox_platform.pathrules import NOWHERE, PLACEHOLDER_SOCKET, is_placeholder, parents
 
 _LOCK_TRIES = 50
+_FOLDER_MARK = b"user.sandbox.placeholder"
+_SOCKET_TIME = 1_000_000  # a moment in January 1970
+_DEEPEST = 64
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Placeholders:
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: Account, claim: Callable[[Site], None]) -> None:
         self._account = account
-        self._links: set[str] = set()
+        self._claim = claim
         self._locks: dict[str, int] = {}
-        self._made: list[tuple[int, str]] = []  # folders on the way, which the run may use
+        self._made: set[str] = set()  # for a file system that keeps no mark on a folder
+        self.files: set[str] = set()  # the absent files that are held
 
     def hold(self, path: str, is_folder: bool) -> None:
-        """Raises `OSError`."""
-        fd, name = self._lock(os.path.dirname(path)), os.path.basename(path)
-        try:
-            if is_folder:
-                self._account.make_folder(name, stat.S_IMODE(PLACEHOLDER_FOLDER), within=fd)
-            elif _is_in_work_tree(path):
-                os.mknod(name, PLACEHOLDER_SOCKET, dir_fd=fd)
-            else:
-                os.symlink(NOWHERE, name, dir_fd=fd)
-        except FileExistsError:
-            if not is_placeholder(name, fd):
-                raise
-        if not os.path.isdir(path):
-            self._links.add(path)
+        """Make a placeholder, or keep another run's from going. Raises `OSError`."""
+        top = next(each for each in parents(path) if os.path.lexists(each) and not _is_ours(each))
+        if top not in self._locks:
+            self._locks[top] = _open_locked(top)
+            self._claim({"placeholders": list(self._locks)})
+        if not os.path.lexists(path):
+            self._make(top, path, is_folder)
+        if is_placeholder(path):
+            self.files.add(path)
 
     def mount(self, spare_folder: str) -> None:
-        for number, path in enumerate(self._links):
+        for number, path in enumerate(self.files):
             source = f"{spare_folder}/absent{number}"
             if path.endswith((".yml", ".yaml")):
                 # Python's ConfigArgParse, as in aider, opens whatever name it can list.
@@ -63,50 +62,120 @@ class Placeholders:
             mountapi.attach(mountapi.copy(source, mountapi.READ_ONLY), path)
 
     def release(self) -> None:
-        for fd in self._locks.values():
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                with os.scandir(fd) as entries:
-                    names = [entry.name for entry in entries if not entry.is_file()]
-            except OSError:
-                continue  # another run still needs them
-            for name in names:
-                if is_placeholder(name, fd):
-                    _remove(name, fd)
-        while self._made:
-            fd, name = self._made.pop()
-            _remove(name, fd, folder_only=True)
+        folders = list(self._locks)
         while self._locks:
             os.close(self._locks.popitem()[1])
+        clear(folders, self._made)
 
-    def _lock(self, folder: str) -> int:
-        if folder not in self._locks:
-            if not os.path.lexists(folder):
-                fd, name = self._lock(os.path.dirname(folder)), os.path.basename(folder)
-                self._account.make_folder(name, 0o750, within=fd)
-                self._made.append((fd, name))
-            self._locks[folder] = _open_locked(folder)
-        return self._locks[folder]
+    def _make(self, top: str, path: str, is_folder: bool) -> None:
+        *folders, name = os.path.relpath(path, top).split("/")
+        fd = os.dup(self._locks[top])
+        try:
+            for folder in [*folders, name] if is_folder else folders:
+                top = os.path.join(top, folder)
+                if top == path and is_placeholder(name, fd):
+                    return  # another run took it for a file
+                above, fd = fd, self._enter(fd, top)
+                os.close(above)
+            if not is_folder:
+                _make_file(fd, path)
+        finally:
+            os.close(fd)
+
+    def _enter(self, above: int, path: str) -> int:
+        name = os.path.basename(path)
+        try:
+            self._account.make_folder(name, 0o750, within=above)
+        except FileExistsError:
+            return os.open(name, _FOLDER, dir_fd=above)
+        self._made.add(path)
+        fd = os.open(name, _FOLDER, dir_fd=above)
+        _succeeds("fsetxattr", fd, _FOLDER_MARK, b"1", 1, 0)
+        return fd
 
 
-def _remove(name: str, folder: int, folder_only: bool = False) -> None:
+def clear(folders: Iterable[str], made: Container[str] = ()) -> None:
+    """Remove the placeholders in those of these folders that no run holds. Never raises."""
+    for folder in sorted(folders, reverse=True):
+        try:
+            fd = _open(folder)
+        except (OSError, ValueError):
+            continue
+        _clear(fd, folder, made, _DEEPEST)
+        os.close(fd)
+
+
+def _clear(fd: int, folder: str, made: Container[str], depth: int) -> bool:
+    """False if another run still needs them."""
     try:
-        is_folder = folder_only or stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)
-        (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with os.scandir(fd) as listing:
+            entries = [each for each in listing if not each.is_file(follow_symlinks=False)]
     except OSError:
-        pass  # it has come into use
+        return False
+    for entry in entries:
+        try:
+            found = entry.stat(follow_symlinks=False)
+            if not stat.S_ISDIR(found.st_mode):
+                is_marked = stat.S_ISLNK(found.st_mode) or found.st_mtime == _SOCKET_TIME
+                if is_marked and is_placeholder(entry.name, fd):
+                    os.unlink(entry.name, dir_fd=fd)
+            elif depth and ((path := os.path.join(folder, entry.name)) in made or _is_ours(path)):
+                _remove_folder(fd, path, made, depth - 1)
+        except OSError:
+            pass  # gone, or not ours to remove
+    return True
+
+
+def _remove_folder(above: int, path: str, made: Container[str], depth: int) -> None:
+    fd = os.open(name := os.path.basename(path), _FOLDER, dir_fd=above)
+    try:
+        if _clear(fd, path, made, depth):
+            _succeeds("fremovexattr", fd, _FOLDER_MARK)  # if it has come into use, it is the user's
+            os.rmdir(name, dir_fd=above)
+    finally:
+        os.close(fd)
+
+
+def _make_file(folder: int, path: str) -> None:
+    name = os.path.basename(path)
+    try:
+        if _is_in_work_tree(path):
+            os.mknod(name, PLACEHOLDER_SOCKET, dir_fd=folder)
+            os.utime(name, (_SOCKET_TIME, _SOCKET_TIME), dir_fd=folder, follow_symlinks=False)
+        else:
+            os.symlink(NOWHERE, name, dir_fd=folder)
+    except FileExistsError:
+        pass  # another run's
+
+
+def _is_ours(folder: str) -> bool:
+    return _succeeds("lgetxattr", os.fsencode(folder), _FOLDER_MARK, 0, 0)
+
+
+def _succeeds(function: str, *arguments: object) -> bool:
+    """Through libc, as a build of Python may lack the calls for extended attributes."""
+    try:
+        libc.call(function, *arguments)
+    except OSError:
+        return False
+    return True
 
 
 def _is_in_work_tree(path: str) -> bool:
     return "/.git/" not in path and any(os.path.lexists(f"{top}/.git") for top in parents(path))
 
 
-def _open_locked(folder: str) -> int:
+def _open(folder: str) -> int:
     place = mountapi.locate(folder)
     try:
-        fd = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=place)
+        return os.open(".", _FOLDER, dir_fd=place)
     finally:
         os.close(place)
+
+
+def _open_locked(folder: str) -> int:
+    fd = _open(folder)
     for _ in range(_LOCK_TRIES):
         try:
             fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)

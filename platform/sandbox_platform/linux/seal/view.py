@@ -35,6 +35,14 @@ class View:
     def is_covered(self, path: str) -> bool:
         return self.access(path) in _COVERED
 
+    def guarding_mounts(self) -> list[PathRule]:
+        """The rules whose mounts take something away, and lie on files of the host's."""
+        return [
+            rule
+            for rule in self._mounts()
+            if self.access(rule.path) != WRITE and not self.is_covered(os.path.dirname(rule.path))
+        ]
+
     def build(self) -> None:
         """In init. Raises `Refused`."""
         rules = self._mounts()
@@ -58,7 +66,7 @@ class View:
                 if rule.is_folder and self.access(path := rule.path) == HIDE:
                     mountapi.change(path, READ_ONLY, recursive=False)
         except OSError as error:
-            raise Refused(f"cannot apply the rule for {path}: {error.strerror}") from None
+            raise Refused.of(error, f"cannot apply the rule for {path}") from None
         finally:
             os.umask(umask)
 
