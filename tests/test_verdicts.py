@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 import sandbox
-from support import PYTHON, scaled
+from support import PYTHON, scaled, wait_for
 from support.marks import needs_linux
-from support.parts import kill_together, parts_of
+from support.parts import is_dead, kill_together, parts_of
 from support.schema import validate
 
 pytestmark = needs_linux
@@ -59,6 +59,7 @@ def kill_keeper_and_init(run):
     parts = parts_of(run)
     parts["client"].suspend()
     kill_together(parts["init"], parts["keeper"])
+    wait_for(lambda: is_dead(parts["init"]), "init to die")  # or the client could search below it
     parts["client"].resume()
 
 

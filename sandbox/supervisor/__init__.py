@@ -3,7 +3,7 @@
     caller
      └─ client           `sandbox run`, or the program that calls the library
          └─ keeper       own session; deadline, teardown, verification, record, report
-             ├─ sides    whatever can block: snapshot, relay, gateway, limit watcher
+             ├─ sides    whatever can block: snapshot, relay, gateway, watchers, scribe
              └─ init     own session; reaps; pid 1 of the run's namespace, if it has one
                  └─ command    new session, inside the container
 

@@ -17,6 +17,7 @@ class Endings:
         self._loop = loop
         self._matched: Ending | None = None  # --done-when or --fail-when, waiting out the grace
         self._cancelling_signal: int | None = None
+        self._cancelled_at: float | None = None  # if that is what was chosen
         self.grace = grace
         self.chosen: Ending | None = None
         self.hurried = False  # nobody wants to wait for the last output any more
@@ -44,8 +45,18 @@ class Endings:
         self.hurried = True
         self.end(Ending("abandoned", EXIT_FAILED, reason))
 
-    def cancel(self, reason: str, exit_code: int, client_signal: int | None = None) -> None:
+    def finish_by_itself(self, status: int, at: float) -> None:
+        """A keeper that lacks CPU time may hear of a cancellation first, though it came second."""
+        if self._cancelled_at is not None and at < self._cancelled_at:
+            self.chosen = None
+        self.end(Ending.by_itself(status))
+
+    def cancel(
+        self, reason: str, exit_code: int, client_signal: int | None = None, at: float | None = None
+    ) -> None:
         self.hurried = True
+        if self.chosen is None:
+            self._cancelled_at = at
         self._cancelling_signal = self._cancelling_signal or client_signal
         self.end(Ending("cancelled", exit_code, reason))
 

@@ -17,6 +17,7 @@ import fcntl
 import os
 import resource
 import signal
+import termios
 from functools import partial
 
 from sandbox.launch import Launch
@@ -46,7 +47,6 @@ def become_init(
     if keeper.wait() is None:
         return EXIT_FAILED
     adopts = backend.adopts_orphans or enclosure.owns_pids
-    go_read, go_write = os.pipe()
 
     def command() -> int:
         os.close(go_write)
@@ -55,13 +55,12 @@ def become_init(
         return become_command(launch, run_id, enclosure, command_to_keeper, go_read)
 
     try:
+        go_read, go_write = os.pipe()
         if adopts:
             host.become_subreaper()
         for layer in enclosure.layers:
             layer.in_init()
         if "terminal" in launch.handles:
-            import termios
-
             fcntl.ioctl(launch.handles["terminal"], termios.TIOCSCTTY, 0)
         leader = forking.spawn(command, backend.fork)
     except (Unavailable, Refused, OSError) as error:
@@ -76,6 +75,7 @@ def become_init(
     )
     for layer in enclosure.layers:
         layer.beside_command()
+    forking.forbid_imports()
     keeper.send("forked", pid=leader)
     backend.follow(Lineage(os.getpid() if adopts else None, None, leader))
     return Init(launch, backend, adopts, leader, keeper, client).run(go_write, waker)

@@ -1,21 +1,23 @@
 """The keeper: one thread that waits on events, and takes every run through the one lifecycle.
 
     prepare -> launch -> watch -> snapshot -> first signal and CONT -> grace
-            -> KILL until empty -> verify -> release -> report
+            -> KILL until empty -> verify -> tell the client -> release -> report
 
 `preparation` has the first step, `watch` those from launch to verify, and this module the rest.
 
-It hears `cancel` (signal, grace) and `look` from the client, and tells the client:
+It hears `cancel` (signal, grace, at) and `look` from the client, and tells the client:
 
     draft      site, report     where the run lives; sent before anything is made
-    notice     text
+    notice     text, is_alert
+    report     fields           news for the draft
     starting   began, deadline
     launched                    the command has been executed
     seen       processes        the answer to `look`
     ending     ending, kill_at  the teardown has begun
-    busy       until            do not take silence for a hang until then; null: at all
-    verified   report
-    published                   the report and the record are written
+    alive                       each second, from the run's ending until its verdict
+    verified   report           before any clearing up, and again if that adds to the report
+    published  is_cleared       the report and the record are written; twice, if the temporary
+                                folder takes long to remove
 """
 
 from __future__ import annotations
@@ -27,39 +29,38 @@ from functools import partial
 from sandbox import report
 from sandbox.launch import Launch
 from sandbox.report import EXIT_FAILED, Ending
-from sandbox.supervisor import scratch
 from sandbox.supervisor.endings import Endings
 from sandbox.supervisor.ledger import Ledger
 from sandbox.supervisor.preparation import Preparation
+from sandbox.supervisor.scribe import Scribe
 from sandbox.supervisor.services import Services
 from sandbox.supervisor.sides import Sides
 from sandbox.supervisor.staging import Interrupted, Stager, abort
 from sandbox.supervisor.watch import Watch
 from sandbox.units import signal_name
 from sandbox_platform import forking, host
+from sandbox_platform.causes import cannot_import, in_words
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Refused
 from sandbox_platform.loop import Loop
 
 CANCELLING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
-_RELEASE_LIMIT = 60.0  # the run may have left a great many temporary files
-
 
 def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> None:
     """The whole life of a newly forked keeper, in which every signal starts out blocked."""
     waker = host.Waker()
     os.setsid()  # before anything is made, so that a kill of the client's group leaves nothing
-    forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors()])
     host.take_role("sandbox-keeper")
     os.umask(launch.umask & 0o077)
     forking.allow_many_descriptors()  # a teardown holds one for each process
     try:
+        forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors()])
         if "cwd" in launch.handles:
             os.fchdir(launch.handles["cwd"])
         Keeper(launch, client, client_to_init, waker).run()
     except OSError as error:
-        client.send("crashed", error=str(error))
+        client.send("crashed", error=in_words(error))
     except Exception as error:
         client.send("crashed", error=repr(error))
         raise
@@ -81,6 +82,7 @@ class Keeper:
         self.endings = Endings(self.loop, launch.policy.grace)
         self.ledger = Ledger(launch, client)
         self.sides = Sides()
+        self.scribe = Scribe(self.loop, self.sides, self.ledger)
         self.services = Services(self.loop, self.sides, self._on_service, self.endings.abandon)
         self._preparation = Preparation(launch, self.ledger)
         self._watch: Watch | None = None
@@ -99,10 +101,9 @@ class Keeper:
         else:
             self.ledger.report["cleanup"] = report.nothing_to_clean()
         report.conclude(self.ledger.report, self.endings.final(), status, duration)
-        self.client.send("busy", until=host.now() + _RELEASE_LIMIT)
+        self.ledger.tell_verdict()
         for part in reversed(self._preparation.parts):
             part.release()
-        scratch.remove(self.ledger.run_id, self.ledger.site)
         self.ledger.close(self.loop)
         if watch:
             watch.reap_our_own()
@@ -115,6 +116,8 @@ class Keeper:
             backend, stage = self._preparation.run(stager)
             self.loop.turn(0)  # a cancellation may be waiting
             if self.launch.dry_run:
+                for part in self._preparation.parts:
+                    part.services()  # which may refuse
                 endings.end(Ending("not_started", 0, "dry run"))
             elif not endings.chosen:
                 watch = Watch(self, backend, stage)
@@ -127,7 +130,11 @@ class Keeper:
         except Refused as error:
             endings.end(Ending("not_started", EXIT_FAILED, str(error)))
         except OSError as error:
-            endings.end(Ending("not_started", EXIT_FAILED, f"cannot set the run up: {error}"))
+            endings.end(
+                Ending("not_started", EXIT_FAILED, f"cannot set the run up: {in_words(error)}")
+            )
+        except ImportError as error:
+            endings.end(Ending("not_started", EXIT_FAILED, cannot_import(error)))
         if self._preparation.stage:
             self.sides.kill_all()
             abort(self._preparation.stage.init_pid)
@@ -137,7 +144,7 @@ class Keeper:
         if message["event"] == "cancel":
             number = message["signal"]
             reason = f"cancelled by {signal_name(number)}" if number else "cancelled"
-            self.endings.cancel(reason, 128 + (number or signal.SIGTERM), number)
+            self.endings.cancel(reason, 128 + (number or signal.SIGTERM), number, message["at"])
             if self._watch:
                 self._watch.shorten_grace(message["grace"])
         elif self._watch:
@@ -145,8 +152,12 @@ class Keeper:
 
     def _on_service(self, message: Message) -> None:
         if message["event"] == "report":
-            self.ledger.report.update(message["fields"])
+            self.ledger.update(message["fields"])
+            self.scribe.note_change()
         elif message["event"] == "notice":
-            self.ledger.notice(message["text"])
+            self.ledger.notice(message["text"], message.get("is_alert", False))
+            self.scribe.note_change()
         elif message["event"] == "end":
             self.endings.hear_service(message)
+            if message.get("at_once") and self._watch:
+                self._watch.shorten_grace(0)

@@ -4,47 +4,24 @@ from __future__ import annotations
 
 import os
 
-from sandbox import atomic, records, report, report_file
+from sandbox import atomic, records, report
 from sandbox.launch import Launch
 from sandbox.records import StateFolder
 from sandbox.report import Report
+from sandbox.supervisor import closing
 from sandbox.supervisor.control import ControlSocket
-from sandbox.text import printable, well_formed
-from sandbox_platform import host
+from sandbox.text import well_formed
+from sandbox_platform import forking, host
 from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Site
 from sandbox_platform.loop import Loop
+
+_FLUSH_LIMIT = 0.5  # for a long report to reach a client that may be stopped
 
 
 def first_draft(launch: Launch, run_id: str) -> Report:
     command = report.redacted(map(os.fsdecode, launch.argv), launch.secrets)
     return report.draft(run_id, launch.policy.name, command)
-
-
-def publish(launch: Launch, state: StateFolder | None, site: Site, final: Report) -> None:
-    """Write the report and the record. What goes wrong is added to `final`."""
-    path = launch.policy.report
-    asked = path and not launch.dry_run
-    if path and asked and (error := report_file.write(launch.handles["report"], path, final)):
-        report.fail(final, error)
-    try:
-        if state and launch.dry_run:
-            state.forget(final["id"])
-        elif state:
-            state.save_final(site, final)
-    except OSError as failure:
-        if final["cleanup"]["verdict"] == "clean":
-            assert state
-            state.forget(final["id"])  # or it would look like a run that was lost
-        if (notice := _no_record(launch.state_folder, failure)) not in final["notices"]:
-            final["notices"].append(notice)
-
-
-def _no_record(folder: str | None, error: OSError) -> str:
-    return well_formed(
-        f"no record of this run is kept: {printable(folder or 'the state folder')}: "
-        f"{error.strerror or error}; set SANDBOX_STATE_DIR to a writable folder"
-    )
 
 
 class Ledger:
@@ -56,6 +33,8 @@ class Ledger:
         self.state: StateFolder | None = None
         self.control: ControlSocket | None = None
         self.site: Site = {"pid_space": host.pid_space()}
+        self._has_published = False
+        self._told: object = None  # the `_news` of the client's copy of the report
         failure = None
         try:
             if launch.state_folder is None:
@@ -69,7 +48,7 @@ class Ledger:
         self.site["keeper"] = [os.getpid(), host.birth(os.getpid())]
         client.send("draft", site=self.site, report=self.report)
         if failure:
-            self.notice(_no_record(launch.state_folder, failure))
+            self.notice(closing.no_record(launch.state_folder, failure))
         elif self.state:
             try:
                 self.control = ControlSocket(self.state.open, self.run_id)
@@ -86,22 +65,53 @@ class Ledger:
         except OSError as error:
             assert self.state  # an earlier record would tell `gc` that nothing was started
             atomic.remove(self.state.open, f"{self.run_id}.json")
-            self.notice(_no_record(self._launch.state_folder, error))
+            self.notice(closing.no_record(self._launch.state_folder, error))
 
-    def notice(self, text: str) -> None:
-        if (text := well_formed(text)) not in self.report["notices"]:
-            self.report["notices"].append(text)
-            self._client.send("notice", text=text)
+    def notice(self, text: str, is_alert: bool = False) -> None:
+        if report.add_notice(self.report, text := well_formed(text), is_alert):
+            self._client.send("notice", text=text, is_alert=is_alert)
+
+    def update(self, fields: Report) -> None:
+        self.report.update(fields)
+        if not self._client.backlog:  # it may be stopped, and needs them only should we die
+            self._client.send("report", fields=fields)
+
+    def tell_verdict(self) -> None:
+        """Before anything that touches the disk, which may be slow or hang."""
+        self._client.send("verified", report=self.report)
+        self._client.flush(_FLUSH_LIMIT)
+        self._told = self._news()
 
     def close(self, loop: Loop) -> None:
-        """The client hears the verdict first, in case the disk hangs."""
-        self._client.send("verified", report=self.report)
-        before = (self.report["error"], len(self.report["notices"]))
-        publish(self._launch, self.state, self.site, self.report)
-        if before != (self.report["error"], len(self.report["notices"])):
-            self._client.send("verified", report=self.report)
-        self._client.send("published")
+        def publish_early() -> None:
+            self._publish(loop, is_cleared=False)
+            self._client.flush(_FLUSH_LIMIT)
+            forking.silence([2])  # the client may not wait for the rest, nor then must its caller
+
+        closing.check_protected_paths(self.site, self.report)
+        closing.clear_up(self.run_id, self.site, self.report, publish_early)
+        self._publish(loop, is_cleared=True)
         if self.state:  # now, since a stopped client may keep this process from exiting
             os.close(self._lock)
+
+    def _publish(self, loop: Loop, is_cleared: bool) -> None:
+        # A client that has had the report may have gone on to its next run, with the same file.
+        if not self._has_published or (self._news() != self._told and self._client_is_waiting()):
+            closing.write_report(self._launch, self.report)
+        self._has_published = True
+        closing.write_record(self._launch, self.state, self.site, self.report, is_cleared)
+        if self._news() != self._told:
+            self.tell_verdict()
+        self._client.send("published", is_cleared=is_cleared)
         if self.control:
             self.control.hang_up(loop)
+            self.control = None
+
+    def _client_is_waiting(self) -> bool:
+        while self._client.receive():
+            pass
+        return not self._client.ended
+
+    def _news(self) -> object:
+        """All that can change in a report after the verdict."""
+        return self.report["error"], len(self.report["notices"])

@@ -6,7 +6,6 @@ import os
 import signal
 from collections.abc import Callable
 
-from sandbox.supervisor import scratch
 from sandbox.supervisor.init_link import InitLink
 from sandbox.supervisor.teardown import Teardown
 from sandbox_platform import host
@@ -59,7 +58,6 @@ class Remains(Backend):
         for backend in (self.kernel, self._scan):
             if backend:
                 backend.release()
-        scratch.remove(self._run_id, self._site)
 
 
 def _each_once(lists: list[list[Member]]) -> list[Member]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 
+from sandbox.removal import remove_tree
 from sandbox_platform.contract import Site
+
+AT_ONCE = 0.1  # seconds. A removal that takes longer is finished after all else.
 
 
 def path_for(run_id: str, environ: dict[str, str]) -> str:
@@ -14,29 +17,12 @@ def path_for(run_id: str, environ: dict[str, str]) -> str:
     return os.path.join(os.path.realpath(base), f"sandbox-{run_id}")
 
 
-def remove(run_id: str, site: Site) -> None:
-    """Only a folder named for the run is believed to be its own. No link is followed."""
+def remove(run_id: str, site: Site, seconds: float | None = None) -> str | None:
+    """Returns a notice if some of it stays. Only a folder named for the run is believed to be its
+    own. Raises `TimeoutError` once `seconds` have passed; a later call goes on from there."""
     path = site.get("scratch")
-    if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}":
-        return
-    try:
-        os.rmdir(path)
-    except OSError:
-        import shutil
-
-        try:
-            shutil.rmtree(path, ignore_errors=True)
-            if os.path.isdir(path) and not os.path.islink(path) and os.geteuid() != 0:
-                _unlock(path)
-                shutil.rmtree(path, ignore_errors=True)
-        except (OSError, RecursionError):
-            pass
-
-
-def _unlock(path: str) -> None:
-    """Some tools, Go for one, leave folders read-only."""
-    os.chmod(path, 0o700)
-    for parent, folders, _ in os.walk(path):
-        for folder in (os.path.join(parent, name) for name in folders):
-            if not os.path.islink(folder):
-                os.chmod(folder, 0o700)
+    if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}" or "\0" in path:
+        return None
+    if failure := remove_tree(path, seconds):
+        return f"the run's temporary folder {path} could not be removed: {failure.strerror}"
+    return None

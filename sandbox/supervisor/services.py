@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from sandbox.supervisor.sides import Sides
+from sandbox_platform import host
 from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Service
 from sandbox_platform.loop import Loop
@@ -24,11 +25,12 @@ class Services:
         self._on_message = on_message
         self._on_failure = on_failure
         self._running: dict[Channel, Service] = {}
+        self._pids: dict[Channel, int] = {}
         self._finishing = False
 
     def start(self, service: Service) -> None:
         ours, theirs = Channel.pair()
-        self._sides.spawn(service.name, service.serve, theirs, service.fds)
+        self._pids[ours] = self._sides.spawn(service.name, service.serve, theirs, service.fds)
         self._running[ours] = service
         self._loop.on_message(ours, self._on_message, partial(self._ended, ours))
 
@@ -42,6 +44,19 @@ class Services:
 
     def are_draining(self) -> bool:
         return any(service.drains for service in self._running.values())
+
+    def hold_output(self) -> bool:
+        return any(service.holds_output for service in self._running.values())
+
+    def give_up(self) -> None:
+        for channel, service in self._running.items():
+            if service.drains:
+                channel.send("give_up")
+
+    def lack_cpu(self) -> bool:
+        """Whether one that has last words to say is only waiting for its turn."""
+        waited_for = (channel for channel, service in self._running.items() if service.drains)
+        return any(host.is_runnable(self._pids[channel]) for channel in waited_for)
 
     def _ended(self, channel: Channel) -> None:
         service = self._running.pop(channel)

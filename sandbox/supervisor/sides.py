@@ -26,6 +26,7 @@ class Sides:
                 return
             self.pids.add(os.getpid())
             host.take_role(f"sandbox-{name}")
+            forking.forbid_imports()
             forking.close_all_but([2, channel.fd, *fds])
             serve(channel)
             channel.flush()

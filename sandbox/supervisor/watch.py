@@ -10,9 +10,9 @@ from sandbox.report import EXIT_TIMED_OUT, Ending
 from sandbox.supervisor.children import Children
 from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera, Snapshot
 from sandbox.supervisor.staging import Stage
-from sandbox.supervisor.teardown import KILL_PATIENCE, Teardown
+from sandbox.supervisor.teardown import Teardown
 from sandbox.units import format_duration
-from sandbox_platform import host
+from sandbox_platform import forking, host
 from sandbox_platform.channel import Message
 from sandbox_platform.contract import Backend, Lineage, Member, Part
 from sandbox_platform.hints import TYPE_CHECKING, Any
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from sandbox.supervisor.keeper import Keeper
 
 _FINISH_LIMIT = 2.0  # for services to say their last, and for our own processes to exit
+_MOST_EXTENSIONS = 10  # of that limit, for a service that lacks CPU time
+_HEARTBEAT = 1.0
 
 
 class Watch:
@@ -43,9 +45,11 @@ class Watch:
         """Returns the command's wait status, and the run's duration."""
         began = self._launch(parts)
         self._wait_for_an_ending()
+        self._show_life()
         details = {} if self._teardown.is_over() else self._end_the_tree()
         self._finish_services()
         self._verify(details)
+        self._loop.at(None, self._show_life)
         return self._init.status, host.now() - began
 
     def reap_our_own(self) -> None:
@@ -66,6 +70,7 @@ class Watch:
 
     def _launch(self, parts: Sequence[Part]) -> float:
         keeper = self._keeper
+        forking.forbid_imports()
         host.refuse_tracing()
         self._backend.watch(self._loop)
         began = host.now()
@@ -100,7 +105,7 @@ class Watch:
             reason = f"timed out after {format_duration(self._policy.timeout)}"
             self._endings.time_out(Ending("timed_out", EXIT_TIMED_OUT, reason))
         elif init.exited_at is not None and init.status is not None:
-            self._endings.end(Ending.by_itself(init.status))
+            self._endings.finish_by_itself(init.status, init.exited_at)
         elif not self._endings.chosen:
             self._endings.abandon("sandbox's init process was killed")
 
@@ -120,30 +125,40 @@ class Watch:
         """Without its pid 1 the kernel ends a namespace; and a stalled init is of no use."""
         if self._stage.enclosure.owns_pids or not left:
             self._children.kill_init()
-        self._client.send("busy", until=host.now() + KILL_PATIENCE)
+
+    def _show_life(self) -> None:
+        """Every step from here on is bounded, so the client need only know that we are at it."""
+        if not self._client.backlog:
+            self._client.send("alive")
+        self._loop.at(host.now() + _HEARTBEAT, self._show_life)
 
     def _finish_services(self) -> None:
-        services, sides = self._keeper.services, self._keeper.sides
+        services, sides, scribe = self._keeper.services, self._keeper.sides, self._keeper.scribe
         services.finish()
         finished = self._endings.has_finished_its_work
         if finished and services.are_draining() and self._teardown.is_over():
-            self._wait_for_slow_reader()
-        self._loop.run_until(services.are_finished, host.now() + _FINISH_LIMIT)
-        if services.are_draining():
+            self._wait_for_slow_peers()
+        services.give_up()
+        for _ in range(_MOST_EXTENSIONS):
+            self._loop.run_until(services.are_finished, host.now() + _FINISH_LIMIT)
+            if not services.lack_cpu():
+                break
+        if services.hold_output():
             self._keeper.ledger.notice("some output was dropped, since nothing was reading it")
+        scribe.stop()
         sides.kill_all()
-        if not self._init.empty:
+        if not self._init.empty or scribe.is_writing:
             self._loop.run_until(lambda: not sides.pids, host.now() + _FINISH_LIMIT)
 
-    def _wait_for_slow_reader(self) -> None:
-        """Without us the command would have waited for it. So do we."""
+    def _wait_for_slow_peers(self) -> None:
+        """The reader of its output, or a host that it sent data to. Without us the command would
+        have waited for them. So do we."""
         services = self._keeper.services
-        self._client.send("busy", until=self._deadline)
 
         def is_over() -> bool:
             return self._endings.hurried or not services.are_draining()
 
-        if not self._loop.run_until(is_over, self._deadline):
+        if not self._loop.run_until(is_over, self._deadline) and services.hold_output():
             reason = "timed out while its last output was waiting for a reader"
             self._endings.overrule(Ending("timed_out", EXIT_TIMED_OUT, reason))
 

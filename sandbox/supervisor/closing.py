@@ -1,0 +1,64 @@
+"""The steps that follow a verdict. The keeper takes them, or else the client that stands in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sandbox import report, report_file
+from sandbox.launch import Launch
+from sandbox.records import StateFolder
+from sandbox.report import Report
+from sandbox.supervisor import scratch
+from sandbox.text import printable, well_formed
+from sandbox_platform.causes import shortage_advice
+from sandbox_platform.contract import Site
+
+
+def write_report(launch: Launch, final: Report) -> None:
+    """What goes wrong is added to `final`."""
+    path = None if launch.dry_run else launch.policy.report
+    if path and (error := report_file.write(launch.handles["report"], path, final)):
+        report.fail(final, error)
+
+
+def write_record(
+    launch: Launch, state: StateFolder | None, site: Site, final: Report, is_cleared: bool
+) -> None:
+    """Until the run's temporary folder is cleared, it stays where `gc` would come to it."""
+    try:
+        if state and launch.dry_run:
+            state.forget(final["id"])
+        elif state:
+            (state.save_final if is_cleared else state.save_open)(site, final)
+    except OSError as failure:
+        if final["cleanup"]["verdict"] == "clean":
+            assert state
+            state.forget(final["id"])  # or it would look like a run that was lost
+        report.add_notice(final, no_record(launch.state_folder, failure))
+
+
+def clear_up(run_id: str, site: Site, final: Report, publish_early: Callable[[], object]) -> None:
+    """Remove the run's temporary folder. If that takes long, the report does not wait for it."""
+    try:
+        problem = scratch.remove(run_id, site, scratch.AT_ONCE)
+    except TimeoutError:
+        publish_early()
+        problem = scratch.remove(run_id, site)
+    if problem:
+        report.add_notice(final, well_formed(problem))
+
+
+def check_protected_paths(site: Site, final: Report) -> None:
+    if "protected" in site and final["outcome"] != "not_started":
+        from sandbox import protection  # loaded before the launch, for the survey
+
+        if alert := protection.changes(site):
+            report.add_notice(final, well_formed(alert), is_alert=True)
+
+
+def no_record(folder: str | None, error: OSError) -> str:
+    way_out = shortage_advice(error.errno) or "set SANDBOX_STATE_DIR to a writable folder"
+    return well_formed(
+        f"no record of this run is kept: {printable(folder or 'the state folder')}: "
+        f"{error.strerror or error}; {way_out}"
+    )
