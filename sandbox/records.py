@@ -4,6 +4,7 @@
     open/ID.lock             held by the keeper for as long as the run is live
     open/ID.sock             where the keeper answers `ps`, `tree` and `kill`
     open/ID.json             the record of a run that is live, or that `gc` has yet to settle
+    open/ID.tmp              that record, while it is being brought up to date
     done/MILLISECONDS-ID.json
 
 A record is {"version", "site", "report"}. The finished ones have a folder of their own so that
@@ -12,13 +13,18 @@ listing the live ones never reads them.
 
 from __future__ import annotations
 
+import binascii
+import errno
 import fcntl
 import json
 import os
+import stat
 import time
 
 from sandbox import atomic
+from sandbox.removal import remove_tree
 from sandbox.report import Report
+from sandbox_platform import host
 from sandbox_platform.contract import Site
 
 VERSION = 1
@@ -26,6 +32,7 @@ MOST_RECORDS = 10_000
 LONGEST_KEPT = 30 * 86400
 RANDOM_LENGTH = 10
 TAG_LENGTH = 6
+_SEED_LENGTH = 5  # of an id's first ten characters. The others follow from these and its keeper.
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
@@ -70,6 +77,17 @@ def unrecorded_id() -> str:
     return random_text(RANDOM_LENGTH + TAG_LENGTH)
 
 
+def is_keeper_of(run_id: str, pid: int) -> bool:
+    """Whether that live process made the id. Unlike its name, a process cannot choose this."""
+    birth = host.birth(pid)
+    return birth is not None and run_id.startswith(_id_start(run_id[:_SEED_LENGTH], pid, birth))
+
+
+def _id_start(seed: str, pid: int, birth: int | None) -> str:
+    check = binascii.crc32(f"{seed} {pid} {birth}".encode())
+    return seed + "".join(_ALPHABET[check >> 5 * n & 31] for n in range(RANDOM_LENGTH - len(seed)))
+
+
 def is_run_id(text: str) -> bool:
     return len(text) == RANDOM_LENGTH + TAG_LENGTH and not text.strip(_ALPHABET)
 
@@ -77,30 +95,75 @@ def is_run_id(text: str) -> bool:
 class StateFolder:
     """Every method may raise `OSError`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, despite_damage: bool = False) -> None:
+        """`despite_damage` opens what can be opened, so that runs can still be found and ended."""
         self.path = path
+        self.damage: list[OSError] = []
+        self._subfolders: dict[str, int | OSError] = {}
         try:
-            self.tag = os.readlink(f"{path}/tag")
+            self.tag = self._read_tag()
+        except OSError as error:
+            if not despite_damage:
+                raise
+            self.damage.append(error)
+            self.tag = self._tag_of_records() or random_text(TAG_LENGTH)
+        for name in ("open", "done"):
+            try:
+                self._subfolders[name] = self._open_subfolder(name)
+            except OSError as error:
+                if not despite_damage:
+                    self.close()
+                    raise
+                self._subfolders[name] = damage = OSError(error.errno, f"{name}: {error.strerror}")
+                self.damage.append(damage)
+
+    @property
+    def open(self) -> int:
+        return self._subfolder("open")
+
+    @property
+    def done(self) -> int:
+        return self._subfolder("done")
+
+    def _subfolder(self, name: str) -> int:
+        if isinstance(found := self._subfolders[name], OSError):
+            raise found
+        return found
+
+    def _read_tag(self) -> str:
+        try:
+            tag = os.readlink(f"{self.path}/tag")
         except FileNotFoundError:
-            self.tag = self._create()
-        if not is_run_id("0" * RANDOM_LENGTH + self.tag):
-            raise OSError(0, "its tag is damaged; remove the link named 'tag' in it")
-        self.open = self._subfolder("open")
-        try:
-            self.done = self._subfolder("done")
-        except OSError:
-            os.close(self.open)
-            raise
+            tag = self._create()
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            tag = ""
+        if not is_run_id("0" * RANDOM_LENGTH + tag):
+            raise OSError(0, "its tag is damaged; remove the entry named 'tag' in it")
+        return tag
 
     def _create(self) -> str:
         os.makedirs(self.path, 0o700, exist_ok=True)
         try:
-            os.symlink(random_text(TAG_LENGTH), f"{self.path}/tag")
+            os.symlink(self._tag_of_records() or random_text(TAG_LENGTH), f"{self.path}/tag")
         except FileExistsError:
             pass  # another run was first
         return os.readlink(f"{self.path}/tag")
 
-    def _subfolder(self, name: str) -> int:
+    def _tag_of_records(self) -> str | None:
+        """A tag that was lost is still at the end of every id."""
+        for subfolder in ("open", "done"):
+            try:
+                names = sorted(os.listdir(f"{self.path}/{subfolder}"), reverse=True)
+            except OSError:
+                continue
+            for name in names:
+                if is_run_id(run_id := name.partition(".")[0].rpartition("-")[2]):
+                    return run_id[RANDOM_LENGTH:]
+        return None
+
+    def _open_subfolder(self, name: str) -> int:
         try:
             os.mkdir(f"{self.path}/{name}", 0o700)
         except FileExistsError:
@@ -112,13 +175,15 @@ class StateFolder:
         return fd
 
     def close(self) -> None:
-        os.close(self.open)
-        os.close(self.done)
+        for found in self._subfolders.values():
+            if isinstance(found, int):
+                os.close(found)
 
     def lock_new_run(self) -> tuple[str, int]:
         """A new run's id, and the descriptor that keeps it live."""
+        birth = host.birth(pid := os.getpid())
         while True:
-            run_id = random_text(RANDOM_LENGTH) + self.tag
+            run_id = _id_start(random_text(_SEED_LENGTH), pid, birth) + self.tag
             flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
             fd = os.open(f"{run_id}.lock", flags, 0o600, dir_fd=self.open)
             try:
@@ -134,8 +199,7 @@ class StateFolder:
 
     def take_over(self, run_id: str) -> int | None:
         """The lock of a run whose keeper has gone. None while someone holds it."""
-        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-        fd = os.open(f"{run_id}.lock", flags, 0o600, dir_fd=self.open)
+        fd = self._open_lock(run_id, os.O_RDWR | os.O_CREAT)
         if _try_lock(fd, fcntl.LOCK_EX, patient=True):
             return fd
         os.close(fd)
@@ -143,7 +207,7 @@ class StateFolder:
 
     def is_live(self, run_id: str) -> bool:
         try:
-            fd = os.open(f"{run_id}.lock", os.O_RDONLY | os.O_NONBLOCK, dir_fd=self.open)
+            fd = self._open_lock(run_id, os.O_RDONLY)
         except FileNotFoundError:
             return False
         try:
@@ -151,8 +215,23 @@ class StateFolder:
         finally:
             os.close(fd)
 
+    def _open_lock(self, run_id: str, access: int) -> int:
+        name, flags = f"{run_id}.lock", access | os.O_NOFOLLOW | os.O_NONBLOCK
+        try:
+            return os.open(name, flags, 0o600, dir_fd=self.open)
+        except PermissionError:
+            if os.geteuid() == 0 or not stat.S_ISREG(os.lstat(name, dir_fd=self.open).st_mode):
+                raise
+            os.chmod(name, 0o600, dir_fd=self.open)  # a run that can write here may have changed it
+            return os.open(name, flags, 0o600, dir_fd=self.open)
+
     def save_open(self, site: Site, report: Report) -> None:
         atomic.write(self.open, f"{report['id']}.json", _encode(site, report), 0o600)
+
+    def update_live(self, site: Site, report: Report) -> None:
+        """For a writer that may be killed: what it leaves goes with the run's other files."""
+        atomic.remove(self.open, temporary := f"{report['id']}.tmp")
+        atomic.write(self.open, f"{report['id']}.json", _encode(site, report), 0o600, temporary)
 
     def save_final(self, site: Site, report: Report) -> None:
         """A run that was not shown to be clean stays open, for `gc` to come back to."""
@@ -170,8 +249,8 @@ class StateFolder:
             self.prune()
 
     def forget(self, run_id: str) -> None:
-        for suffix in ("json", "sock", "lock"):
-            atomic.remove(self.open, f"{run_id}.{suffix}")
+        for suffix in ("json", "tmp", "sock", "lock"):
+            remove_tree(f"{run_id}.{suffix}", within=self.open)  # a run may have put a folder there
 
     def finished(self) -> list[str]:
         """The names in `done`, oldest first."""

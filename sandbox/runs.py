@@ -16,6 +16,7 @@ from sandbox.report import Report
 from sandbox.supervisor.snapshot import LOOK_TIME_LIMIT, Snapshot
 from sandbox.text import printable, quoted
 from sandbox_platform import host
+from sandbox_platform.causes import in_words
 from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Site
 
@@ -82,17 +83,34 @@ class Runs:
         self._complain = complain
         self.folder: StateFolder | None = None
         path = records.default_folder()
-        try:
-            if path and os.path.lexists(f"{path}/tag"):
-                self.folder = StateFolder(path)
-        except OSError as error:
-            cause = error.strerror
-            raise SandboxError(f"cannot use the state folder {path}: {cause}") from None
+        if path and any(os.path.lexists(f"{path}/{name}") for name in ("tag", "open")):
+            self.folder = StateFolder(path, despite_damage=True)
+            for error in self.folder.damage:
+                complain(f"cannot use all of the state folder {path}: {in_words(error)}")
+
+    @property
+    def is_damaged(self) -> bool:
+        return bool(self.folder and self.folder.damage)
 
     def open_ids(self) -> list[str]:
         """Every run that has any file in `open`."""
-        names = os.listdir(self.folder.open) if self.folder else []
+        names = self._listing(lambda folder: os.listdir(folder.open))
         return sorted(filter(records.is_run_id, {name.partition(".")[0] for name in names}))
+
+    def _listing(self, read: Callable[[StateFolder], list[str]]) -> list[str]:
+        try:
+            return read(self.folder) if self.folder else []
+        except OSError:
+            if self.is_damaged:  # which has been told
+                return []
+            raise
+
+    def is_locked(self, run_id: str) -> bool:
+        """Whether a keeper, or whoever stands in for it, is seen to hold the run's lock."""
+        try:
+            return bool(self.folder and self.folder.is_live(run_id))
+        except OSError:
+            return False
 
     def open(self) -> list[Record]:
         """The live runs and those that await `gc`, oldest first."""
@@ -102,7 +120,7 @@ class Runs:
     def finished(self, id_prefix: str = "") -> Iterator[Record]:
         """Newest first."""
         seen = set()
-        for name in reversed(self.folder.finished() if self.folder else []):
+        for name in reversed(self._listing(StateFolder.finished)):
             run_id = name[14:].removesuffix(".json")
             if run_id.startswith(id_prefix) and run_id not in seen:
                 seen.add(run_id)
@@ -124,16 +142,15 @@ class Runs:
         return _only(by_id if prefix else [], wanted)
 
     def read_open(self, run_id: str) -> Record | None:
-        assert self.folder
-        live = self.folder.is_live(run_id)  # first: a run that ends meanwhile is then not "lost"
-        if not (data := self._read(self.folder.open, "open", f"{run_id}.json", run_id)):
+        live = self.is_locked(run_id)  # first: a run that ends meanwhile is then not "lost"
+        if not (data := self._read("open", f"{run_id}.json", run_id)):
             return None
+        live = live or keeper_is_alive(run_id, data["site"])
         state = "finished" if data["report"]["outcome"] else "live" if live else "lost"
         return Record(state, data["site"], data["report"])
 
     def _read_finished(self, name: str) -> Record | None:
-        assert self.folder
-        data = self._read(self.folder.done, "done", name, name[14:].removesuffix(".json"))
+        data = self._read("done", name, name[14:].removesuffix(".json"))
         return Record("finished", data["site"], data["report"]) if data else None
 
     def _or_complain(self, read: Callable[[str], Record | None], key: str) -> Record | None:
@@ -143,10 +160,10 @@ class Runs:
             self._complain(f"skipping {error}")
             return None
 
-    def _read(self, folder: int, where: str, name: str, run_id: str) -> dict[str, Any] | None:
+    def _read(self, where: str, name: str, run_id: str) -> dict[str, Any] | None:
         assert self.folder
         try:
-            data = _load(folder, name)
+            data = _load(self.folder.open if where == "open" else self.folder.done, name)
             if isinstance(version := data["version"], int) and version > records.VERSION:
                 raise ValueError(f"it has version {version}; a newer sandbox can read it")
             if not _fits(data, _SHAPE) or data["report"]["id"] != run_id:
@@ -184,6 +201,14 @@ class Runs:
             answered = True
         channel.close()
         return snapshot.entries(record.site) if answered else None
+
+
+def keeper_is_alive(run_id: str, site: Site) -> bool:
+    """For a run whose lock has been removed or spoilt."""
+    match site.get("keeper"):
+        case [int(pid), _] if 0 < pid < 1 << 31:
+            return records.is_keeper_of(run_id, pid)
+    return False
 
 
 def _only(candidates: list[Record], wanted: str) -> Record:

@@ -12,7 +12,7 @@ from sandbox.cli.display import json_option, print_json, print_lines, print_tabl
 from sandbox.cli.output import tell
 from sandbox.errors import SandboxError
 from sandbox.policy import Policy
-from sandbox.report import VERDICT_EXIT_CODES
+from sandbox.report import EXIT_FAILED, VERDICT_EXIT_CODES
 from sandbox.runs import Record, Runs
 from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox.text import command_line, count
@@ -46,7 +46,7 @@ def ps(everything: bool, as_json: bool) -> None:
         return
     header = ("ID", "NAME", "STATE", "AGE", "LEFT", "PROCS", "MEMORY", "COMMAND")
     print_table([header, *map(_cells, rows)])
-    if any(record.state != "live" for record in unsettled):
+    if any(each.state != "live" and not runs.is_locked(each.id) for each in unsettled):
         tell(
             ["a run that is lost, leaked or unverified may still have processes: run `sandbox gc`"]
         )
@@ -147,6 +147,7 @@ def show(wanted: str, as_json: bool) -> None:
         ("error", report["error"]),
         *(("notice", text) for text in report["notices"]),
         *(("open", way) for way in report["open_ways"]),
+        *(("passed over", text) for text in messages.passed_over(report)),
     ]
     print_table([(label, str(value)) for label, value in facts if value is not None])
     for kind in ("ended", "survivors"):
@@ -186,14 +187,13 @@ def kill(wanted: str, grace: str | None, as_json: bool) -> int:
 
 
 def _cancel(runs: Runs, record: Record, grace: float | None) -> None:
-    assert runs.folder
     channel = runs.connect(record, "cancel", grace=grace)
     if channel:
-        channel.wait((record.number("grace") or 0) + 2 * KILL_LIMIT)  # until the keeper exits
+        channel.wait((record.number("grace") or 0) + 2 * KILL_LIMIT)  # until it has reported
         channel.close()
     # If the keeper died meanwhile, its client is now writing the record.
     give_up = time.monotonic() + (KILL_LIMIT if channel else 2)
-    while runs.folder.is_live(record.id) and time.monotonic() < give_up:
+    while runs.find(record.id).state == "live" and time.monotonic() < give_up:
         time.sleep(0.01)
 
 
@@ -204,27 +204,27 @@ def gc(dry_run: bool, as_json: bool) -> int:
     """End what is left of runs whose keeper has gone, and remove what is stale.
 
     It never touches a live run, or a process that is not a run's. Exits 122 if a process
-    survives, and 121 if something remains that cannot be named.
+    survives, 121 if something remains that cannot be named, and 125 if it could not tidy all.
     """
     from sandbox.collector import Collector
 
     runs = Runs(_complain)
-    findings, stale = [], 0
+    findings, stale, has_failed = [], 0, False
     if runs.folder:
         collector = Collector(runs, dry_run, _complain)
-        try:
-            findings, stale = collector.collect_all(), collector.remove_stale_files()
-        except OSError as error:
-            raise SandboxError(f"cannot update {runs.folder.path}: {error.strerror}") from None
+        findings, stale = collector.collect_all(), collector.remove_stale_files()
+        has_failed = collector.has_failed
     if as_json:
         print_json({"dry_run": dry_run, "runs": findings, "stale_files": stale})
     else:
         for finding in findings:
             print_lines([_headline(finding), *messages.tree(finding["found"])])
         removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
-        print_lines([removed] if stale else [] if findings else ["nothing to do"])
+        print_lines([removed] if stale else [] if findings or has_failed else ["nothing to do"])
     unsettled = [each["cleanup"]["verdict"] for each in findings if each.get("settled") is False]
-    return max((VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=0)
+    return max(
+        (VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=EXIT_FAILED * has_failed
+    )
 
 
 def _headline(finding: dict[str, Any]) -> str:
