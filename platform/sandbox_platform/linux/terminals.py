@@ -8,7 +8,8 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 
-from sandbox_platform.linux import libc, procfs
+from sandbox_platform.linux import inspection, libc, procfs
+from sandbox_platform.linux.poller import now
 from sandbox_platform.loop import Loop
 
 assert sys.platform == "linux"
@@ -16,6 +17,7 @@ assert sys.platform == "linux"
 _SI_KERNEL = 0x80
 _SIGNALFD_RECORD = struct.Struct("Iii116x")  # number, errno, code
 _MOST_THREADS = 512
+_SETTLING = 0.2
 
 
 def on_signal_with_origin(
@@ -39,6 +41,7 @@ class Readers:
     def __init__(self, slave: int) -> None:
         self._inodes = {os.fstat(slave).st_ino}
         self._probe: int | None = None
+        self._unexplained_since: dict[str, float] = {}
         try:
             self._inodes.add(os.stat("/dev/tty").st_ino)
             self._probe = os.open(os.ttyname(slave), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -78,25 +81,24 @@ class Readers:
         return False
 
     def _may_wait(self, pid: int, tasks: list[str]) -> bool:
-        from sandbox_platform.linux import inspection
-
         if any(inode in self._inodes for _, inode in inspection.epoll_inputs(pid)):
             return True
         # Which descriptors a poll is for lies in the process's memory, and reading that can hang.
-        return any(_may_poll(f"/proc/{pid}/task/{task}") for task in tasks) and _can_read(pid)
+        return any(self._may_poll(f"/proc/{pid}/task/{task}") for task in tasks) and _can_read(pid)
+
+    def _may_poll(self, task: str) -> bool:
+        function = procfs.read(f"{task}/wchan")
+        if function in (b"", b"0") and b"\nState:\tS" in procfs.read(f"{task}/status"):
+            # This kernel does not say; or, on a busy host, the thread has only just gone to sleep.
+            return now() > self._unexplained_since.setdefault(task, now()) + _SETTLING
+        self._unexplained_since.pop(task, None)
+        in_epoll = b"epoll" in function or function.startswith(b"ep_poll")
+        return (b"poll" in function or b"select" in function) and not in_epoll
 
     def close(self) -> None:
         if self._probe is not None:
             os.close(self._probe)
         self._probe = None
-
-
-def _may_poll(task: str) -> bool:
-    function = procfs.read(f"{task}/wchan")
-    if function in (b"", b"0"):  # it is running, or this kernel does not say
-        return b"\nState:\tS" in procfs.read(f"{task}/status")
-    in_epoll = b"epoll" in function or function.startswith(b"ep_poll")
-    return (b"poll" in function or b"select" in function) and not in_epoll
 
 
 def _can_read(pid: int) -> bool:
