@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 def _escape(character: str) -> str:
     if "\udc80" <= character <= "\udcff":  # a byte that was not UTF-8
         return f"\\x{ord(character) - 0xDC00:02x}"
-    return character.encode("unicode_escape").decode()
+    return ascii(character)[1:-1]
 
 
 def well_formed(text: str) -> str:

@@ -62,12 +62,32 @@ def _live_and_exit(body: Callable[[], int | None]) -> NoReturn:
     try:
         _signal.set_wakeup_fd(-1)  # it is the parent's
         status = body() or 0
-    except BaseException:
-        import traceback
-
-        traceback.print_exc()
+    except BaseException as error:
+        _print_trace(error)
     finally:
         os._exit(status)
+
+
+def _print_trace(error: BaseException) -> None:
+    """Without `traceback`, which would read source files that the run may have changed."""
+    lines, step = ["Traceback (most recent call last):"], error.__traceback__
+    while step:
+        code = step.tb_frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {step.tb_lineno}, in {code.co_name}')
+        step = step.tb_next
+    os.write(2, "\n".join([*lines, ascii(error), ""]).encode(errors="replace"))
+
+
+class _NoImports:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        raise ImportError(f"{name} cannot be imported once the run may have started")
+
+
+def forbid_imports() -> None:
+    """For the rest of this process's life, and its forks'. Each of ours outside the seal calls
+    this before the launch: a file that it loaded later might be one that the run has written."""
+    sys.meta_path[:] = [_NoImports]
 
 
 def allow_many_descriptors() -> None:

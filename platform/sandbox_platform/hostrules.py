@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import _socket
 from collections.abc import Iterable
-from typing import Any
+
+from sandbox_platform.hints import Any
 
 DEFAULT_PORT = 443
 LOCALHOST = "localhost"

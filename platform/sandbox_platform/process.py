@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from sandbox_platform.contract import Member
+from sandbox_platform.hints import NamedTuple
 
 
 class Process(NamedTuple):

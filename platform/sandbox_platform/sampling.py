@@ -26,16 +26,6 @@ def limit_reason(limit: str, value: int) -> str:
     return f"it needed more than the {value} processes and threads that --pids allows"
 
 
-def measure_with_psutil(pid: int) -> Use | None:
-    import psutil
-
-    try:
-        process = psutil.Process(pid)
-        return Use(process.memory_info().rss, process.num_threads())
-    except (psutil.Error, OSError):
-        return None
-
-
 class Sampler(Part):
     """`measure` gives None for a process that is gone or hidden.
 
@@ -48,7 +38,7 @@ class Sampler(Part):
         backend: Backend,
         memory: int | None,
         pids: int | None,
-        measure: Callable[[int], Use | None] = measure_with_psutil,
+        measure: Callable[[int], Use | None],
         share: Callable[[int], int | None] = lambda pid: None,
     ) -> None:
         super().__init__()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import atexit
+import fcntl
 import json
 import os
 import resource
@@ -12,56 +13,51 @@ import site
 import socket
 import subprocess
 import sys
-import threading
+import time
 import weakref
 from typing import Protocol
 
-import sandbox
-import sandbox_platform
+from sandbox import forks, own_code
 from sandbox.errors import PolicyError, SandboxError
+from sandbox.forks import fork_lock
 from sandbox.launch import Launch
-from sandbox.library.server import MOST_DESCRIPTORS
+from sandbox.library.server import MOST_DESCRIPTORS, READY
 from sandbox.text import shorten
 from sandbox_platform import host
-from sandbox_platform.channel import Channel
+from sandbox_platform.causes import in_words
+from sandbox_platform.channel import MESSAGE_LIMIT, Channel
+from sandbox_platform.pathrules import is_within
 
 _START_LIMIT = 120.0
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
-# Our two packages come from where the caller found them, and the caller's other folders last.
-# It runs without `site`: a .pth file may start a thread, and every keeper pays for what it imports.
-_BOOTSTRAP = """\
-import json, sys
-homes, others, requests = json.loads(sys.argv[1])
-standard = sys.path[:]
-sys.path[:] = standard + homes
-import sandbox, sandbox_platform
-sys.path[:] = dict.fromkeys(standard + others + homes)
-from sandbox.library.server import main
-main(requests)
-"""
+with open(os.path.join(os.path.dirname(__file__), "bootstrap.py"), "rb") as _file:
+    _BOOTSTRAP = _file.read()
+# Not a virtual environment's, which is a link or a copy that a run is more likely to reach.
+_INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable or "")
 
 
 class _Closable(Protocol):
     def close(self) -> None: ...
 
 
-# Held while descriptors are made that a fork of the caller must not keep: a keeper learns of
-# its client's death, and a command of its input's end, only when every copy is closed.
-fork_lock = threading.RLock()
 not_for_forks: weakref.WeakSet[_Closable] = weakref.WeakSet()
 
 _server: socket.socket | None = None
 _server_traits: object = None
+_exposed_since = 0  # when a run could first write to our code, in nanoseconds
 
 
 def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
     """Channels to a keeper that has been given the launch, and to its init."""
     if len(launch.descriptors()) > MOST_DESCRIPTORS:
         raise PolicyError(f"a run can be given at most {MOST_DESCRIPTORS - 2} descriptors")
+    data = launch.to_data()
+    if len(json.dumps(data)) > MESSAGE_LIMIT - 100:
+        raise PolicyError("the command, its options and the environment are too long; shorten them")
     for _ in range(3):  # the server may have been killed since its last use
         server, keeper, init = _send_request(launch)
-        keeper.send("launch", launch=launch.to_data())
+        keeper.send("launch", launch=data, exposed_since=_note_exposure(launch))
         if keeper.wait(_START_LIMIT):  # it says that it is here before it reads anything
             return keeper, init
         keeper.close()
@@ -72,12 +68,33 @@ def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
     raise SandboxError("the fork server cannot start a keeper; is the process limit reached?")
 
 
+def _note_exposure(launch: Launch) -> int:
+    """Returns `_exposed_since` as it was before this run."""
+    global _exposed_since
+    with fork_lock:
+        before = _exposed_since
+        if not before and _may_write_our_code(launch):
+            _exposed_since = time.time_ns()
+    return before
+
+
+def _may_write_our_code(launch: Launch) -> bool:
+    writable = [os.path.realpath(path) for path in launch.policy.write]
+    places = [os.path.realpath(os.path.join(launch.cwd, path)) for path in launch.installation]
+    return not writable or any(is_within(a, b) or is_within(b, a) for a in writable for b in places)
+
+
 def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
     traits = _traits()
     with fork_lock:
         server = _current_server(traits)
         keeper, keeper_end = Channel.pair()
-        init, init_end = Channel.pair()
+        try:
+            init, init_end = Channel.pair()
+        except OSError:
+            keeper.close()
+            keeper_end.close()
+            raise
         not_for_forks.update((keeper, init))
         fds = [keeper_end.fd, init_end.fd, *launch.descriptors()]
         try:
@@ -109,36 +126,50 @@ def _current_server(traits: object) -> socket.socket:
 
 
 def _start_server() -> socket.socket:
-    homes = [os.path.dirname(package.__path__[0]) for package in (sandbox, sandbox_platform)]
-    searched = [*site.getsitepackages(), *sys.path[1:]]
-    others = [folder for folder in searched if isinstance(folder, str) and os.path.isabs(folder)]
+    ours, theirs = socket.socketpair()
+    ours.setblocking(True)  # whatever default timeout the caller has set
+    try:
+        with theirs:
+            # Above the standard three, which the caller may have closed.
+            requests = fcntl.fcntl(theirs, fcntl.F_DUPFD_CLOEXEC, 3)
+        try:
+            problem = _run_bootstrap(requests)
+        finally:
+            os.close(requests)
+    except OSError as error:
+        problem = in_words(error)
+    except subprocess.TimeoutExpired as error:
+        problem = f"it took more than {error.timeout:g}s"
+    if problem is None:
+        return ours
+    ours.close()
+    raise SandboxError(f"cannot start the fork server with {_INTERPRETER}: {shorten(problem, 300)}")
+
+
+def _run_bootstrap(requests: int) -> str | None:
+    """Returns what went wrong, if anything did.
+
+    It runs without `site`: a .pth file may start a thread, and every keeper pays for its imports.
+    """
+    if 0 < _exposed_since <= os.lstat(_INTERPRETER).st_ctime_ns:
+        return "it has changed since a run could write it; restart the program"
+    homes = map(os.path.dirname, own_code.PACKAGES)
+    others = [*site.getsitepackages(), *own_code.import_path(for_library=True)]
     environ = {k: v for k, v in os.environ.items() if k == "PYTHONHOME" or k[:6] != "PYTHON"}
     flags = ["-P", "-S", "-X", f"utf8={sys.flags.utf8_mode}", *["-B"] * sys.dont_write_bytecode]
-    ours, theirs = socket.socketpair()
-    with theirs:
-        setup = json.dumps([homes, others, theirs.fileno()])
-        try:
-            done = subprocess.run(
-                [sys.executable, *flags, "-c", _BOOTSTRAP, setup],
-                cwd="/",
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-                timeout=_START_LIMIT,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            problem = str(error)
-        else:
-            if done.returncode == 0:
-                return ours
-            problem = os.fsdecode(done.stderr).strip().rpartition("\n")[2]
-    ours.close()
-    raise SandboxError(
-        f"cannot start the fork server with {sys.executable}: {shorten(problem, 300)}"
+    done = subprocess.run(
+        [_INTERPRETER, *flags, "-", str(requests), str(_exposed_since), *homes, *others],
+        cwd="/",
+        env=environ,
+        input=_BOOTSTRAP,
+        capture_output=True,
+        pass_fds=[requests],
+        start_new_session=True,
+        timeout=_START_LIMIT,
     )
+    if done.stdout == READY:  # its exit code is lost if the caller ignores SIGCHLD
+        return None
+    return os.fsdecode(done.stderr).strip().rpartition("\n")[2] or "it was killed"
 
 
 def _drop_server() -> None:
@@ -165,9 +196,6 @@ def _after_fork_in_child() -> None:
     _drop_server()
     for each in list(not_for_forks):
         each.close()
-    fork_lock.release()
 
 
-os.register_at_fork(
-    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=_after_fork_in_child
-)
+forks.in_child.append(_after_fork_in_child)

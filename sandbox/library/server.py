@@ -18,7 +18,9 @@ import gc
 import os
 import signal
 import struct
+from collections.abc import Callable
 
+from sandbox import profiles
 from sandbox.launch import Launch
 from sandbox.supervisor.keeper import become_keeper
 from sandbox_platform import forking, host
@@ -27,24 +29,35 @@ from sandbox_platform.loop import Loop
 
 MOST_DESCRIPTORS = 250  # the kernel passes 253 in one message
 
+READY = b"ready"
+_MOST_SPARES_LOST = 8
 _TAKEN, _NO_MORE = b"+", b"."
 
 
-def main(requests: int) -> None:
+def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
+    """`distrust_changes` is that of `bootstrap`."""
+    for name in ("sandbox.protection", "sandbox.relay.matching", "sandbox_platform.gitfolders"):
+        __import__(name)
+    profiles.stack(profiles.names())
     host.preload()
     if os.fork():
+        os.write(1, READY)
         os._exit(0)  # so that the caller, which waits for this, has no child of ours
+    forking.allow_many_descriptors()  # the kernel drops those of a request that do not fit
     forking.close_all_but([requests])
     os.set_inheritable(requests, False)
+    os.set_blocking(requests, True)  # it is not, if the caller has set a default socket timeout
     host.take_role("sandbox-server")
     gc.freeze()  # a collection in a fork would copy every page that it looks at
-    _Server(requests).run()
+    _Server(requests, distrust_changes).run()
     os._exit(0)
 
 
 class _Server:
-    def __init__(self, requests: int) -> None:
+    def __init__(self, requests: int, distrust_changes: Callable[[int], None]) -> None:
         self._requests = requests
+        self._distrust_changes = distrust_changes
+        self._spares_lost = 0  # in a row, before they took a request
         self._news, self._news_from_spare = os.pipe()
         os.set_blocking(self._news, False)
         self._children: set[int] = set()
@@ -70,7 +83,7 @@ class _Server:
             self._wanted = os.read(self._news, 1) != _NO_MORE
         except BlockingIOError:
             return
-        self._spare = None
+        self._spare, self._spares_lost = None, 0
 
     def _reap(self) -> None:
         while self._children and (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
@@ -80,8 +93,12 @@ class _Server:
                 continue
             self._children.discard(pid)
             if pid == self._spare:
+                self._spares_lost += 1
                 self._take_news()
                 self._spare = None
+                if self._spares_lost > _MOST_SPARES_LOST:  # the caller will start another server
+                    self._wanted = False
+                    forking.silence([self._requests])
 
     def _be_spare(self) -> None:
         requests = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self._requests)
@@ -99,5 +116,6 @@ class _Server:
         client, client_to_init = Channel(fds[0]), Channel(fds[1])
         client.send("here")
         if message := client.wait():
+            self._distrust_changes(message["exposed_since"])
             launch = Launch.from_data(message["launch"], fds[2:])
             become_keeper(launch, client, client_to_init)

@@ -82,8 +82,18 @@ def _path_of(fd: int) -> str:
     return os.fsdecode(fcntl.fcntl(fd, _F_GETPATH, bytes(_PATH_MAX)).partition(b"\0")[0])
 
 
+def clear_placeholders(site: Site) -> None:
+    """Seatbelt goes by names, and needs none."""
+
+
+def preload_for_client(has_file_rules: bool) -> None:
+    for name in ("session", "darwin.inspection"):
+        __import__(f"sandbox_platform.{name}")
+
+
 def preload() -> None:
-    for name in ("session", "darwin.enclosure"):
+    preload_for_client(has_file_rules=True)
+    for name in ("darwin.enclosure", "darwin.layer", "sampling", "gateway.proxy"):
         __import__(f"sandbox_platform.{name}")
 
 
@@ -92,7 +102,7 @@ def fork(clone_flags: int) -> int:
 
 
 def explain_refused_fork(error: OSError) -> Unavailable:
-    return Unavailable(f"cannot fork: {error.strerror}")
+    return Unavailable.of(error, "cannot fork")
 
 
 def become_subreaper() -> None:
@@ -127,6 +137,11 @@ def signal_when_parent_exits(number: int) -> None:
 
 def children(pid: int) -> list[int]:
     return sorted(table.children([pid]))
+
+
+def is_runnable(pid: int) -> bool:
+    process = table.read(pid)
+    return process is not None and process.state == "R"
 
 
 def peek_exit(pid: int) -> int | None:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+import psutil
+
 from sandbox_platform.contract import Unavailable
 from sandbox_platform.darwin import libsystem, poller
 from sandbox_platform.darwin.mark import carries_mark
@@ -69,6 +71,13 @@ def birth(pid: int) -> int | None:
     """With the pid, this names one process. None for one that is gone or a zombie."""
     process = read(pid)
     return process.birth if process and not process.is_dead else None
+
+
+def environ(pid: int) -> dict[str, str]:
+    try:
+        return psutil.Process(pid).environ()
+    except (psutil.Error, OSError, RuntimeError):
+        return {}
 
 
 def is_marked(run_id: str, pid: int) -> bool:

@@ -72,11 +72,31 @@ def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure
     return create(seal, request, backend)
 
 
+def clear_placeholders(site: Site) -> None:
+    """Remove those of a run whose keeper has died, unless another run needs them."""
+    if isinstance(folders := site.get("placeholders"), list):
+        from sandbox_platform.linux.seal.placeholders import clear
+
+        clear(each for each in folders if isinstance(each, str) and "\0" not in each)
+
+
+def preload_for_client(has_file_rules: bool) -> None:
+    """Import what a client needs in order to finish a run whose keeper has died."""
+    for name in ("session", "linux.cgroup", "linux.inspection"):
+        __import__(f"sandbox_platform.{name}")
+    if has_file_rules:
+        __import__("sandbox_platform.linux.seal.placeholders")
+
+
 def preload() -> None:
-    """Import what most runs need, for a process that will fork many keepers."""
-    names = ["systemd", "enclosure", "inspection", "limits"]
-    names += ["seal.namespace_seal", "seal.landlock_seal"]
-    for name in names + ["systemd.manager"] * os.path.isdir("/run/systemd/system"):
+    """Import what runs need, for a process that will fork many keepers.
+
+    That leaves out dnslib, pyroute2 and pystemd, whose size would slow every fork.
+    """
+    preload_for_client(has_file_rules=True)
+    names = ["systemd.manager", "enclosure", "limits", "seal.namespace_seal", "seal.landlock_seal"]
+    names += ["seal.lapses", "seal.refusal", "network.namespace", "network.broker"]
+    for name in [*names, "network.doors", "network.switchboard"]:
         __import__(f"sandbox_platform.linux.{name}")
 
 
@@ -119,6 +139,12 @@ def children(pid: int) -> list[int]:
     if procfs.HAS_CHILDREN_FILES:
         return procfs.children(pid, threads=1)
     return procfs.children_by_scan().get(pid, [])
+
+
+def is_runnable(pid: int) -> bool:
+    """Whether it is on a CPU, or waiting for one."""
+    status = procfs.status(pid)
+    return status is not None and status.state == "R"
 
 
 def peek_exit(pid: int) -> int | None:

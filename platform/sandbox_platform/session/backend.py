@@ -6,12 +6,12 @@ import os
 import signal as signals
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Request, Site
+from sandbox_platform.hints import TYPE_CHECKING
 from sandbox_platform.process import Process
-from sandbox_platform.session import environments, table
+from sandbox_platform.session import table
 from sandbox_platform.session.family import Family
 from sandbox_platform.session.tracker import Tracker
 from sandbox_platform.session.witness import Witness
@@ -44,8 +44,6 @@ class SessionBackend(Backend):
     @classmethod
     def create(cls, request: Request) -> SessionBackend:
         table.require()
-        if request.confines_files:
-            environments.load()  # now: it may lie in a folder that the run is allowed to write
         backend = cls(request.run_id, Witness.hand_out(request))
         backend.notices.append(NOTICE)
         return backend

@@ -9,9 +9,9 @@ from __future__ import annotations
 import _thread
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
 
 from sandbox_platform import forking
+from sandbox_platform.hints import Generic, TypeVar
 from sandbox_platform.session import table
 
 _T = TypeVar("_T")

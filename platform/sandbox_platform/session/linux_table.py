@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
 from sandbox_platform.contract import Unavailable
+from sandbox_platform.hints import TYPE_CHECKING
 from sandbox_platform.linux import procfs
 from sandbox_platform.process import Process
 
@@ -37,6 +37,21 @@ def read(pid: int) -> Process | None:
     ppid, pgid, sid = map(int, fields[1:4])
     is_dead = state in "ZX" and int(fields[17]) <= 1  # else only its main thread has exited
     return Process(pid, int(fields[19]), ppid, pgid, sid, name, state, is_dead)
+
+
+def environ(pid: int) -> dict[str, str]:
+    """As the process was started with it; empty if it cannot be seen. This too may wait."""
+    try:
+        tasks = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return {}
+    for task in dict.fromkeys([str(pid), *tasks[-1:]]):  # the main thread may have gone
+        try:
+            if data := procfs.read(f"/proc/{pid}/task/{task}/environ"):
+                return dict(os.fsdecode(each).partition("=")[::2] for each in data.split(b"\0"))
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            pass
+    return {}
 
 
 def children(parents: Collection[int]) -> set[int]:

@@ -10,6 +10,7 @@ else:
 require = _table.require
 pids = _table.pids
 read = _table.read
+environ = _table.environ
 children = _table.children
 is_marked = _table.is_marked
 is_thread_blocked = _table.is_thread_blocked

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import time
-from typing import TYPE_CHECKING
 
 from sandbox_platform import host
-from sandbox_platform.session import environments, table
+from sandbox_platform.hints import TYPE_CHECKING
+from sandbox_platform.session import table
 from sandbox_platform.session.family import Family
 
 if TYPE_CHECKING:
@@ -18,7 +16,6 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _SHARE_OF_A_CORE = 0.003
 _BURST = 0.02  # CPU seconds that a quiet spell saves up, for looks in quick succession
 _MOST_OVERHEAD = 8
-_LOAD_AFTER = 0.25  # a short run need never import psutil
 
 
 class Tracker:
@@ -34,16 +31,10 @@ class Tracker:
         for pid in family.known:
             self._watch_forks_of(pid)
         self._look_in(self._pause)
-        loop.at(host.now() + _LOAD_AFTER, environments.load)
-        if sys.platform == "darwin":
-            # psutil links Apple's frameworks, which abort if they start up in the fork of a
-            # process that has had threads. The keeper was forked before any, its sides are not.
-            os.register_at_fork(before=environments.load)
 
     def stop(self) -> None:
         self._paid_until = float("inf")
         self._loop.at(None, self._look)
-        self._loop.at(None, environments.load)
 
     def _look(self) -> None:
         began = time.process_time()

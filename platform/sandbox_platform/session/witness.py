@@ -77,7 +77,7 @@ class Witness:
             self._fd = None
         try:
             if self._own_path:
-                os.unlink(self._own_path)  # an empty folder is removed without importing shutil
+                os.unlink(self._own_path)
         except OSError:
             pass
 

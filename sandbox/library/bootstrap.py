@@ -1,0 +1,89 @@
+"""The fork server's first code. It arrives on standard input, from the caller's memory.
+
+A server may be started again, and a keeper may import a dependency, long after the caller's first
+run. If a run could write where those come from, a file that has changed since is not loaded.
+So this imports nothing but what is built into the interpreter until that check is in place.
+
+    python -P -S - DESCRIPTOR EXPOSED_SINCE HOME HOME [FOLDER...]
+"""
+
+import os
+import sys
+
+# They are `importlib.machinery`'s too, which unlike this module is read from the disk.
+from _frozen_importlib_external import PathFinder, SourceFileLoader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+
+_CHANGED = "has changed since this program started a run that could write it; restart the program"
+
+
+class ChangedError(ModuleNotFoundError):
+    """So a file that was planted under the name of an optional module counts as missing."""
+
+
+class UnchangedFinder:
+    """It goes by change times, which no user can set back."""
+
+    exposed_since = 0  # nanoseconds; 0 until a run could write to our code
+
+    @classmethod
+    def has_changed(cls, found: os.stat_result) -> bool:
+        return 0 < cls.exposed_since <= found.st_ctime_ns
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: "Sequence[str] | None" = None, target: object = None
+    ) -> "ModuleSpec | None":
+        changed = None
+        for folder in sys.path if path is None else path:
+            spec = PathFinder.find_spec(name, [folder])
+            if spec is None or spec.origin is None:
+                continue
+            file = getattr(spec.loader, "archive", spec.origin)
+            if cls.has_changed(os.lstat(file)) or cls.has_changed(os.stat(file)):
+                changed = changed or file
+                continue
+            if isinstance(spec.loader, SourceFileLoader):
+                spec.loader = UnchangedLoader(name, spec.origin)
+            return spec
+        if changed:
+            raise ChangedError(f"{changed} {_CHANGED}")
+        return None
+
+
+class UnchangedLoader(SourceFileLoader):
+    def get_data(self, path: str) -> bytes:
+        """Bytecode that is refused is compiled anew from its source."""
+        with open(path, "rb") as file:
+            data = file.read()
+            if UnchangedFinder.has_changed(os.fstat(file.fileno())):
+                raise OSError(f"{path} {_CHANGED}")
+        return data
+
+
+def distrust_changes(since: int) -> None:
+    UnchangedFinder.exposed_since = since
+
+
+def main() -> None:
+    requests, since = map(int, sys.argv[1:3])
+    homes, others = sys.argv[3:5], sys.argv[5:]
+    distrust_changes(since)
+    sys.meta_path[sys.meta_path.index(PathFinder)] = UnchangedFinder
+    # Our two packages come from where the caller found them, and the caller's other folders last.
+    standard = sys.path[:]
+    sys.path[:] = standard + homes
+    for package in ("sandbox", "sandbox_platform"):
+        __import__(package)
+    sys.path[:] = dict.fromkeys(standard + others + homes)
+    from sandbox.library import server
+
+    server.main(requests, distrust_changes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""Code that a run writes is never loaded by `sandbox`, outside the seal."""
+
+import json
+import shutil
+import sys
+import textwrap
+
+import pytest
+
+from support import LIFE, PYTHON, ROOT
+from support.gates import start_gated
+from support.parts import parts_of
+from support.seals import SEALS, at_home, seal_with, shell
+
+SAID = "from which sandbox loads its own code"
+# It alters every module that it can, and plants one under each name that Python or we might try.
+POISON = """
+import glob, sys
+line = f"\\nopen({sys.argv[1]!r}, 'a').write(__name__ + ' ')\\n"
+for path in glob.glob("lib/**/*.py", recursive=True):
+    open(path, "a").write(line)
+ours = {"click", "psutil", "dnslib", "pyroute2", "pystemd"}
+for name in ours | sys.stdlib_module_names - {"encodings"}:  # or Python itself would not start
+    for folder in (".", "lib"):
+        open(f"{folder}/{name}.py", "w").write(line)
+"""
+
+
+@pytest.fixture(params=SEALS)
+def project(request, cli):
+    """`sandbox` is installed in the folder that the run may write."""
+    seal_with(at_home(cli), request.param)
+    for source in (ROOT / "sandbox", ROOT / "platform" / "sandbox_platform"):
+        ignored = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, cli.folder / "lib" / source.name, ignore=ignored)
+    cli.env["PYTHONPATH"] = f"{cli.folder}/lib:{cli.folder}"
+    cli.marker = cli.folder.parent / "ran outside"
+    (cli.folder / "poison").write_text(POISON)
+    cli.poison = f"{PYTHON} -IS poison '{cli.marker}'"
+    return cli
+
+
+def loaded(cli):
+    return cli.marker.read_text() if cli.marker.exists() else ""
+
+
+def test_control_the_poison_works_on_whatever_loads_it(project):
+    shell(project, "--write", ".", script=project.poison)
+    project("--version")
+    assert loaded(project)
+
+
+@pytest.mark.parametrize("ending", ["exit", "cancel", "keeper killed"])
+@pytest.mark.parametrize("backend", ["auto", "session"])
+def test_no_part_of_the_command_line_loads_it(project, ending, backend):
+    mess = 'mkdir -p "${TMPDIR:-/tmp}/a/b"; touch "$(printf "kept/\\033")"; sleep 50 &'
+    (project.folder / "kept").mkdir()
+    options = ["--write", ".", "--net", "none", "--protect", "kept", "--backend", backend]
+    run = start_gated(project, *options, before=f"{project.poison}; {mess}")
+    if ending == "cancel":
+        run.terminate()
+    elif ending == "keeper killed":
+        parts_of(run)["keeper"].kill()
+    if ending != "exit":
+        run.wait(LIFE)
+    run.finish("\n")
+    assert loaded(project) == ""
+    assert "Traceback" not in run.err
+    assert run.report["cleanup"]["verdict"] == "clean"
+
+
+CALLER = """
+import json, os, sys, sandbox
+sandbox.run(["sh", "-c", sys.argv[1]], write=["."], seal=sys.argv[2])
+late = []
+sys.addaudithook(lambda event, details: event == "import" and late.append(details[0]))
+with open("policy.toml", "w") as file:
+    file.write("grace = 1.5")
+options = {"seal": sys.argv[2], "capture_output": True, "text": True}
+results = [
+    sandbox.run(["sleep", "50"], timeout=0.1, profile="npm", env=["LC_*"], **options),
+    sandbox.run(["echo", "x"], policy="policy.toml", done_when="x", protect="~/é", **options),
+    sandbox.run(["sh", "-c", "sleep 50 &"], backend="session", memory="1G", **options),
+]
+try:
+    sandbox.run(["true"], timout=1)
+except sandbox.PolicyError:
+    pass
+os.nice(1)  # so that another fork server is needed
+try:
+    refusal = sandbox.run(["true"]).outcome
+except sandbox.SandboxError as error:
+    refusal = str(error)
+print(json.dumps([late, [each.outcome for each in results], refusal]))
+"""
+
+
+def test_nor_does_the_librarys_caller_or_its_fork_server(project):
+    done = project(project.poison, project.seal, program=[sys.executable, "-c", CALLER])
+    assert loaded(project) == ""
+    assert done.returncode == 0, done.err
+    late, outcomes, refusal = json.loads(done.out)
+    assert (late, outcomes) == ([], ["timed_out", "exited", "exited"])
+    assert "has changed since" in refusal and "restart the program" in refusal
+    assert SAID in done.err
+
+
+def test_an_import_after_the_launch_fails(cli):
+    """So any test that reaches one fails too."""
+    source = """
+        import os, sys
+        def leave(code):
+            try:
+                import colorsys
+            except ImportError:
+                real_exit(code)
+            os.write(1, b"x"); open("imported", "w"); real_exit(code)
+        real_exit, os._exit = os._exit, leave
+        from sandbox.__main__ import main
+        main()
+    """
+    program = [sys.executable, "-c", textwrap.dedent(source)]
+    options = ["--seal", "off", "--backend", "session", "--done-when", "never"]
+    assert cli.run(*options, command=["true"], program=program).returncode == 0
+    assert not (cli.folder / "imported").exists()
+
+
+@pytest.mark.parametrize("variable", ["PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONPYCACHEPREFIX"])
+def test_a_writable_folder_that_we_load_from_is_named_and_strict_refuses(cli, variable):
+    seal_with(at_home(cli), "namespaces")
+    env = cli.env | {variable: str(cli.folder)}
+    done = shell(cli, "--write", ".", script="true", env=env)
+    assert done.returncode == 0 and f"can write {cli.folder}, {SAID}" in done.err
+    done = shell(cli, "--strict", "--write", ".", script="touch ran", env=env)
+    assert done.returncode == 125 and SAID in done.err
+    assert not (cli.folder / "ran").exists()
+    assert shell(cli, "--strict", "--write", ".", script="true").err == ""
+
+
+def test_protecting_the_installation_satisfies_strict_where_that_holds(project):
+    project.env["PYTHONPATH"] = f"{project.folder}/lib"
+    assert SAID in shell(project, "--write", "lib/sandbox/cli", script="true").err
+    done = shell(project, "--strict", "--write", ".", "--protect", "lib", script="! touch lib/new")
+    assert done.returncode == (0 if project.seal == "namespaces" else 125), done.err
+
+
+def test_strict_makes_it_read_only_to_a_run_that_may_write_anywhere(project):
+    project.env["PYTHONPATH"] = f"{project.folder}/lib"
+    done = shell(project, "--strict", script="touch here; ! touch lib/new")
+    assert done.returncode == (0 if project.seal == "namespaces" else 125), done.err
+    assert not (project.folder / "lib/new").exists()
+
+
+def test_a_calling_programs_own_folder_is_not_ours(cli):
+    seal_with(at_home(cli), "namespaces")
+    source = "import sandbox; print(sandbox.run(['true'], write='.', strict=True).notices)"
+    (cli.folder / "harness.py").write_text(source)
+    for arguments in (["harness.py"], ["-m", "harness"], ["-c", source]):
+        assert cli(*arguments, program=[sys.executable]).out == "[]\n"
