@@ -49,12 +49,15 @@ if TYPE_CHECKING:
     from sandbox.result import Result as Result
     from sandbox.result import Usage as Usage
 else:
+    from sandbox.forks import fork_lock as _fork_lock
+
     __all__ = [name for names in _HOMES.values() for name in names]
 
     def __getattr__(name: str) -> object:
         for module, names in _HOMES.items():
             if name in names:
-                globals()[name] = getattr(__import__(module, fromlist=[name]), name)
+                with _fork_lock:
+                    globals()[name] = getattr(__import__(module, fromlist=[name]), name)
                 return globals()[name]
         raise AttributeError(f"module 'sandbox' has no attribute {name!r}")
 

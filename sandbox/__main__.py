@@ -7,18 +7,20 @@ import sys
 def main() -> None:
     gc.disable()  # imports make no garbage, and collecting during them costs 2 ms
     from sandbox.cli import quick
+    from sandbox.cli.refusal import refuse
 
-    quick.run_if_plain(sys.argv[1:])
+    try:
+        quick.run_if_plain(sys.argv[1:])
+        from sandbox.cli.app import main as parse_and_run
 
-    from sandbox.cli.app import main as parse_and_run
-
-    gc.enable()
-    parse_and_run()
+        gc.enable()
+        parse_and_run()
+    except ImportError as error:
+        refuse(error)
 
 
 if __name__ == "__main__":
-    # `python -m` puts the working folder first on the path. The run can write there, and we
-    # import some modules only after it has started.
+    # `python -m` puts the working folder first on the path, and an earlier run could write there.
     if not sys.flags.safe_path:
         del sys.path[0]
     main()

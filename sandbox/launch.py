@@ -8,15 +8,18 @@ import resource
 import signal
 from collections.abc import Mapping, Sequence
 
-from sandbox import environment, policy_sources, records, report_file
+from sandbox import environment, own_code, policy_sources, records, report_file
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy
 from sandbox.text import quoted
+from sandbox.units import format_size
 from sandbox_platform import forking, host
+from sandbox_platform.causes import in_words
 from sandbox_platform.hints import Any, NamedTuple
 
 # Python ignores these at start-up and forgets how they were, so they go back to the default.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_MOST_BYTES_TO_PASS = 8 << 20  # Linux takes at most 6M, and macOS 1M
 
 
 class Launch(NamedTuple):
@@ -29,6 +32,7 @@ class Launch(NamedTuple):
     secrets: dict[str, str]
     cwd: str
     state_folder: str | None
+    installation: list[str]  # where our own code is loaded from
     ignored_signals: list[int]
     blocked_signals: list[int]
     umask: int
@@ -40,6 +44,7 @@ class Launch(NamedTuple):
     #   terminal    the slave side of a PTY, to be the run's controlling terminal
     #   any other   whatever the client hands to the relay
     handles: dict[str, int]
+    bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
     relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
 
@@ -52,6 +57,7 @@ class Launch(NamedTuple):
         fds: Mapping[int, int],
         cwd: str | None = None,
         for_library: bool = False,
+        dry_run: bool = False,
     ) -> Launch:
         """Raises `PolicyError`, with nothing started or changed. `fds` stay the caller's."""
         if not argv:
@@ -66,6 +72,7 @@ class Launch(NamedTuple):
         folder = _current_folder() if cwd is None else os.path.abspath(cwd)
         policy = policy_sources.resolve(policy, folder, caller_environ)
         environ = environment.build(policy, inherited)
+        _check_size([*argv, *environ])
         launch = cls(
             policy=policy,
             argv=policy_sources.adapt_command(policy, list(argv)),
@@ -74,18 +81,23 @@ class Launch(NamedTuple):
             secrets=environment.secrets(policy, environ),
             cwd=folder,
             state_folder=records.default_folder(),
+            installation=own_code.places(for_library) if policy.write or policy.strict else [],
             ignored_signals=[n for n in forking.ignored_signals() if n not in _IGNORED_BY_PYTHON],
             blocked_signals=list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
             umask=host.current_umask(),
             open_files_limit=resource.getrlimit(resource.RLIMIT_NOFILE),
             fds={},
             handles={},
+            bookkeeping=policy_sources.bookkeeping(policy),
+            dry_run=dry_run,
         )
         try:
             launch._open_descriptors(fds, "." if for_library and cwd is None else cwd)
         except BaseException:
             launch.close()
             raise
+        if policy.report and not dry_run:
+            report_file.clear(launch.handles["report"], policy.report)
         return launch
 
     def _open_descriptors(self, fds: Mapping[int, int], cwd: str | None) -> None:
@@ -93,12 +105,12 @@ class Launch(NamedTuple):
             try:
                 self.fds[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
             except OSError as error:
-                raise PolicyError(f"cannot pass on descriptor {fd}: {error.strerror}") from None
+                raise PolicyError(f"cannot pass on descriptor {fd}: {_cause(error)}") from None
         if cwd is not None:
             try:
                 self.handles["cwd"] = os.open(os.path.join(cwd, "."), host.OPEN_FOLDER)
             except OSError as error:
-                raise PolicyError(f"cannot start in {quoted(cwd)}: {error.strerror}") from None
+                raise PolicyError(f"cannot start in {quoted(cwd)}: {_cause(error)}") from None
         if self.policy.report:
             self.handles["report"] = report_file.open_folder(self.policy.report)
 
@@ -140,6 +152,19 @@ class Launch(NamedTuple):
             "handles": dict(zip(data["handles"], descriptors[split:], strict=True)),
         }
         return cls(**fields)
+
+
+def _check_size(words: list[bytes]) -> None:
+    """Below this limit, exec itself tells whether they are too long."""
+    if (size := sum(map(len, words)) + len(words)) > _MOST_BYTES_TO_PASS:
+        raise PolicyError(
+            f"the argument list is too long: with the environment it takes {format_size(size)}, "
+            "more than any system passes to a command; use a file, or stdin"
+        )
+
+
+def _cause(error: OSError) -> str:
+    return in_words(OSError(error.errno, error.strerror))
 
 
 def _current_folder() -> str:

@@ -11,6 +11,7 @@ from sandbox.errors import PolicyError
 from sandbox.report import Report
 from sandbox.text import printable
 from sandbox_platform import host
+from sandbox_platform.causes import shortage_advice
 
 
 def open_folder(path: str) -> int:
@@ -19,7 +20,8 @@ def open_folder(path: str) -> int:
     try:
         fd = os.open(folder, host.OPEN_FOLDER)
     except OSError as error:
-        problem: str | None = f"its folder cannot be opened ({error.strerror}); make it first"
+        way_out = shortage_advice(error.errno) or "make it first"
+        problem: str | None = f"its folder cannot be opened ({error.strerror}); {way_out}"
     else:
         if not (problem := _obstacle(fd, name)):
             return fd
@@ -35,14 +37,11 @@ def _obstacle(folder: int, name: str) -> str | None:
         pass
     except OSError as error:
         return error.strerror
-    # access(2) says yes to root on /proc and on a full disk, so try it.
-    trial = f".sandbox-{os.urandom(8).hex()}.tmp"
     try:
-        fd = os.open(trial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
-        os.unlink(trial, dir_fd=folder)
-        os.close(fd)
+        atomic.try_writing(folder, b"")
     except OSError as error:
-        return f"no file can be made in its folder ({error.strerror}); choose another"
+        way_out = shortage_advice(error.errno) or "choose another"
+        return f"no file can be made in its folder ({error.strerror}); {way_out}"
     return None
 
 

@@ -88,11 +88,22 @@ class Result(Generic[Output]):
     notices: list[str]
     open_ways: list[str]
     error: str | None
+    version: int = 1
+    backend_route: str | None = None
+    alerts: list[str] = field(default_factory=list)
+    passed_over: list[dict[str, Any]] = field(default_factory=list)
+    enforcement: dict[str, str] = field(default_factory=dict)
+    output: dict[str, Any] | None = None
+    network: dict[str, Any] | None = None
     stdout: Output | None = field(default=None, repr=False)
     stderr: Output | None = field(default=None, repr=False)
     stdout_cut: int = 0  # bytes left out of the middle of `stdout`
     stderr_cut: int = 0
     report: dict[str, Any] = field(repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may lack fields that its report has, or that are newer than both."""
+        self.__dict__.update(vars(_build(type(self), state["report"] | state)) | state)
 
     @property
     def returncode(self) -> int:

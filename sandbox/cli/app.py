@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import sys
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import click
 
 from sandbox import __version__
-from sandbox.cli.output import tell
+from sandbox.cli.refusal import refuse
 from sandbox.errors import SandboxError
 from sandbox.policy import OPTIONS, Option
 from sandbox.report import EXIT_FAILED
 
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 # Command -> the module that defines it under that name. Each is imported only when wanted.
 _COMMANDS = {
     "run": __name__,
@@ -113,11 +115,13 @@ def main() -> None:
     except click.UsageError as error:
         if error.ctx and error.ctx.parent is None and len(sys.argv) == 1:
             click.echo(error.ctx.get_help(), err=True)
-        else:
-            where = error.ctx.command_path if error.ctx else "sandbox"
-            tell([f"{error.format_message()} See `{where} --help`."])
-    except (click.ClickException, SandboxError, OSError) as error:
-        tell([str(error)])
+            sys.exit(EXIT_FAILED)
+        where = error.ctx.command_path if error.ctx else "sandbox"
+        refuse(f"{error.format_message()} See `{where} --help`.")
+    except OSError as error:
+        is_stdout = error.errno in _WRITE_ERRORS and not error.filename  # others are caught sooner
+        refuse(f"cannot write to stdout: {error.strerror}" if is_stdout else error)
+    except (click.ClickException, SandboxError) as error:
+        refuse(error)
     except click.Abort:
         sys.exit(130)
-    sys.exit(EXIT_FAILED)

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from sandbox import policy_sources
+from sandbox import environment, messages, policy_sources
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
 from sandbox.cli.run import gather
@@ -23,12 +23,12 @@ _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
     policy, missing = policy_sources.plan(Policy(**options), _current_folder(), os.environ)
+    policy_sources.check_creation(policy, missing, os.environ)
     argv = [os.fsencode(word) for word in command]
     argv = policy_sources.adapt_command(policy, argv) if argv else argv
     with open(os.dup(1), "w", errors="backslashreplace") as stdout:  # the run silences ours
-        launch = gather(_what_can_be_tried(policy, missing), command or ["true"])
-        foreground = Foreground(launch._replace(dry_run=True))
-        report = foreground.run()
+        launch = gather(_what_can_be_tried(policy, missing), command or ["true"], dry_run=True)
+        report = Foreground(launch).run()
         if advice := policy_sources.notices(policy, argv) if argv else []:
             report["notices"] += advice
             if policy.strict and not report["exit_code"]:
@@ -82,16 +82,18 @@ def _options(policy: Policy, launch: Launch) -> Iterator[str]:
             values = [str(value).lower()]
         else:
             show = _FORMATS.get(option.metavar, str)
-            values = [show(each) for each in (value if option.is_list else [value])]
+            values = [show(each) for each in option.items(value)]
         yield from _rows(option.flag[2:], values)
 
 
 def _variables(policy: Policy, launch: Launch) -> list[str]:
     """Names only."""
-    present = {os.fsdecode(entry.partition(b"=")[0]) for entry in launch.environ}
-    names = dict.fromkeys(item.partition("=")[0] for item in policy.env)
-    unset = " ".join(name for name in names if name not in present)
-    return [name for name in names if name in present] + ([f"not set: {unset}"] if unset else [])
+    present = dict.fromkeys(entry.partition(b"=")[0] for entry in launch.environ)
+    wanted = (item.partition("=")[0] for item in policy.env)
+    found = {name: environment.names_for(os.fsencode(name), present) for name in wanted}
+    shown = dict.fromkeys(os.fsdecode(name) for names in found.values() for name in names)
+    unset = " ".join(name for name in found if not found[name])
+    return [*shown, f"not set: {unset}"] if unset else [*shown]
 
 
 def _enforcement(report: Report) -> Iterator[str]:
@@ -102,6 +104,7 @@ def _enforcement(report: Report) -> Iterator[str]:
     parts["seal"] = report["seal"] + (f" ({parts['seal']})" if parts["seal"] else "")
     for name, how in parts.items():
         yield from _rows(name.replace("_", "-"), [how])
+    yield from _rows("passed over", messages.passed_over(report))
     yield from _rows("left open", report["open_ways"])
     yield from _rows("notice", report["notices"])
 

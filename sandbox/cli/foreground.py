@@ -9,11 +9,14 @@ from functools import partial
 
 from sandbox import terminal
 from sandbox.cli.output import tell
+from sandbox.cli.refusal import refuse
 from sandbox.launch import Launch
-from sandbox.report import EXIT_FAILED, Report
+from sandbox.report import EXIT_UNVERIFIED, Report, notices_to_tell
+from sandbox.supervisor import client
 from sandbox.supervisor.client import Client
 from sandbox.supervisor.keeper import CANCELLING_SIGNALS, become_keeper
 from sandbox_platform import forking, host
+from sandbox_platform.causes import in_words, shortage_advice
 from sandbox_platform.channel import Channel
 from sandbox_platform.hints import TYPE_CHECKING
 from sandbox_platform.loop import Loop
@@ -45,13 +48,19 @@ class Foreground:
             self._loop.on_signal(number, partial(self._pass_on, number))
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         self._bridge = self._make_bridge()
+        client.preload(self._launch.policy)
         self._client = self._fork_keeper()
         self._client.on_notice = self._notice
-        self._check_wanted()
-        report = self._wait_on_terminal(self._bridge) if self._bridge else self._client.wait()
-        for text in report["notices"]:
-            self._notice(text)
-        self._loop.run_until(lambda: self._keeper_pid is None, host.now() + 2)
+        try:
+            self._check_wanted()
+            report = self._wait_on_terminal(self._bridge) if self._bridge else self._client.wait()
+        except OSError as error:  # the keeper ends the run once we have gone
+            tell([f"lost sight of the run: {in_words(error)}"])
+            os._exit(EXIT_UNVERIFIED)
+        for text in notices_to_tell(report, self._launch.policy.quiet):
+            self._say(text)
+        if self._client.is_cleared:
+            self._loop.run_until(lambda: self._keeper_pid is None, host.now() + 2)
         return report
 
     def _make_bridge(self) -> Bridge | None:
@@ -67,8 +76,8 @@ class Foreground:
         except OSError as error:
             if real and real.numbers:
                 cause = f"cannot give the run a terminal of its own ({error.strerror})"
-                tell([f"{cause}; mount /dev/pts, or redirect the command's streams"])
-                os._exit(EXIT_FAILED)
+                way_out = "mount /dev/pts, or redirect the command's streams"
+                refuse(f"{cause}; {shortage_advice(error.errno) or way_out}")
             return None
 
     def _wait_on_terminal(self, bridge: Bridge) -> Report:
@@ -90,6 +99,7 @@ class Foreground:
             )
         except OSError as error:
             keeper_end.send("crashed", error=f"cannot fork: {error.strerror}")
+        forking.forbid_imports()
         keeper_end.close()
         init_end.close()
         # Only the run may hold the caller's pipes, or their ends would be seen late.
@@ -113,8 +123,12 @@ class Foreground:
     def _pass_on(self, number: int) -> None:
         self._client.send_signal(number)
 
-    def _notice(self, text: str) -> None:
-        if text not in self._told and not self._launch.policy.quiet:
+    def _notice(self, text: str, is_alert: bool) -> None:
+        if is_alert or not self._launch.policy.quiet:
+            self._say(text)
+
+    def _say(self, text: str) -> None:
+        if text not in self._told:
             self._told.add(text)
             say = partial(tell, [f"notice: {text}"])
             if self._bridge:

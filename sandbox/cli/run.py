@@ -9,42 +9,37 @@ from collections.abc import Mapping, Sequence
 
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
+from sandbox.cli.refusal import refuse
 from sandbox.errors import PolicyError
 from sandbox.launch import Launch
+from sandbox.messages import closing_lines
 from sandbox.policy import Policy
-from sandbox.report import EXIT_FAILED, Report
+from sandbox.report import Report
 from sandbox_platform import forking, host
 from sandbox_platform.contract import RUN_ID_VARIABLE
 from sandbox_platform.hints import NoReturn
 
 
 def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:
-    launch = gather(options, command)
-    if _in_github_step():
-        from sandbox.github import run_in_step
+    try:
+        launch = gather(options, command)
+        if _in_github_step():
+            from sandbox.github import run_in_step
 
-        report, cancelled_by = run_in_step(launch)
-    else:
-        foreground = Foreground(launch)
-        report, cancelled_by = foreground.run(), foreground.cancelled_by
-    ordinary = report["outcome"] in ("exited", "signalled") and not report["cleanup"]["ended"]
-    if (
-        not ordinary
-        or report["cleanup"]["verdict"] != "clean"
-        or report["error"]
-        or report["network"]
-    ):
-        from sandbox.messages import closing_lines
-
-        tell(closing_lines(report, launch.policy.quiet))
+            report, cancelled_by = run_in_step(launch)
+        else:
+            foreground = Foreground(launch)
+            report, cancelled_by = foreground.run(), foreground.cancelled_by
+    except OSError as error:  # from before the launch: `Foreground` deals with later ones
+        refuse(error)
+    tell(closing_lines(report, launch.policy.quiet))
     _exit_as(report, cancelled_by)
 
 
-def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
+def gather(options: Mapping[str, object], command: Sequence[str], dry_run: bool = False) -> Launch:
     """The launch of `command` with all that this process inherited. Exits 125 on bad input."""
     if missing := forking.missing_basics():
-        tell([missing])
-        os._exit(EXIT_FAILED)
+        refuse(missing)
     fds = {fd: fd for fd in forking.open_fds() if os.get_inheritable(fd)}
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass  # a closed standard stream stays closed for the command; none of ours may land there
@@ -58,10 +53,9 @@ def gather(options: Mapping[str, object], command: Sequence[str]) -> Launch:
             from sandbox.github import steering_paths
 
             policy |= Policy(protect=steering_paths(os.environ))
-        launch = Launch.gather(policy, argv, host.environ_at_exec(), fds)
+        launch = Launch.gather(policy, argv, host.environ_at_exec(), fds, dry_run=dry_run)
     except PolicyError as error:
-        tell([str(error)])
-        os._exit(EXIT_FAILED)
+        refuse(error)
     for fd in fds:
         if fd > 2:
             os.close(fd)
@@ -74,11 +68,13 @@ def _in_github_step() -> bool:
 
 
 def _exit_as(report: Report, cancelled_by: int | None) -> NoReturn:
-    """After a cancelling signal, die of it, so that a calling shell stops its own script."""
+    """After a cancelling signal, die of it, so that a calling shell stops its own script.
+
+    One that came after the verdict has cancelled nothing, and is not in the report's exit code.
+    """
     code = report["exit_code"]
-    if cancelled_by and report["cleanup"]["verdict"] == "clean":
+    if cancelled_by and code == 128 + cancelled_by:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(cancelled_by, signal.SIG_DFL)
         signal.raise_signal(cancelled_by)  # pid 1 survives this
-        code = 128 + cancelled_by
     os._exit(code)  # nothing is buffered, and the interpreter's shutdown takes milliseconds

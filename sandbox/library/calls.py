@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from typing import Any, Literal, Unpack, overload
 
+from sandbox import stale_report
+from sandbox.errors import SandboxError
+from sandbox.library import loading
 from sandbox.library.arguments import Command, Keywords, check_call
 from sandbox.library.handle import Run
 from sandbox.result import Result
+from sandbox_platform.causes import in_words
+
+loading.load_all()
 
 
 @overload
@@ -25,7 +31,7 @@ def run(command: Command, *, text: bool = False, **keywords: Unpack[Keywords]) -
     Raises `PolicyError` for bad input, `NotStartedError` if the command never ran, and, whatever
     `check` is, `LeakError` or `UnverifiedError` unless the tree is known to be gone.
     """
-    with Run[Any](check_call(command, text, keywords)) as started:
+    with _prepare(command, text, keywords) as started:
         started._begin(until_launched=False)
         return started.wait()
 
@@ -38,7 +44,7 @@ def start(command: Command, **keywords: Unpack[Keywords]) -> Run[bytes]: ...
 def start(command: Command, *, text: bool, **keywords: Unpack[Keywords]) -> Run[Any]: ...
 def start(command: Command, *, text: bool = False, **keywords: Unpack[Keywords]) -> Run[Any]:
     """As `run`, but return once the command is running. Use it in a `with` block."""
-    started = Run[Any](check_call(command, text, keywords))
+    started = _prepare(command, text, keywords)
     started._begin(until_launched=True)
     return started
 
@@ -57,6 +63,16 @@ async def run_async(
     command: Command, *, text: bool = False, **keywords: Unpack[Keywords]
 ) -> Result[Any]:
     """As `run`, for asyncio. Cancelling the task finishes the teardown before it propagates."""
-    started = Run[Any](check_call(command, text, keywords))
+    started = _prepare(command, text, keywords)
     started._begin(until_launched=False)
     return await started.wait_async()
+
+
+def _prepare(command: Command, text: bool, keywords: Keywords) -> Run[Any]:
+    try:
+        return Run[Any](check_call(command, text, keywords))
+    except Exception as error:
+        stale_report.remove_for_call(keywords.get("report"), keywords.get("policy"))
+        if isinstance(error, OSError):
+            raise SandboxError(f"cannot start the run: {in_words(error)}") from error
+        raise

@@ -11,7 +11,7 @@ from sandbox.library.arguments import Call, Duration
 from sandbox.library.capture import LineReader
 from sandbox.library.worker import Worker
 from sandbox.policy import Policy
-from sandbox.report import Report
+from sandbox.report import Report, notices_to_tell
 from sandbox.result import Output, Process, Result, process_from, result_from
 from sandbox.text import printable
 
@@ -123,6 +123,7 @@ class Run(Generic[Output]):
             raise
 
     def _block(self, condition: Callable[[], _T], timeout: float | None = None) -> _T:
+        self._worker.require_own_process()
         try:
             with self._worker.changed:
                 return self._worker.changed.wait_for(condition, timeout)
@@ -133,6 +134,7 @@ class Run(Generic[Output]):
     async def _until(self, condition: Callable[[], _T]) -> _T:
         import asyncio
 
+        self._worker.require_own_process()
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
         asleep = False
 
@@ -172,6 +174,8 @@ class Run(Generic[Output]):
     async def _end_async(self) -> None:
         import asyncio
 
+        if self._worker.is_in_fork:
+            return
         interruption = None
         while not self.finished:
             try:
@@ -187,6 +191,8 @@ class Run(Generic[Output]):
         unsound = self._worker.failure or (report and report["cleanup"]["verdict"] != "clean")
         if unsound and not self._raised:
             self._conclude(check=False)
+        elif report and not self._raised:
+            self._warn(report, alerts_only=True)  # the caller may never ask for the result
         if interruption:
             raise interruption
 
@@ -200,9 +206,7 @@ class Run(Generic[Output]):
             result = self._result = self._result or self._build_result(worker.report)
         if kind := _error_for(result, check):
             self._raised = True
-            lines = messages.closing_lines(worker.report, quiet=True)
-            fallback = messages.summary(worker.report) or f"the exit code is {result.exit_code}"
-            raise kind("\n".join(lines) or printable(fallback), result)
+            raise kind(_error_message(worker.report), result)
         self._warn(worker.report)
         return result
 
@@ -213,9 +217,10 @@ class Run(Generic[Output]):
                 captured |= {name: self._decode(capture.value()), f"{name}_cut": capture.cut}
         return result_from(report, **captured)
 
-    def _warn(self, report: Report) -> None:
-        for text in [*report["notices"], *filter(None, [report["error"]])]:
-            if text not in self._warned and not self._worker.launch.policy.quiet:
+    def _warn(self, report: Report, alerts_only: bool = False) -> None:
+        quiet: bool = alerts_only or self._worker.launch.policy.quiet
+        for text in [*notices_to_tell(report, quiet), None if quiet else report["error"]]:
+            if text and text not in self._warned:
                 self._warned.add(text)
                 warnings.warn(printable(text), errors.SandboxWarning, stacklevel=5)
 
@@ -231,6 +236,12 @@ class Run(Generic[Output]):
         if self._codec is None:
             return data
         return data.decode(*self._codec).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _error_message(report: Report) -> str:
+    fallback = messages.summary(report) or f"the exit code is {report['exit_code']}"
+    lines = messages.closing_lines(report, quiet=True) or [printable(fallback)]
+    return "\n".join([*lines, *map(printable, report["alerts"])])
 
 
 def _error_for(result: Result[Any], check: bool) -> type[errors.RunError] | None:

@@ -11,7 +11,8 @@ from subprocess import DEVNULL, PIPE, STDOUT
 from typing import IO, Any
 
 from sandbox.errors import PolicyError
-from sandbox.library.keepers import fork_lock, not_for_forks
+from sandbox.forks import fork_lock
+from sandbox.library.keepers import not_for_forks
 from sandbox_platform import forking
 from sandbox_platform.loop import Loop
 

@@ -16,6 +16,7 @@ from sandbox.library.pipes import Pipes
 from sandbox.report import Report
 from sandbox.supervisor.client import Client
 from sandbox_platform import forking
+from sandbox_platform.causes import in_words
 from sandbox_platform.loop import Loop
 
 
@@ -39,7 +40,7 @@ class Worker:
         self.failure: BaseException | None = None
         try:
             fds = self._pipes.connect(call.streams, call.pass_fds)
-            self.launch = Launch.gather(
+            self.launch: Launch = Launch.gather(
                 call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
             )._replace(relayed=self._pipes.needs_relay)
         except BaseException:
@@ -54,17 +55,33 @@ class Worker:
         except RuntimeError as error:
             raise SandboxError(f"cannot start a thread for the run: {error}") from None
 
+    @property
+    def is_in_fork(self) -> bool:
+        return os.getpid() != self._pid
+
     def is_ours_to_await(self) -> bool:
         """Not in a fork, which lacks the thread; nor if that has not begun: now it never will."""
-        if os.getpid() != self._pid:
+        if self.is_in_fork:
             return False
         if self._taken.acquire(blocking=False):
             self._finish()
             return False
         return True
 
+    def require_own_process(self) -> None:
+        """A fork lacks the thread. It can have the result of a run that was over before it."""
+        if self.is_in_fork:
+            if not self.finished:
+                raise SandboxError(
+                    f"this run belongs to process {self._pid}, and a fork of that cannot use it; "
+                    "start a run in the fork, or pass the result to it"
+                )
+            self._pid = os.getpid()
+            self.changed = threading.Condition()  # the old one may have been held
+
     def post(self, action: Callable[[Client], object]) -> None:
         """Have the thread call `action`, unless the run is over first."""
+        self.require_own_process()
         with self.changed:
             self._mail.append(action)
             if self._bell and len(self._mail) == 1:
@@ -81,10 +98,16 @@ class Worker:
             return
         try:
             self.report = self._be_client()
+        except OSError as error:
+            self.failure = self._explain(error)
         except BaseException as error:
             self.failure = error
         finally:
             self._finish()
+
+    def _explain(self, error: OSError) -> SandboxError:
+        what = "lost sight of the run" if self.launched else "cannot start the run"
+        return SandboxError(f"{what}: {in_words(error)}")
 
     def _be_client(self) -> Report:
         with self.changed:  # before the launch, since there may be no descriptor to spare

@@ -46,7 +46,9 @@ class Relay(Part):
         self._held: list[int] = []
 
     def open(self, launch: Launch) -> None:
-        if self._policy.log:
+        if self._policy.log and launch.dry_run:
+            Log.check_path(self._policy.log, launch.fds)
+        elif self._policy.log:
             self._log = Log.open(self._policy.log, launch.umask, launch.fds)
             self._held.append(self._log.fd)
         if TERMINAL_SOURCE in launch.handles:
@@ -74,7 +76,7 @@ class Relay(Part):
             self._log.begin()
         watch = Watch(self._policy, self._routes, self._log)
         fds = [fd for fd in self._held if fd not in self._copies]
-        services = [Service("relay", watch.serve, fds, drains=True)]
+        services = [Service("relay", watch.serve, fds, drains=True, holds_output=True)]
         if self._copies:
             from sandbox.relay.matching import serve
 

@@ -7,7 +7,9 @@ import os
 import stat
 from collections.abc import Mapping
 
+from sandbox import atomic
 from sandbox.text import printable
+from sandbox_platform import host
 from sandbox_platform.contract import Refused
 
 # An earlier run may have left a link or a FIFO under that name.
@@ -34,12 +36,28 @@ class Log:
         try:
             fd = os.open(path, _FLAGS, 0o666 & ~umask)
         except OSError as error:
-            cause = _CAUSES.get(error.errno or 0, error.strerror)
-        else:
-            if not (cause := _obstacle(fd, fds)):
-                return cls(path, fd)
+            raise _refusal(path, error) from None
+        if cause := _obstacle(fd, fds):
             os.close(fd)
-        raise Refused(f"--log: cannot write {printable(path)}: {cause}")
+            raise _refusal(path, OSError(0, cause))
+        return cls(path, fd)
+
+    @classmethod
+    def check_path(cls, path: str, fds: Mapping[int, int]) -> None:
+        """For a dry run: raise what `open` would, and make no file."""
+        try:
+            try:
+                os.lstat(path)
+            except FileNotFoundError:
+                folder = os.open(os.path.dirname(path), host.OPEN_FOLDER)
+                try:
+                    atomic.try_writing(folder, b"")
+                finally:
+                    os.close(folder)
+            else:
+                os.close(cls.open(path, 0o077, fds).fd)
+        except OSError as error:
+            raise _refusal(path, error) from None
 
     def begin(self) -> None:
         os.ftruncate(self.fd, 0)
@@ -63,6 +81,11 @@ class Log:
             intact = False
         if not intact:
             self.problem = f"the log {printable(self.path)} was moved or changed during the run"
+
+
+def _refusal(path: str, error: OSError) -> Refused:
+    cause = _CAUSES.get(error.errno or 0, error.strerror)
+    return Refused.of(OSError(error.errno, cause), f"--log: cannot write {printable(path)}")
 
 
 def _obstacle(fd: int, fds: Mapping[int, int]) -> str | None:

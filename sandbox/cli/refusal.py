@@ -1,0 +1,26 @@
+"""Ending `sandbox` with 125, when no run has started."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from sandbox.cli.output import tell
+from sandbox.report import EXIT_FAILED
+from sandbox_platform.causes import cannot_import, in_words
+from sandbox_platform.hints import NoReturn
+
+
+def refuse(cause: str | Exception) -> NoReturn:
+    """It skips the interpreter's shutdown, which would try a full stdout once more."""
+    if isinstance(cause, ImportError):
+        cause = cannot_import(cause)
+    tell([in_words(cause) if isinstance(cause, OSError) else str(cause)])
+    if sys.argv[1:2] == ["run"]:
+        try:
+            from sandbox import stale_report
+
+            stale_report.remove_for_command_line(sys.argv[2:])
+        except (OSError, ImportError):
+            pass  # for want of descriptors
+    os._exit(EXIT_FAILED)
