@@ -201,7 +201,9 @@ def test_a_shortage_of_descriptors_never_wins_a_weaker_seal_or_backend(cli):
     def chosen(report):
         return report["backend"], report["seal"]
 
-    usual = chosen(cli.run(command=["true"]).report)
+    usual = (cli.host.default_backend, cli.host.default_seal)
+    done = cli.run(command=["true"])
+    assert (done.returncode, chosen(done.report)) == (0, usual)
     for limit in range(16, 36, 2):
         done = cli.run(
             command=["true"],

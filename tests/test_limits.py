@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import LINUX, SHAPE, wait_for
+from support import LINUX, wait_for
 from support.cgroups import (
     HIERARCHY,
     cgroup_of,
@@ -15,6 +15,7 @@ from support.cgroups import (
     use,
 )
 from support.marks import needs_linux, needs_root_shape, when_full
+from support.seals import seal_with
 
 SAMPLED = "subreaper" if LINUX else "session"
 
@@ -108,10 +109,7 @@ def test_a_limit_outranks_the_exit_that_it_caused(cli, limit, value, script):
 @pytest.mark.rough
 @pytest.mark.parametrize("seal", ["namespaces", *when_full("landlock", "off")])
 def test_only_an_unsealed_run_can_lift_its_limit(user_cli, tree, seal):
-    cli = use(user_cli, "systemd")
-    cli.options[-1] = seal
-    if seal == "namespaces" and SHAPE == "runner":
-        pytest.skip("no namespaces on this shape")
+    cli = seal_with(use(user_cli, "systemd"), seal)
     done = cli.run("--memory", "50M", command=rogue(tree, "lifts_limit"))
     assert done.returncode == (0 if seal == "off" else 123), done.err
 

@@ -253,9 +253,9 @@ def test_doctor_agrees_with_what_runs_do(user_cli):
     assert {kind for kind, _ in checks} >= {"backend", "seal", "limit", "records"}
     for (kind, name), check in checks.items():
         if kind in ("backend", "seal"):
-            refusal = user_cli.why_not("--seal", "off", f"--{kind}", name)
-            assert check["works"] == (refusal is None)
+            done = user_cli("run", "--seal", "off", f"--{kind}", name, "--", "true")
+            assert done.returncode == (0 if check["works"] else 125), done.err
             assert check["works"] or (
-                check["detail"] in refusal and (check["fix"] or "") in refusal
+                check["detail"] in done.err and (check["fix"] or "") in done.err
             )
     assert all(row["command"] == ["true"] for row in as_json(user_cli, "ps", "--all"))

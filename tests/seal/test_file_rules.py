@@ -78,6 +78,7 @@ def test_a_hidden_file_or_socket_is_shut_even_to_root(sealed):
         done = attempt(sealed, *rules, pieces=pieces)
         admitted = {"socket"} if "cannot hide a socket" in done.err else set()
         assert done.succeeded == {"list"} | admitted
+        assert not admitted or sealed.host.why_no_shut_sockets(sealed.seal)
         assert attempt(sealed, "--write", "home", pieces=pieces).succeeded == pieces.keys()
 
 

@@ -74,7 +74,7 @@ def check(cli, works):
     column = 2 * SEALS.index(cli.seal) + cli.is_root
     found = {name: str(n) in done.out.split() for n, name in enumerate(works)}
     expected = {name: documented()[name][column] for name in works}
-    if "does not cover work started through" in done.err:  # an old kernel, and no broker
+    if cli.host.why_no_shut_sockets(cli.seal):
         expected.pop(name := "`systemctl`, `docker` and the like", None)
         found.pop(name, None)
     assert found == expected, done.err

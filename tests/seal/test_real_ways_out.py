@@ -83,13 +83,16 @@ def test_each_way_works_unsealed_and_is_shut_or_listed_under_a_seal(host):
         listed = json.dumps(done.report["open_ways"])
         print(SHAPE, seal, "escaped:", escaped, "listed:", listed)
         assert {name for name in escaped if not re.search(rf"\b{name}\b", listed)} == set(), seal
-        assert not (escaped and seal == "namespaces")
+        if not host.host.why_no_shut_sockets(seal):
+            assert escaped <= ({"cron", "at"} if seal == "landlock" and host.is_root else set())
         assert not escaped or "does not cover" in done.err
 
 
 def test_a_hostile_run_cannot_leave_its_cgroup_or_lift_its_limits(cli):
-    if SHAPE not in (None, "root", "user", "runner") or cli.why_not("--pids", "50"):
+    if SHAPE not in (None, "root", "user", "runner"):
         pytest.skip("this shape has no services")
+    if reason := cli.host.why_no_backend("auto", "pids"):
+        pytest.skip(f"no pids controller: {reason}")
     script = """
     top=/sys/fs/cgroup
     for box in $(find $top -type d -name "sandbox-*$SANDBOX_RUN_ID*"); do

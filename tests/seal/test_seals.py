@@ -11,6 +11,7 @@ import termios
 import pytest
 
 from support import wait_for
+from support.host import CONNECTIONS, SCOPES
 from support.seals import at_home, attempt, landlock_version, outside, probe, seal_with, shell
 
 
@@ -42,6 +43,7 @@ def test_a_process_outside_cannot_be_signalled_traced_or_limited(sealed):
     try:
         done = attempt(sealed, pieces=pieces | init)
         admitted = "signals to processes outside the run" in done.report["open_ways"]
+        assert admitted == bool(sealed.seal == "landlock" and sealed.host.why_no_landlock(SCOPES))
         assert done.succeeded == ({"signal"} if admitted else set())
         assert attempt(sealed, "--seal", "off", pieces=pieces).succeeded == pieces.keys()
     finally:
@@ -123,6 +125,9 @@ def test_records_and_other_runs_are_out_of_reach_or_listed_as_open(sealed, rules
     admitted = {"record", "move"} if "the records" in ways else set()
     assert done.succeeded == admitted | ({"control"} if "control sockets" in ways else set())
     assert not admitted or (sealed.seal == "landlock" and not rules)
+    if "control" in done.succeeded:  # with no rules and no services, no broker is started for it
+        assert sealed.seal == "landlock" and sealed.host.why_no_landlock(CONNECTIONS)
+        assert not rules or sealed.host.why_no_shut_sockets(sealed.seal)
     if admitted:
         assert "alter its record" in sealed.run("--strict", command=["true"]).report["reason"]
     if not rules:

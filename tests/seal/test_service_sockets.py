@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from support.host import SCOPES
 from support.seals import attempt, listen, outside, shell
 
 
@@ -54,7 +55,8 @@ def test_each_is_shut_or_listed_as_open(sealed, services):
     ways = " ".join(done.report["open_ways"])
     admitted = {name for name, address in services.items() if address.lstrip("\0") in ways}
     assert done.succeeded == own.keys() | admitted
-    assert admitted <= {"abstract"} or sealed.seal == "landlock"
+    assert admitted <= {"abstract"} or sealed.host.why_no_shut_sockets(sealed.seal)
+    assert "abstract" not in admitted or sealed.host.why_no_landlock(SCOPES)
     if admitted:
         assert "does not cover" in done.err
         assert shell(sealed, "--strict", script="true").returncode == 125
@@ -64,7 +66,7 @@ def test_a_named_socket_is_let_through_and_listed(sealed, services):
     allowed = [services["manager"], services["docker"]]
     options = [word for path in allowed for word in ("--allow-socket", path)]
     done = attempt(sealed, *options, pieces=connecting(services))
-    if services["bus"] not in " ".join(done.report["open_ways"]):
+    if not sealed.host.why_no_shut_sockets(sealed.seal):
         assert done.succeeded - {"abstract"} == {"manager", "docker"}
     assert {f"--allow-socket {path}" for path in allowed} <= set(done.report["open_ways"])
     assert f"does not cover work started through {allowed[0]}" in done.err

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from support import PATIENCE, PYTHON, ROOT
+from support.host import Host
 
 SANDBOX = [sys.executable, "-m", "sandbox"]
 
@@ -23,6 +24,7 @@ class Sandbox:
         self.folder = Path(folder)  # the working folder; any user can write there
         self.argv = list(argv)
         self.user = user
+        self.host = Host(user)
         self.options = []  # given to every run
         self._private = Path(f"{folder}.{user.pw_name if user else 'own'}")
         self._private.mkdir(exist_ok=True)
@@ -77,22 +79,14 @@ class Sandbox:
         return self(*arguments, program=[self.argv[0], "-W", "ignore", "-c", source], env=env)
 
     def why_not(self, *options):
-        """None if a run with these options works here; else the product's own reason."""
-        key = (self.user and self.user.pw_uid, options)
-        if key not in _REFUSALS:
-            done = self("run", *options, "--", "true")
-            assert done.returncode in (0, 125), done.err
-            _REFUSALS[key] = done.err.strip() if done.returncode else None
-        return _REFUSALS[key]
+        """None if the host has what a run with these options needs; else what it lacks."""
+        return self.host.why_not(*options)
 
     def close(self):
         for process in self._started:
             with process:
                 process.kill()
         shutil.rmtree(self._private, ignore_errors=True)
-
-
-_REFUSALS = {}
 
 
 class Process(subprocess.Popen):
