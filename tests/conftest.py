@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support import BACKENDS, FULL, IN_GUEST, SHAPE, SLOWDOWN
+from support import IN_GUEST, SHAPE, SLOWDOWN
 from support.cli import Sandbox, argv_for, ordinary_user
+from support.seals import seal_with
+from support.setups import Setup, setups
 from support.tree import Tree
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +26,10 @@ for name in list(os.environ):
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "default_setup: the contract on systemd, with no --seal")
 
 
 def pytest_collection_modifyitems(items):
@@ -85,10 +91,20 @@ def own_state_folder():
     shutil.rmtree(top, ignore_errors=True)
 
 
+def _sandbox(folder, own_state_folder, as_user):
+    if as_user and os.geteuid() == 0:
+        user = ordinary_user()
+        return Sandbox(folder, argv_for(user, own_state_folder / "copy"), user)
+    return Sandbox(folder)
+
+
 @pytest.fixture
-def cli(folder):
-    """The `sandbox` command."""
-    sandbox = Sandbox(folder)
+def cli(request, folder, own_state_folder):
+    """The `sandbox` command, as whoever runs the tests unless `backend` has another account."""
+    setup = (
+        request.node.callspec.params.get("backend") if hasattr(request.node, "callspec") else None
+    )
+    sandbox = _sandbox(folder, own_state_folder, isinstance(setup, Setup) and setup.as_user)
     yield sandbox
     sandbox.close()
 
@@ -96,31 +112,27 @@ def cli(folder):
 @pytest.fixture
 def user_cli(folder, own_state_folder):
     """The `sandbox` command as an ordinary user, also when the tests run as root."""
-    user = ordinary_user() if os.geteuid() == 0 else None
-    if user:
-        sandbox = Sandbox(folder, argv_for(user, own_state_folder / "copy"), user)
-    else:
-        sandbox = Sandbox(folder)
+    sandbox = _sandbox(folder, own_state_folder, as_user=True)
     yield sandbox
     sandbox.close()
 
 
-# The guest has pystemd, so the systemd backend's other route has to be asked for.
-_ROUTES = ["systemd-busctl"] if FULL and SHAPE in ("root", "user") else []
-
-
-@pytest.fixture(params=[pytest.param(n, marks=pytest.mark.contract) for n in (*BACKENDS, *_ROUTES)])
+@pytest.fixture(params=setups())
 def backend(request, cli, monkeypatch):
-    """Each backend that works here, in turn. `cli` uses it, unsealed, so it stands alone."""
-    name, _, route = request.param.partition("-")
-    if route:
-        cli.env["SANDBOX_SYSTEMD_ROUTE"] = route
-        monkeypatch.setenv("SANDBOX_SYSTEMD_ROUTE", route)
-    options = ["--backend", name, "--seal", "off"]
-    if reason := cli.why_not(*options):
-        pytest.skip(f"no {name} backend: {reason}")
-    cli.options += options
-    return name
+    """A backend's name. `cli` has each setup of support/setups.py in turn, and its `seal`."""
+    setup = request.param
+    if setup.route:
+        cli.env["SANDBOX_SYSTEMD_ROUTE"] = setup.route
+        monkeypatch.setenv("SANDBOX_SYSTEMD_ROUTE", setup.route)
+    if reason := cli.why_not("--backend", setup.backend):
+        whose = " for an ordinary user" if cli.user else ""
+        pytest.skip(f"no {setup.backend} backend{whose}: {reason}")
+    cli.options += ["--backend", setup.backend]
+    if setup.seal == "auto":
+        cli.seal = cli.host.default_seal
+    else:
+        seal_with(cli, setup.seal)
+    return setup.backend
 
 
 @pytest.fixture

@@ -14,12 +14,6 @@ from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 
 
-@pytest.fixture(params=["unsealed", "sealed"])
-def any_seal(request, cli, backend):
-    if request.param == "sealed":
-        cli.options += ["--seal", "auto"]
-
-
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
 def test_a_signal_cancels_and_then_ends_the_client(cli, tree, name):
     number = signal.Signals[name]
@@ -48,7 +42,7 @@ def test_a_signal_that_the_caller_ignores_does_not_cancel(cli, tree):
 
 
 @pytest.mark.parametrize("victim", ["client", "keeper", "init"])
-def test_the_run_is_ended_and_reported_when_a_part_is_killed(cli, backend, any_seal, tree, victim):
+def test_the_run_is_ended_and_reported_when_a_part_is_killed(cli, backend, tree, victim):
     run = cli.start(command=tree.command("saves_on_term"))
     tree.wait_for()
     parts = parts_of(run)
@@ -58,7 +52,7 @@ def test_the_run_is_ended_and_reported_when_a_part_is_killed(cli, backend, any_s
     report = run.report
     assert (report["outcome"], report["exit_code"]) == ("abandoned", 125)
     assert report["cleanup"]["verdict"] == "clean"
-    if not (victim == "init" and report["seal"] == "namespaces"):
+    if not (victim == "init" and cli.seal == "namespaces"):
         assert tree.heard == ["ready", "saved"]
     if victim != "client":
         assert run.returncode == 125

@@ -81,7 +81,7 @@ def test_control_a_product_that_refuses_everything_fails(cli, user_cli, folder, 
     """Through `backend`, `use` and `sealed`. Only what the host lacks is skipped."""
     (folder / "refusing.py").write_text(REFUSING)
     env = {name: value for name, value in os.environ.items() if name != "CI"}  # which fails skips
-    env["PYTHONPATH"] = os.pathsep.join([str(folder), str(ROOT / "tests"), *sys.path])
+    env["PYTHONPATH"] = os.pathsep.join([str(folder), str(ROOT / "tests")])
     options = ["-p", "refusing", "-p", "no:cacheprovider", "--tb=no", "-v", f"tests/{test}"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *options],

@@ -21,6 +21,7 @@ from sandbox.library.arguments import Keywords
 from sandbox.library.capture import Capture, LineReader
 from sandbox.policy import OPTIONS
 from support import PATIENCE, PYTHON, scaled, wait_for
+from support.setups import as_ourselves
 
 pytestmark = pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
 
@@ -31,8 +32,9 @@ def program(source, *arguments, **keywords):
     return subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, **keywords)
 
 
-def test_a_timeout_is_a_result(backend, tree):
-    result = sandbox.run(tree.command("daemon"), timeout=scaled(1), backend=backend, seal="off")
+@as_ourselves
+def test_a_timeout_is_a_result(cli, backend, tree):
+    result = sandbox.run(tree.command("daemon"), timeout=scaled(1), backend=backend, seal=cli.seal)
     assert tree.is_gone()
     assert (result.outcome, result.exit_code, result.cleanup.verdict) == ("timed_out", 124, "clean")
     assert [process.depth for process in result.cleanup.ended] == [1, 1]
@@ -185,8 +187,9 @@ def test_another_home_for_the_command_does_not_move_a_rule(folder, monkeypatch):
         assert (result.exit_code, result.stdout) == (1, b"")
 
 
-def test_start_shows_processes_and_cancels(backend, tree):
-    with sandbox.start(tree.command("three_levels"), backend=backend, seal="off") as run:
+@as_ourselves
+def test_start_shows_processes_and_cancels(cli, backend, tree):
+    with sandbox.start(tree.command("three_levels"), backend=backend, seal=cli.seal) as run:
         tree.wait_for()
         processes = run.processes()
         assert [process.depth for process in processes] == [1, 2, 3]

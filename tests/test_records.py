@@ -16,6 +16,7 @@ from support import ROOT, wait_for
 from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 from support.schema import validate
+from support.setups import without_pid_namespace
 
 
 def as_json(cli, *arguments):
@@ -155,6 +156,7 @@ def test_a_full_state_folder_gives_a_notice_and_nothing_else(as_root, cli, tree)
     assert "No space left" in done.err
 
 
+@without_pid_namespace  # in which the kernel ends a lost run
 def test_gc_ends_a_lost_run_and_leaves_a_live_one(cli, backend, trees):
     lost, live = trees(), trees()
     cli.start(command=live.command("tells_signals"))

@@ -31,7 +31,11 @@ def test_the_deadline_ends_three_levels(cli, backend, tree):
     assert tree.heard == ["ready"]
     assert done.returncode == 124
     report = done.report
-    assert (report["outcome"], report["backend"]) == ("timed_out", backend)
+    assert (report["outcome"], report["backend"], report["seal"]) == (
+        "timed_out",
+        backend,
+        cli.seal,
+    )
     assert report["command_exit"] == {"code": None, "signal": "SIGTERM"}
     assert report["cleanup"]["verdict"] == "clean"
     assert sorted(entry["depth"] for entry in report["cleanup"]["ended"]) == [1, 2, 3]

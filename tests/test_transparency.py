@@ -11,6 +11,7 @@ import pytest
 
 from support import LINUX, PATIENCE, PYTHON
 from support.marks import needs_linux
+from support.setups import as_ourselves
 
 # Runs the statement in argv[1], which may change `env` and `argv`, and executes the rest.
 STARTER = """
@@ -109,6 +110,7 @@ def test_the_command_inherits_the_same(cli, state):
     assert inherited(cli, STATES[state], wrapper(cli)) == inherited(cli, STATES[state], [])
 
 
+@as_ourselves
 def test_every_backend_leaves_it_alone(cli, backend):
     odd = ("odd variables", "umask 0", "as under nohup", "sparse descriptors", "no stdin")
     state = "; ".join(STATES[name] for name in odd)

@@ -7,6 +7,7 @@ import sys
 import time
 
 SHAPES = ("root", "user", "no-manager", "runner", "container", "hybrid")
+QUICK = {"root": "smoke or rough or default_setup", "user": "smoke or default_setup"}
 NO_TESTS_COLLECTED = 5
 
 
@@ -23,7 +24,7 @@ def chosen_shapes() -> list[str]:
 def markers(depth: str, shape: str) -> str:
     if depth == "full":
         return "contract or smoke or rough"
-    return "smoke or rough" if shape == "root" else "smoke"
+    return QUICK.get(shape, "smoke")
 
 
 def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
