@@ -125,8 +125,7 @@ def backend(request, cli, monkeypatch):
         cli.env["SANDBOX_SYSTEMD_ROUTE"] = setup.route
         monkeypatch.setenv("SANDBOX_SYSTEMD_ROUTE", setup.route)
     if reason := cli.why_not("--backend", setup.backend):
-        whose = " for an ordinary user" if cli.user else ""
-        pytest.skip(f"no {setup.backend} backend{whose}: {reason}")
+        pytest.skip(f"no {setup.backend} backend: {reason}")
     cli.options += ["--backend", setup.backend]
     if setup.seal == "auto":
         cli.seal = cli.host.default_seal

@@ -39,7 +39,8 @@ def test_usage_counts_orphans_and_leaves_unmeasured_figures_null(cli, backend):
     burn = "import time\nwhile time.process_time() < 0.2: pass"
     done = cli.run(command=["sh", "-c", '("$0" -c "$1" &) | cat', PYTHON, burn])
     usage = done.report["usage"]
-    assert usage["cpu_s"] is None if backend == "session" else usage["cpu_s"] >= 0.19
+    loses_orphans = backend == "session" and cli.seal != "namespaces"
+    assert usage["cpu_s"] is None if loses_orphans else usage["cpu_s"] >= 0.19
     assert usage["peak_memory_bytes"] is None or usage["peak_memory_bytes"] > 0
 
 

@@ -20,6 +20,7 @@ from support.cgroups import (
     use,
 )
 from support.marks import needs_root_shape, when_full
+from support.seals import SEALS, seal_with
 
 pytestmark = pytest.mark.rough
 
@@ -47,7 +48,7 @@ def cancel_and_expect_clean(run, tree):
 @pytest.mark.parametrize(
     ("name", "shape"), [(b, s) for b in KERNEL_BACKENDS for s in SHAPES] if FULL else QUICK
 )
-def test_every_rough_shape_is_ended(cli, tree, name, shape):
+def test_every_rough_shape_is_ended_without_a_seal(cli, tree, name, shape):
     run = use(cli, name).start("--grace", 0.1, command=tree.command(shape))
     tree.wait_for()
     if shape == "kills_parent":
@@ -58,6 +59,19 @@ def test_every_rough_shape_is_ended(cli, tree, name, shape):
         tree.wait_for("hop")
     cleanup = cancel_and_expect_clean(run, tree)
     assert cleanup["ended_count"] >= (301 if shape == "crowd" else 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "seal", "shape"),
+    [(b, seal, s) for b in KERNEL_BACKENDS for seal in SEALS for s in ("hopper", "crowd")]
+    if FULL
+    else [("systemd", "namespaces", "hopper"), ("subreaper", "landlock", "hopper")],
+)
+def test_speed_and_number_are_no_help_under_a_seal(user_cli, cli, tree, name, seal, shape):
+    cli = seal_with(use(cli if name == "cgroup" else user_cli, name), seal)
+    run = cli.start("--grace", 0.1, command=tree.command(shape))
+    tree.wait_for("hop" if shape == "hopper" else "ready")
+    assert cancel_and_expect_clean(run, tree)["ended_count"] >= (301 if shape == "crowd" else 1)
 
 
 @pytest.mark.parametrize("seal", ["auto", *when_full("landlock", "off")])

@@ -60,7 +60,8 @@ def test_a_daemon_with_no_environment_is_ended(cli, backend, tree):
     run.terminate()
     run.wait(scaled(20))
     # A scan may miss it, but then its verdict must not be "clean".
-    assert tree.is_gone() or (backend == "session" and run.returncode == 121)
+    may_miss = backend == "session" and cli.seal != "namespaces"
+    assert tree.is_gone() or (may_miss and run.returncode == 121)
 
 
 @needs_linux
