@@ -24,10 +24,32 @@ TRIALS = {
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("account", ["cli", *["user_cli"] * (os.geteuid() == 0)])
-def test_the_product_can_do_just_what_the_host_allows(request, account):
-    cli = request.getfixturevalue(account)
+def test_the_product_can_do_just_what_the_host_allows(cli):
+    """The default run stands for every backend and seal down to the one that it picks."""
     host = cli.host
+    done = cli.run("--pids", 50, command=["true"])
+    assert done.returncode == 0, done.err
+    assert (done.report["backend"], done.report["seal"]) == (
+        host.default_backend,
+        host.default_seal,
+    )
+    is_sampled = done.report["enforcement"]["pids"] == "sampling"
+    assert is_sampled == bool(host.why_no_backend(host.default_backend, "pids"))
+    confined = ["--write", ".", "--net", "none"]
+    for options in (
+        ["--backend", "cgroup"],
+        ["--cpus", 1],
+        *(["--backend", "session", "--seal", seal, *confined] for seal in SEALS),
+    ):
+        reason = cli.why_not(*options)
+        done = cli.run(*options, command=["true"])
+        assert done.returncode == (125 if reason else 0), (options, reason, done.err)
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("account", ["cli", *["user_cli"] * (os.geteuid() == 0)])
+def test_the_doctor_finds_just_what_the_host_allows(request, account):
+    cli = request.getfixturevalue(account)
     checks = {
         (each["kind"], each["name"]): each for each in json.loads(cli("doctor", "--json").out)
     }
@@ -36,15 +58,9 @@ def test_the_product_can_do_just_what_the_host_allows(request, account):
     works = {trial for trial, check in checks.items() if check["works"]}
     assert checks.keys() <= reasons.keys()
     assert works == {trial for trial, reason in reasons.items() if not reason}, (checks, reasons)
-    default = f"backend {host.default_backend}, seal {host.default_seal}"
-    assert checks["run", "default"]["detail"] == default
     for limit in ("memory", "pids"):
         is_sampled = checks["limit", limit]["detail"] == "sampling"
-        assert is_sampled == bool(host.why_no_backend(host.default_backend, limit))
-    if LINUX:  # the doctor confines under the strongest seal only
-        options = ["--seal", "landlock", "--write", ".", "--net", "none"]
-        done = cli.run(*options, command=["true"])
-        assert done.returncode == (125 if cli.why_not(*options) else 0), done.err
+        assert is_sampled == bool(cli.host.why_no_backend(cli.host.default_backend, limit))
 
 
 @pytest.mark.parametrize(

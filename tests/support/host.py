@@ -5,7 +5,6 @@ Each method that is named `why_no...` gives None if the host has what it takes, 
 """
 
 import functools
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -43,7 +42,7 @@ def _try(user, *trial):
         **identity,
     )
     assert done.returncode == 0, f"the trial {trial} broke: {done.stderr}"
-    return json.loads(done.stdout)
+    return done.stdout.strip() or None
 
 
 def _parse(options):

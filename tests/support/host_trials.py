@@ -1,17 +1,13 @@
 """Tries one thing that a host may refuse: host_trials.py TRIAL [ARGUMENT...]
 
-It prints, as JSON, the reason why that did not work, or null. Each trial has a process of its own,
-since most cannot be undone. Any other failure is a fault of the trial, and exits non-zero.
+It prints the reason why that did not work, or nothing. Each trial has a process of its own, since
+most cannot be undone. Any other failure is a fault of the trial, and exits non-zero.
 """
 
 import ctypes
 import fcntl
-import json
 import os
-import signal
-import socket
 import struct
-import subprocess
 import sys
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -44,6 +40,8 @@ def write(path, text):
 
 
 def output(*argv, **keywords):
+    import subprocess  # only here: it takes longer than most trials
+
     done = subprocess.run(argv, capture_output=True, text=True, **keywords)
     if done.returncode:
         raise Lacking(f"{argv[0]}: {' '.join(done.stderr.split())}")
@@ -130,8 +128,8 @@ def namespaces(network=None):
     call("mounting proc", libc.mount, b"proc", b"/proc", b"proc", 0xE, None)
     call("mounting a tmpfs", libc.mount, b"tmpfs", b"/proc", b"tmpfs", 0, None)
     if network:
-        with socket.socket() as handle:
-            fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))  # up
+        handle = call("socket", libc.socket, 2, 2, 0)  # AF_INET, SOCK_DGRAM
+        fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 1))  # up
 
 
 def no_new_privileges():
@@ -175,10 +173,9 @@ def seatbelt():
 
 
 if __name__ == "__main__":
-    signal.alarm(55)
+    libc.alarm(55)
     trial = globals()[sys.argv[1]]
     try:
-        reason = trial(*sys.argv[2:])
+        trial(*sys.argv[2:])
     except (Lacking, OSError) as error:
-        reason = str(error)
-    print(json.dumps(reason))
+        print(error)
