@@ -7,7 +7,6 @@ import sys
 import time
 
 SHAPES = ("root", "user", "no-manager", "runner", "container", "hybrid")
-QUICK = {"root": "smoke or rough or default_setup", "user": "smoke or default_setup"}
 NO_TESTS_COLLECTED = 5
 
 
@@ -21,10 +20,15 @@ def chosen_shapes() -> list[str]:
     return shapes or list(SHAPES)
 
 
-def markers(depth: str, shape: str) -> str:
+def passes(depth: str, shape: str) -> list[tuple[str, list[str]]]:
+    """The markers and the options of each call of pytest."""
     if depth == "full":
-        return "contract or smoke or rough"
-    return QUICK.get(shape, "smoke")
+        return [("contract or smoke or rough", [])]
+    alone = "smoke or rough" if shape == "root" else "smoke"
+    if shape not in ("root", "user"):
+        return [(alone, [])]
+    # Half of these tests' time is spent waiting for deadlines, and none disturbs another.
+    return [(alone, []), (f"default_setup and not ({alone})", ["-n", "3"])]
 
 
 def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
@@ -40,11 +44,12 @@ def main() -> int:
     extra = shlex.split(os.environ.get("PYTEST_ARGS", ""))
     rows, statuses = [], []
     for shape in chosen_shapes():
-        started = time.monotonic()
-        status = run_pytest(shape, markers(sys.argv[1], shape), extra)
-        result = {0: "passed", NO_TESTS_COLLECTED: "no tests"}.get(status, f"FAILED ({status})")
-        rows.append(f"{shape:<12}{result:<14}{time.monotonic() - started:5.0f} s")
-        statuses.append(status)
+        for selection, options in passes(sys.argv[1], shape):
+            started = time.monotonic()
+            status = run_pytest(shape, selection, [*options, *extra])
+            result = {0: "passed", NO_TESTS_COLLECTED: "no tests"}.get(status, f"FAILED ({status})")
+            rows.append(f"{shape:<12}{result:<14}{time.monotonic() - started:5.0f} s  {selection}")
+            statuses.append(status)
     print("", *rows, sep="\n")
     # A narrowed run may leave some shapes without tests, but not all of them.
     accepted = {0, NO_TESTS_COLLECTED} if extra else {0}
