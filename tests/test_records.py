@@ -16,6 +16,7 @@ from support import ROOT, wait_for
 from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 from support.schema import validate
+from support.setups import without_pid_namespace
 
 
 def as_json(cli, *arguments):
@@ -155,6 +156,7 @@ def test_a_full_state_folder_gives_a_notice_and_nothing_else(as_root, cli, tree)
     assert "No space left" in done.err
 
 
+@without_pid_namespace  # in which the kernel ends a lost run
 def test_gc_ends_a_lost_run_and_leaves_a_live_one(cli, backend, trees):
     lost, live = trees(), trees()
     cli.start(command=live.command("tells_signals"))
@@ -253,9 +255,9 @@ def test_doctor_agrees_with_what_runs_do(user_cli):
     assert {kind for kind, _ in checks} >= {"backend", "seal", "limit", "records"}
     for (kind, name), check in checks.items():
         if kind in ("backend", "seal"):
-            refusal = user_cli.why_not("--seal", "off", f"--{kind}", name)
-            assert check["works"] == (refusal is None)
+            done = user_cli("run", "--seal", "off", f"--{kind}", name, "--", "true")
+            assert done.returncode == (0 if check["works"] else 125), done.err
             assert check["works"] or (
-                check["detail"] in refusal and (check["fix"] or "") in refusal
+                check["detail"] in done.err and (check["fix"] or "") in done.err
             )
     assert all(row["command"] == ["true"] for row in as_json(user_cli, "ps", "--all"))

@@ -31,7 +31,11 @@ def test_the_deadline_ends_three_levels(cli, backend, tree):
     assert tree.heard == ["ready"]
     assert done.returncode == 124
     report = done.report
-    assert (report["outcome"], report["backend"]) == ("timed_out", backend)
+    assert (report["outcome"], report["backend"], report["seal"]) == (
+        "timed_out",
+        backend,
+        cli.seal,
+    )
     assert report["command_exit"] == {"code": None, "signal": "SIGTERM"}
     assert report["cleanup"]["verdict"] == "clean"
     assert sorted(entry["depth"] for entry in report["cleanup"]["ended"]) == [1, 2, 3]
@@ -56,7 +60,8 @@ def test_a_daemon_with_no_environment_is_ended(cli, backend, tree):
     run.terminate()
     run.wait(scaled(20))
     # A scan may miss it, but then its verdict must not be "clean".
-    assert tree.is_gone() or (backend == "session" and run.returncode == 121)
+    may_miss = backend == "session" and cli.seal != "namespaces"
+    assert tree.is_gone() or (may_miss and run.returncode == 121)
 
 
 @needs_linux
