@@ -165,13 +165,40 @@ def test_a_manager_that_hangs_is_passed_over_and_does_nothing_later(user_cli, tr
     try:
         run = user_cli.start("--seal", "off", command=tree.command("alone"))
         tree.wait_for()
+        strict = user_cli.run("--strict", command=["true"])
     finally:
         os.kill(manager, signal.SIGCONT)
+    assert strict.returncode == 125 and "weaker subreaper backend" in strict.err
     # Through the bus, so that the manager has dealt with our call before it answers.
     assert user_cli.run("--seal", "off", command=["true"]).report["backend"] == "systemd"
     wait_for(lambda: "sandbox-" not in systemctl("list-units", "--all", user=user), "no scope")
     run.terminate()
     assert run.finish().report["backend"] == "subreaper"
+    assert "notice: the run has the weaker subreaper backend" in run.err
+    entry = run.report["passed_over"][0]
+    assert (entry["name"], entry["errno"], entry["passing"]) == ("systemd", "ETIMEDOUT", True)
+
+
+AT_ONCE = """
+import sandbox
+from concurrent.futures import ThreadPoolExecutor
+
+def one(_):
+    return sandbox.run(["sleep", "4"], timeout=60, strict=True).backend
+
+with ThreadPoolExecutor(40) as pool:
+    print(*pool.map(one, range(40)))
+"""
+
+if FULL:
+
+    @rough
+    @needs_root_shape
+    @pytest.mark.timeout(600)
+    def test_a_manager_that_is_only_busy_is_waited_for(user_cli):
+        cli = use(user_cli, "systemd")
+        done = cli.popen(program=[sys.executable, "-c", AT_ONCE]).finish(timeout=500)
+        assert done.out.split() == ["systemd"] * 40, done.err
 
 
 @rough

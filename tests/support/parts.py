@@ -19,7 +19,13 @@ def is_dead(process):
 
 
 def kill_together(*processes):
-    """Stop them all first, so that none gets to react to another's death."""
+    """Stop them all first, so that none gets to react to another's death.
+
+    A death wakes a stopped keeper or init. So the keeper goes first, and then init, which holds
+    back for as long as the client lives.
+    """
+    order = {"sandbox-keeper": 0, "sandbox-init": 1}
+    processes = sorted(processes, key=lambda each: order.get(each.name(), 2))
     for process in processes:
         process.suspend()
     for process in processes:
