@@ -73,6 +73,9 @@ class Launch(NamedTuple):
         policy = policy_sources.resolve(policy, folder, caller_environ)
         environ = environment.build(policy, inherited)
         _check_size([*argv, *environ])
+        code = []
+        if policy.write or policy.strict:
+            code = own_code.places(for_library, with_unused=bool(policy.write))
         launch = cls(
             policy=policy,
             argv=policy_sources.adapt_command(policy, list(argv)),
@@ -81,7 +84,7 @@ class Launch(NamedTuple):
             secrets=environment.secrets(policy, environ),
             cwd=folder,
             state_folder=records.default_folder(),
-            installation=own_code.places(for_library) if policy.write or policy.strict else [],
+            installation=code,
             ignored_signals=[n for n in forking.ignored_signals() if n not in _IGNORED_BY_PYTHON],
             blocked_signals=list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
             umask=host.current_umask(),

@@ -12,11 +12,17 @@ PACKAGES = [package.__path__[0] for package in (sandbox, sandbox_platform)]
 _LINKER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES")
 
 
-def places(for_library: bool) -> list[str]:
-    """Not all of them exist. A relative one is meant from the run's working folder."""
+def places(for_library: bool, with_unused: bool) -> list[str]:
+    """Not all of them exist. A relative one is meant from the run's working folder.
+
+    The unused ones are where Python always looks and, on most hosts, finds nothing.
+    """
     found = [sys.prefix] if sys.prefix != sys.base_prefix else []
     found += [sys.executable or "", sys.pycache_prefix or "", *PACKAGES, *import_path(for_library)]
-    if (site := sys.modules.get("site")) and site.ENABLE_USER_SITE:
+    if not with_unused:
+        library = f"/python{sys.version_info.major}{sys.version_info.minor}.zip"
+        found = [path for path in found if not path.endswith(library) or os.path.exists(path)]
+    elif (site := sys.modules.get("site")) and site.ENABLE_USER_SITE:
         found.append(site.USER_SITE or "")  # it is on the path only once it exists
     found = [path for path in found if os.path.isabs(path)]
     for name in _LINKER_VARIABLES:  # the C library loads some parts of itself late

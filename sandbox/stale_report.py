@@ -69,4 +69,4 @@ def _is_report(path: str) -> bool:
             found = json.loads(file.read(_LARGEST))
     except (ValueError, RecursionError):
         return False
-    return isinstance(found, dict) and "exit_code" in found
+    return isinstance(found, dict) and {"id", "exit_code", "cleanup"} <= found.keys()

@@ -91,6 +91,9 @@ def test_but_a_file_that_is_no_report_is_kept(cli):
     (cli.folder / "script.sh").write_text("echo")
     assert cli("run", "--report", "script.sh").returncode == 125
     assert (cli.folder / "script.sh").read_text() == "echo"
+    (cli.folder / "tools.json").write_text('{"exit_code": 0}')
+    assert cli("run", "--stritc", "./tool", "--report", "tools.json").returncode == 125
+    assert (cli.folder / "tools.json").exists()
 
 
 def test_a_result_has_every_field_of_its_report():

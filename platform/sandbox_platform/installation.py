@@ -14,10 +14,17 @@ _PACKAGES = ("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pyrout
 
 def protect(rules: FileRules, request: Request) -> None:
     """Under --strict, make it read-only to a run that may otherwise write anywhere."""
-    if request.strict and not request.write:
-        for rule in _exposed(rules, request):
-            if not is_within(os.path.realpath(request.cwd or "/"), rule.path):
-                rules.add(rule)
+    if not request.strict or request.write:
+        return
+    names = []
+    for rule in _exposed(rules, request):
+        if governing := rules.rule_for(rule.path):  # it may hide the place, which must stand
+            governing.links += rule.links
+        elif not is_within(os.path.realpath(request.cwd or "/"), rule.path):
+            rules.add(rule if rule.exists else PathRule(f"{rule.named}/", READ, soft=True))
+            names.append(rule.named)
+    if names:
+        rules.enforcement["strict"] = f"sandbox's own code is read-only: {', '.join(names)}"
 
 
 def notices(enforced: FileRules, request: Request) -> list[str]:
@@ -48,7 +55,7 @@ def _exposed(rules: FileRules, request: Request) -> list[PathRule]:
         return any(_is_loaded(path, rule.path) and users.may_change(uid, path) for path in writable)
 
     found = [PathRule(os.path.join(request.cwd, path), READ) for path in request.installation]
-    found = [rule for rule in found if (rule.exists or request.write) and is_open(rule)]
+    found = [rule for rule in found if is_open(rule)]
     by_path = {rule.path: rule for rule in reversed(found)}
     return [
         rule

@@ -56,6 +56,7 @@ class FileRules:
         self.default = default  # for what no rule names: READ if there is any --write
         self._by_path = {rule.path: rule for rule in rules}
         self.notices: list[str] = []  # of what was asked for and no rule can express
+        self.enforcement: dict[str, str] = {}  # for the report: rules that nobody named
 
     @property
     def rules(self) -> list[PathRule]:
@@ -235,10 +236,14 @@ def _protect_what_links_lead_to(rules: FileRules, protected: list[PathRule], cwd
     """A link in a protected folder makes its target a part of that folder."""
     lifted = {rule.path for rule in rules.rules if rule.access != READ}
     searched: set[str] = set()
-    pending = deque(protected)
+    pending, targets = deque(protected), []
     while pending:
         top = pending.popleft()
-        is_new = searched.isdisjoint((top.path, *parents(top.path)))
+        # A search stops at a lifted path, so what lies beneath that is new.
+        nearest = next(
+            (p for p in (top.path, *parents(top.path)) if p in searched or p in lifted), ""
+        )
+        is_new = nearest not in searched
         if not top.is_folder or top.path in lifted or rules.access(top.path) == HIDE or not is_new:
             continue
         searched.add(top.path)
@@ -257,6 +262,10 @@ def _protect_what_links_lead_to(rules: FileRules, protected: list[PathRule], cwd
                 elif not is_within(target.path, "/proc") and not is_within(target.path, "/dev"):
                     _protect(rules, target)
                     pending.append(target)
+                    if rules.rule_for(target.path) is target:
+                        targets.append(target.path)
+    if targets:
+        rules.enforcement["links"] = f"protected too, unless you --write them: {listed(targets)}"
 
 
 def _writable_repositories(rules: FileRules, cwd: str) -> list[Repository]:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import resource
 import socket
+import subprocess
 import time
 
 import psutil
@@ -82,6 +83,49 @@ def test_one_that_cannot_is_reset_and_told(gated, ending):
     assert f"127.0.0.1:{gated.port} {LOST}" in run.err
     assert "undelivered" in run.report["network"]["failed"][0]["error"]
     assert ending == "cancel" or (run.report["outcome"], run.returncode) == ("exited", 0)
+
+
+def wait_until_draining(run):
+    """The tree has gone once init has, and the keeper then tells the gateway."""
+    assert run.stdout.readline() == "sent\n"
+    (keeper,) = psutil.Process(run.pid).children()
+    wait_for(lambda: len(keeper.children()) == 1, "the tree to go")
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.wait(scaled(0.5))
+
+
+def test_a_host_that_hangs_up_on_the_rest_is_told(gated):
+    run = gated.start("--quiet", command=upload(gated, 1 << 20))
+    with accept(gated):
+        wait_until_draining(run)
+    assert LOST in run.finish().err
+
+
+def test_a_reply_does_not_cost_the_rest_of_an_upload(gated):
+    code = "s = dial(); s.settimeout(1); size = 0\ntry:\n while True: size += s.send(bytes(9999))\n"
+    code += "except OSError: print('sent'); print(size)"
+    run = gated.start(command=client(gated, code))
+    with accept(gated) as connection:
+        wait_until_draining(run)
+        connection.sendall(b"go on")
+        assert read_all(connection) == (int(run.stdout.readline()), "end")
+
+
+@pytest.mark.parametrize("ending", ["accepts", "cancel"])
+def test_data_waits_for_a_host_that_is_slow_to_accept(gated, ending):
+    gated.server.listen(0)
+    with socket.create_connection(gated.server.getsockname()):  # now its queue is full
+        run = gated.start("--quiet", command=upload(gated, 100))
+        wait_until_draining(run)
+        with pytest.raises(subprocess.TimeoutExpired):
+            run.wait(1)  # longer than an idle connection is waited for
+        if ending == "cancel":
+            run.terminate()
+        else:
+            accept(gated).close()
+            with accept(gated) as connection:
+                assert read_all(connection) == (100, "end")
+        assert (LOST in run.finish().err) == (ending == "cancel")
 
 
 def test_a_gateway_that_is_killed_leaves_no_ordinary_end(gated):

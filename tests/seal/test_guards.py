@@ -143,3 +143,20 @@ def test_ordinary_work_around_a_run_lifts_nothing(mounted):
     shutil.rmtree(mounted.folder / "gone")
     assert shell(mounted, "--write", ".", "--protect", ".agent/", script="true").returncode == 0
     assert (run.finish("\n").returncode, run.err) == (0, "")
+
+
+def test_links_beneath_an_opened_folder_are_followed_if_a_link_leads_there(mounted):
+    outside(mounted, "mkdir -p .agent/open/sk; touch far; ln -s open/sk .agent/skills")
+    outside(mounted, "ln -s ../../../far .agent/open/sk/one")
+    rules = ["--write", ".", "--write", ".agent/open", "--protect", ".agent"]
+    done = attempt(mounted, *rules, pieces={"far": "write('far')"})
+    assert not done.succeeded and f"{mounted.folder}/far" in done.report["enforcement"]["links"]
+
+
+def test_a_neighbours_end_lifts_nothing_where_a_folder_keeps_no_mark(as_root, cli):
+    rules = ["--write", ".", "--protect", ".agent/settings"]
+    with small_disk(seal_with(at_home(cli), "namespaces").folder / "disk", kind="ramfs") as disk:
+        first = start_gated(cli, *rules, after="! echo > .agent/settings", cwd=disk)
+        shell(cli, *rules, script="true", cwd=disk)
+        assert (first.finish("\n").returncode, first.report["notices"]) == (0, [])
+        assert os.listdir(disk) == []

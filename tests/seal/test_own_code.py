@@ -10,7 +10,7 @@ import pytest
 from support import LIFE, PYTHON, ROOT
 from support.gates import start_gated
 from support.parts import parts_of
-from support.seals import SEALS, at_home, seal_with, shell
+from support.seals import SEALS, at_home, outside, seal_with, shell
 
 SAID = "from which sandbox loads its own code"
 # It alters every module that it can, and plants one under each name that Python or we might try.
@@ -157,3 +157,17 @@ def test_a_calling_programs_own_folder_is_not_ours(cli):
     (cli.folder / "harness.py").write_text(source)
     for arguments in (["harness.py"], ["-m", "harness"], ["-c", source]):
         assert cli(*arguments, program=[sys.executable]).out == "[]\n"
+
+
+def test_strict_holds_an_import_folder_that_is_not_there_yet(cli):
+    seal_with(at_home(cli), "namespaces").env["PYTHONPATH"] = f"{cli.folder}/absent"
+    done = shell(cli, "--strict", script="mkdir -p absent; ! touch absent/sitecustomize.py")
+    assert done.returncode == 0 and f"{cli.folder}/absent" in done.report["enforcement"]["strict"]
+    assert not (cli.folder / "absent").exists()
+
+
+def test_strict_does_not_bring_a_hidden_import_folder_to_light(cli):
+    outside(cli, "mkdir -p secret/lib; echo seen > secret/lib/key; ln -s secret link")
+    seal_with(at_home(cli), "namespaces").env["PYTHONPATH"] = f"{cli.folder}/link/lib"
+    done = shell(cli, "--strict", "--hide", "secret", script="! cat secret/lib/key && ! rm link")
+    assert (done.returncode, done.out) == (0, ""), done.err

@@ -9,9 +9,10 @@ import pytest
 
 
 @contextlib.contextmanager
-def small_disk(folder, options="size=1m,nr_inodes=200"):
+def small_disk(folder, kind="tmpfs"):
     folder.mkdir(exist_ok=True)
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder]).returncode:
+    options = ["-o", "size=1m,nr_inodes=200"] if kind == "tmpfs" else []
+    if subprocess.run(["mount", "-t", kind, *options, kind, folder]).returncode:
         pytest.skip("cannot mount here")
     try:
         yield folder

@@ -118,6 +118,7 @@ class SeatbeltLayer(Layer):
         self.profile.confine_files(rules)
         self.notices += rules.notices + pathrules.other_names(rules)
         self.notices += installation.notices(rules, request)
+        self.enforcement |= rules.enforcement
         if request.state_folder:  # after the user's rules, so that none of them opens it
             for name in ("open", "done"):
                 records = self._rule_name(os.path.join(request.state_folder, name))

@@ -4,35 +4,67 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from sandbox_platform.gateway.pump import STALL_LIMIT, Direction
 
-_TO_CONNECT = 3.0  # once the run is over, for a connection that is still being made
+_TO_CONNECT = 1.0  # once the run is over, for a connection on which it has sent nothing yet
+
+
+class Dial(NamedTuple):
+    """A connection that is being made. The run's own end has long been open."""
+
+    host: str
+    port: int
+    holds_data: Callable[[], bool]
+
+
+class Carried(NamedTuple):
+    host: str
+    port: int
+    outward: Direction
+    inward: Direction
 
 
 class Backlog:
     """Connections' threads keep it up to date. The gateway's loop reads it."""
 
     def __init__(self) -> None:
-        # The accepted socket -> the host, the port, and the direction that leads out of the run.
-        # None until it is joined to another.
-        self.connections: dict[socket.socket, tuple[str, int, Direction] | None] = {}
-        self.dials: dict[object, tuple[str, int]] = {}
+        # By the accepted socket; None until that is joined to another.
+        self.connections: dict[socket.socket, Carried | None] = {}
+        self.dials: set[Dial] = set()
+        self.is_final = False  # the run is over
         self._began = self._progress_at = 0.0
         self._progress = 0
 
+    def add(self, accepted: socket.socket, carried: Carried) -> None:
+        self.connections[accepted] = carried
+        if self.is_final:
+            carried.inward.is_over = True
+
     def begin_draining(self) -> None:
+        """Replies are dropped from here on. One that reached a closed socket of the run's would
+        make the kernel discard all that this has yet to send."""
+        self.is_final = True
         self._began = self._progress_at = time.monotonic()
+        for carried in filter(None, self.connections.copy().values()):
+            carried.inward.is_over = True
 
     def is_draining(self) -> bool:
         """Whether there is more to deliver, and reason to wait for it."""
         now = time.monotonic()
-        if None in self.connections.copy().values() and now < self._began + _TO_CONNECT:
+        unjoined = sum(each is None for each in self.connections.copy().values())
+        dials = self.dials.copy()
+        if (unjoined and now < self._began + _TO_CONNECT) or any(d.holds_data() for d in dials):
             return True
+        if unjoined > len(dials) and now < self._began + STALL_LIMIT:
+            return True  # its thread has yet to dial, or to begin copying
         uploads = self.uploads()
-        if (progress := sum(direction.arrived for _, _, direction in uploads)) != self._progress:
+        if (progress := sum(each.outward.arrived for each in uploads)) != self._progress:
             self._progress, self._progress_at = progress, now
         return bool(uploads) and now < self._progress_at + STALL_LIMIT
 
-    def uploads(self) -> list[tuple[str, int, Direction]]:
-        return [each for each in self.connections.copy().values() if each and not each[2].is_over]
+    def uploads(self) -> list[Carried]:
+        carried = filter(None, self.connections.copy().values())
+        return [each for each in carried if not each.outward.is_over]

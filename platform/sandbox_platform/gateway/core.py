@@ -13,10 +13,10 @@ from functools import partial
 from sandbox_platform import hostrules
 from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Request
-from sandbox_platform.gateway.backlog import Backlog
+from sandbox_platform.gateway.backlog import Backlog, Carried, Dial
 from sandbox_platform.gateway.dial import Dialler
-from sandbox_platform.gateway.hello import Screen
-from sandbox_platform.gateway.pump import Direction, HasLeft, Pump, break_off
+from sandbox_platform.gateway.hello import Screen, is_handshake
+from sandbox_platform.gateway.pump import HasLeft, Pump, break_off
 from sandbox_platform.gateway.tally import ENTRY_LIMIT, Denied, Tally, harmless, not_allowed
 from sandbox_platform.gateway.upstream import Upstream
 from sandbox_platform.gateway.workers import Workers
@@ -40,7 +40,6 @@ class Gateway:
         self._dialler = Dialler(self.rules, Upstream(request.environ if request.allow_host else {}))
         self._workers = Workers(CONNECTION_LIMIT)
         self._backlog = Backlog()
-        self._is_finishing = False
         self._notices: dict[str, bool] = {}  # text -> whether it is an alert
         self._told = 0
         self._reported = self.tally.account()
@@ -80,7 +79,6 @@ class Gateway:
 
     def _drain(self, keeper: Channel) -> None:
         """What is left afterwards is reset by this process's exit."""
-        self._is_finishing = True
         self._backlog.begin_draining()
         began, give_up = time.monotonic(), float("inf")
         while (now := time.monotonic()) < give_up:
@@ -90,10 +88,10 @@ class Gateway:
             time.sleep(min(0.001 + (now - began) / 10, 0.05))
             if keeper.receive() or keeper.ended:
                 give_up = min(give_up, time.monotonic() + _LINGER)
-        for host, port, _ in self._backlog.uploads():
-            self._note_cut(host, port)
-        for host, port in self._backlog.dials.copy().values():
-            self.tally.failed(host, port, OSError("it had not answered when the run ended"))
+        for upload in self._backlog.uploads():
+            self._note_cut(upload.host, upload.port)
+        for dial in self._backlog.dials.copy():
+            self._note_failure(dial, OSError("it had not answered when the run ended"))
 
     def _report(self, keeper: Channel) -> None:
         for text, is_alert in list(self._notices.copy().items())[self._told :]:
@@ -143,23 +141,24 @@ class Gateway:
             self.tally.denied(host, port, denial := not_allowed(host, port))
             raise denial
 
-    def dial(self, host: str, port: int) -> socket.socket:
-        """Raises `Denied` or `OSError`, and counts that."""
+    def dial(self, host: str, port: int, holds_data: Callable[[], bool]) -> socket.socket:
+        """Raises `Denied` or `OSError`, and counts that. `holds_data` tells whether the run has
+        sent anything that would then be lost."""
         self.admit(host, port)
-        self._backlog.dials[attempt := object()] = (host, port)
+        self._backlog.dials.add(dial := Dial(host, port, holds_data))
         try:
             return self._dialler.dial(host, port)
         except Denied as denial:
             self.tally.denied(host, port, denial)
             raise
         except OSError as error:
-            self.tally.failed(host, port, error)
+            self._note_failure(dial, error)
             raise
         finally:
-            del self._backlog.dials[attempt]
+            self._backlog.dials.discard(dial)
 
     def forward(self, host: str, port: int, inner: socket.socket) -> None:
-        with self.dial(host, port) as outer:
+        with self.dial(host, port, partial(_holds_data, inner)) as outer:
             self.carry(host, port, inner, outer)
 
     def carry(
@@ -171,7 +170,7 @@ class Gateway:
             pump = Pump(
                 inner, outer, self._has_left, first, Screen(host, port) if by_name else None
             )
-            self._pump(inner, host, port, pump, pump.request)
+            self._pump(inner, pump, Carried(host, port, pump.request, pump.reply))
         except Denied as denial:
             self.tally.denied(host, port, denial)
             raise
@@ -179,22 +178,28 @@ class Gateway:
     def carry_in(self, outer: socket.socket, inner: socket.socket, has_left: HasLeft) -> None:
         """For a client on the host's loopback, at a published port."""
         pump = Pump(outer, inner, has_left)
-        self._pump(outer, hostrules.LOCALHOST, outer.getsockname()[1], pump, pump.reply)
+        port = outer.getsockname()[1]
+        self._pump(outer, pump, Carried(hostrules.LOCALHOST, port, pump.reply, pump.request))
 
-    def _pump(
-        self, accepted: socket.socket, host: str, port: int, pump: Pump, outward: Direction
-    ) -> None:
-        self._backlog.connections[accepted] = (host, port, outward)
+    def _pump(self, accepted: socket.socket, pump: Pump, carried: Carried) -> None:
+        self._backlog.add(accepted, carried)
         pump.run()
-        if not outward.is_over or (self._is_finishing and outward.refused > _FAREWELL):
-            self._note_cut(host, port)
+        if self._backlog.is_final and carried.outward.undelivered > _FAREWELL:
+            self._note_cut(carried.host, carried.port)
+
+    def _note_failure(self, dial: Dial, error: OSError) -> None:
+        self.tally.failed(dial.host, dial.port, error)
+        if self._backlog.is_final and dial.holds_data():
+            self._tell_of_loss(dial.host, dial.port, "no connection was made")
 
     def _note_cut(self, host: str, port: int) -> None:
-        """The run cannot learn of it any more, so the user must."""
         self.tally.failed(host, port, OSError("the connection was reset with data undelivered"))
+        self._tell_of_loss(host, port, "the connection was reset")
+
+    def _tell_of_loss(self, host: str, port: int, how: str) -> None:
+        """The run cannot learn of it any more, so the user must."""
         place = hostrules.join(harmless(host), port)
-        text = f"not all that the run sent to {place} could be delivered; the connection was reset"
-        self._notice(text, is_alert=True)
+        self._notice(f"not all that the run sent to {place} could be delivered; {how}", True)
 
     def _notice(self, text: str, is_alert: bool = False) -> None:
         if len(self._notices) < ENTRY_LIMIT:
@@ -211,3 +216,12 @@ class Gateway:
     def _hear_bell(self, bell: int) -> None:
         os.read(bell, 1 << 16)
         self._report_at = min(self._report_at, time.monotonic() + _REPORT_NEWS_AFTER)
+
+
+def _holds_data(inner: socket.socket) -> bool:
+    """A TLS client has sent nothing of its own until its handshake is answered."""
+    try:
+        first = inner.recv(2, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError:
+        return False
+    return bool(first) and not is_handshake(first)

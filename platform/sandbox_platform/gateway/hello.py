@@ -75,6 +75,10 @@ class Screen:
             raise Denied("tls_name", f"its TLS handshake names {harmless(name)}")
 
 
+def is_handshake(start: bytes) -> bool:
+    return start[:2] == bytes([_HANDSHAKE, 3])
+
+
 def server_name(body: bytes) -> str | None:
     """Raises `Malformed`."""
     rest = body[2 + 32 :]  # after the version and the random bytes

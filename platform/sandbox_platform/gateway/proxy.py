@@ -66,7 +66,7 @@ def serve(gateway: Gateway, client: socket.socket) -> None:
     except ValueError as error:
         return _answer(client, "400 Bad Request", str(error))
     try:
-        outer = gateway.dial(host, port)
+        outer = gateway.dial(host, port, holds_data=lambda: bool(first or rest))
     except Denied as denial:
         return _answer(client, "403 Forbidden", f"denied {hostrules.join(host, port)}: {denial}")
     except OSError as error:

@@ -43,6 +43,10 @@ class Direction:
     def arrived(self) -> int:
         return self.sent - _unacknowledged(self.sink)
 
+    @property
+    def undelivered(self) -> int:
+        return self.refused + len(self.pending) + _unacknowledged(self.sink)
+
     def take(self, data: bytes) -> None:
         if self._screen:
             if (passed := self._screen.feed(data)) is None:
@@ -114,38 +118,48 @@ class Pump:
         self._client = client
         self._has_left = has_left
         self._is_probing = False
+        self._progress, self._progress_at = 0, time.monotonic()
         self.request = Direction(client, server, screen)
         self.reply = Direction(server, client, None)
         if first:
             self.request.take(first)
 
     def run(self) -> None:
-        """Until both sides have finished, or one has gone and the other stalls. Raises `Denied`."""
+        """Until both have finished, or one has reset and the other stalls. Raises `Denied`."""
         both = (self.request, self.reply)
         pause, look_at = _FIRST_PAUSE, 0.0
-        progress, progress_at = 0, time.monotonic()
         while True:
-            ending = [each for each in both if not each.is_reading and not each.is_over]
             timeout = None
-            if not (self.request.is_reading and self.reply.is_reading):
-                if ending or time.monotonic() >= look_at:
-                    for direction in ending:
-                        direction.settle()
-                    if self.request.is_over and (self.reply.is_over or self._client_has_left()):
+            if any(each.pending or not each.is_reading for each in both):
+                if time.monotonic() >= look_at:
+                    if self._is_finished() or self._has_stalled():
                         return
-                    pause = min(pause * 2, _LONGEST_PAUSE_FOR_BYTES if ending else _LONGEST_PAUSE)
+                    is_ending = any(not each.is_reading and not each.is_over for each in both)
+                    pause = min(
+                        pause * 2, _LONGEST_PAUSE_FOR_BYTES if is_ending else _LONGEST_PAUSE
+                    )
                     look_at = time.monotonic() + pause
                 timeout = max(look_at - time.monotonic(), 0)
-            if (now := sum(each.arrived for each in ending)) != progress or not ending:
-                progress, progress_at = now, time.monotonic()
-            elif time.monotonic() > progress_at + STALL_LIMIT and self._is_one_sided():
-                return
             for direction in _ready([each for each in both if each.is_reading], timeout):
                 direction.step(self.reply if direction is self.request else self.request)
-                look_at = look_at if direction.is_reading else 0.0
+                if not direction.is_reading:
+                    pause, look_at = _FIRST_PAUSE, 0.0
 
-    def _is_one_sided(self) -> bool:
-        return not (self.request.is_whole and self.reply.is_whole) or self._client_has_left()
+    def _is_finished(self) -> bool:
+        for direction in (self.request, self.reply):
+            if not direction.is_reading and not direction.is_over:
+                direction.settle()
+        return self.request.is_over and (self.reply.is_over or self._client_has_left())
+
+    def _has_stalled(self) -> bool:
+        progress = self.request.arrived + self.reply.arrived
+        is_intact = all(
+            each.is_whole and (not each.is_reading or is_connected(each.source))
+            for each in (self.request, self.reply)
+        )
+        if is_intact or progress != self._progress:
+            self._progress, self._progress_at = progress, time.monotonic()
+        return time.monotonic() > self._progress_at + STALL_LIMIT
 
     def _client_has_left(self) -> bool:
         """A server may keep its side open for good, and one client may be waiting for it."""

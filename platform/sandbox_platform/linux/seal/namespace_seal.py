@@ -243,7 +243,7 @@ class NamespaceSeal(Layer):
     def _describe(self) -> None:
         kinds = "user, PID and mount" if self._has_user_namespace else "PID and mount"
         self.enforcement["seal"] = f"{kinds} namespaces, read-only cgroups and seccomp"
-        self.enforcement |= self._account.describe()
+        self.enforcement |= self._account.describe() | self._files.enforcement
         ways = {
             "write": "all other mounts are read-only, and /tmp is private",
             "read": "read-only mounts",

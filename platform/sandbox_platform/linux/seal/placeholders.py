@@ -4,7 +4,7 @@ So for the length of the run there is a link that leads nowhere, which programs 
 file. In a git work tree it is a socket instead, which git passes over, with such a link mounted
 on it. A path given with a slash at its end gets an empty folder.
 
-Runs share them. Each holds a lock on the nearest folder above that is the user's own, and the last
+Runs share them. Each holds locks from the nearest folder above that is the user's own, and the last
 to end removes all that is ours in it. A folder is known for ours by an extended attribute and a
 socket by its time, since the user's own files may have any mode.
 """
@@ -21,7 +21,13 @@ from sandbox_platform.contract import Site
 from sandbox_platform.linux import libc
 from sandbox_platform.linux.seal import mountapi
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.pathrules import NOWHERE, PLACEHOLDER_SOCKET, is_placeholder, parents
+from sandbox_platform.pathrules import (
+    NOWHERE,
+    PLACEHOLDER_SOCKET,
+    is_placeholder,
+    is_within,
+    parents,
+)
 
 _LOCK_TRIES = 50
 _FOLDER_MARK = b"user.sandbox.placeholder"
@@ -34,6 +40,7 @@ class Placeholders:
     def __init__(self, account: Account, claim: Callable[[Site], None]) -> None:
         self._account = account
         self._claim = claim
+        self._tops: list[str] = []  # the nearest folders above them that are the user's own
         self._locks: dict[str, int] = {}
         self._made: set[str] = set()  # for a file system that keeps no mark on a folder
         self.files: set[str] = set()  # the absent files that are held
@@ -41,11 +48,19 @@ class Placeholders:
     def hold(self, path: str, is_folder: bool) -> None:
         """Make a placeholder, or keep another run's from going. Raises `OSError`."""
         top = next(each for each in parents(path) if os.path.lexists(each) and not _is_ours(each))
-        if top not in self._locks:
-            self._locks[top] = _open_locked(top)
-            self._claim({"placeholders": list(self._locks)})
-        if not os.path.lexists(path):
-            self._make(top, path, is_folder)
+        if top not in self._tops:
+            self._tops.append(top)
+            self._claim({"placeholders": self._tops})
+        # Each folder on the way too: where a mark is lacking, another run takes one for its top.
+        for folder in reversed([each for each in parents(path) if is_within(each, top)]):
+            if folder not in self._locks:
+                if folder != top:
+                    self._make_folder(folder)
+                self._locks[folder] = _open_locked(folder)
+        if is_folder:
+            self._make_folder(path)
+        else:
+            _make_file(self._locks[os.path.dirname(path)], path)
         if is_placeholder(path):
             self.files.add(path)
 
@@ -62,36 +77,20 @@ class Placeholders:
             mountapi.attach(mountapi.copy(source, mountapi.READ_ONLY), path)
 
     def release(self) -> None:
-        folders = list(self._locks)
         while self._locks:
             os.close(self._locks.popitem()[1])
-        clear(folders, self._made)
+        clear(self._tops, self._made)
 
-    def _make(self, top: str, path: str, is_folder: bool) -> None:
-        *folders, name = os.path.relpath(path, top).split("/")
-        fd = os.dup(self._locks[top])
-        try:
-            for folder in [*folders, name] if is_folder else folders:
-                top = os.path.join(top, folder)
-                if top == path and is_placeholder(name, fd):
-                    return  # another run took it for a file
-                above, fd = fd, self._enter(fd, top)
-                os.close(above)
-            if not is_folder:
-                _make_file(fd, path)
-        finally:
-            os.close(fd)
-
-    def _enter(self, above: int, path: str) -> int:
-        name = os.path.basename(path)
+    def _make_folder(self, path: str) -> None:
+        above, name = self._locks[os.path.dirname(path)], os.path.basename(path)
         try:
             self._account.make_folder(name, 0o750, within=above)
         except FileExistsError:
-            return os.open(name, _FOLDER, dir_fd=above)
+            return
         self._made.add(path)
         fd = os.open(name, _FOLDER, dir_fd=above)
         _succeeds("fsetxattr", fd, _FOLDER_MARK, b"1", 1, 0)
-        return fd
+        os.close(fd)
 
 
 def clear(folders: Iterable[str], made: Container[str] = ()) -> None:
