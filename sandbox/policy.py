@@ -260,6 +260,9 @@ class Policy:
         ruled = set(map(os.path.normpath, granted))  # by name: a planted link lifts nothing
         for name in merged.keys() & FILE_RULES:
             merged[name] = tuple(p for p in merged[name] if os.path.normpath(p) not in ruled)
+        if self.write and not (merged["write"] or later.write):
+            # With none left, all else would become writable. At its own path it loses anyway.
+            merged["write"] = self.write
         if later.given.get("net") == "host":
             merged.pop("allow_host", None)
         for name, value in later.given.items():

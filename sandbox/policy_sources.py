@@ -107,7 +107,7 @@ def _with_profiles(
         account.home = assigned["HOME"]  # where the agent will look for its folders
     expansion = Expansion(stack.values(), account, cwd, environ, assigned)
     effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
-    named = map(os.path.realpath, asked.write)
+    named = map(os.path.realpath, (*asked.write, *asked.read, *asked.hide))
     holds_home = any(_is_within(home, cwd) for home in homes)
     if holds_home and cwd in effective.write and os.path.realpath(cwd) not in named:
         raise PolicyError(

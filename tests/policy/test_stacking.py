@@ -62,6 +62,18 @@ def test_a_later_rule_lifts_an_earlier_one_in_every_form(cli, folder, form):
     assert (result.stdout, result.report["network"]) == (b"seen", None)
 
 
+@pytest.mark.parametrize("earlier", [["--profile", "workspace"], ["--policy", "../p.toml"]])
+def test_replacing_the_only_write_does_not_open_everything_else(cli, folder, earlier):
+    if reason := cli.why_not("--write", ".", "--net", "none"):
+        pytest.skip(f"no confinement: {reason}")
+    (folder / "project").mkdir()
+    (folder / "p.toml").write_text('write = "."')
+    command = ["sh", "-c", "touch here ../there; echo ran"]
+    done = cli.run(*earlier, "--read", ".", command=command, cwd=folder / "project")
+    assert done.out == "ran\n", done.err
+    assert sorted(path.name for path in folder.rglob("*")) == ["p.toml", "project"]
+
+
 def test_a_pattern_passes_each_variable_that_fits(cli):
     env = {k: v for k, v in cli.env.items() if "AWS" not in k}
     env |= {"AWS_ONE": "first-value", "AWS_TWO": "2", "NOT_AWS_ONE": "3"}
