@@ -93,7 +93,8 @@ def _check_name(name: str, is_assigned: bool) -> None:
     for signs, cause in _SLIPS.items():
         if any(sign in name for sign in signs):
             start = re.findall(r"(?s)[\s$%\"']*[\w*?]*.?", name[:200])[0]  # a value may follow
-            raise PolicyError(f"--env: {quoted(start)} is not a name: {cause}")
+            shown = quoted(start if start == name else f"{start}...")
+            raise PolicyError(f"--env: {shown} is not a name: {cause}")
     if is_assigned and _is_pattern(name):
         raise PolicyError(f"--env: the pattern {quoted(name)} cannot take a value; name each one")
 

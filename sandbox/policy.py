@@ -255,6 +255,8 @@ class Policy:
         A later rule for a path replaces the earlier ones for it, and a later `net="host"` drops
         the earlier `allow_host`, which would keep the network shut.
         """
+        if not isinstance(later, Policy):
+            return NotImplemented
         merged = dict(self.given)
         granted = (*later.write, *later.read, *later.hide, *later.allow_socket)
         ruled = set(map(os.path.normpath, granted))  # by name: a planted link lifts nothing

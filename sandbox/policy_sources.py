@@ -42,11 +42,7 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, 
     if policy.given.keys().isdisjoint((*_PATH_LISTS, *_OUTPUTS, "profile", "policy")):
         return policy, {}
     files = [callers_path(path, environ) for path in files_of(policy)]
-    sources = list(layers_of(policy))
-    if files:
-        from sandbox import policy_file
-
-        sources[:0] = map(policy_file.load, files)
+    sources = [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
     user = next((source.user for source in reversed(sources) if source.user), None)
     sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
     effective, missing = _merge(sources), dict[str, str]()
@@ -86,6 +82,15 @@ def bookkeeping(policy: Policy) -> dict[str, str]:
     return {
         name: harmless for each in stack for name, harmless in each.get("bookkeeping", {}).items()
     }
+
+
+def _with_its_files(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:
+    """The files that it names, and then itself on top."""
+    if not policy.policy:
+        return [policy]
+    from sandbox import policy_file
+
+    return [*(policy_file.load(callers_path(path, environ)) for path in files_of(policy)), policy]
 
 
 def _is_within(path: str, folder: str) -> bool:

@@ -33,7 +33,7 @@ def notices(enforced: FileRules, request: Request) -> list[str]:
         return []
     return [
         f"the run can write {listed([rule.named for rule in exposed])}, from which sandbox loads "
-        "its own code; install sandbox elsewhere, keep that off its import path, or --protect it"
+        "its own code; install sandbox elsewhere, or take that out of PYTHONPATH or LD_LIBRARY_PATH"
     ]
 
 

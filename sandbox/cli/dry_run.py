@@ -72,6 +72,9 @@ def _options(policy: Policy, launch: Launch) -> Iterator[str]:
         value = getattr(policy, name)
         if name == "env":
             values = _variables(policy, launch)
+        elif name == "protect":
+            lifted = set(map(os.path.realpath, policy.write))
+            values = [p + " (lifted by --write)" * (os.path.realpath(p) in lifted) for p in value]
         elif name == "net":
             values = ["none" if policy.allow_host else value]
         elif name == "timeout" and not value:

@@ -222,7 +222,9 @@ class Run(Generic[Output]):
         for text in [*notices_to_tell(report, quiet), None if quiet else report["error"]]:
             if text and text not in self._warned:
                 self._warned.add(text)
-                warnings.warn(printable(text), errors.SandboxWarning, stacklevel=5)
+                # Python shows the same words from the same line only once.
+                shown = f"{text} (run {report['id']})" if text in report["alerts"] else text
+                warnings.warn(printable(shown), errors.SandboxWarning, stacklevel=5)
 
     def _line_taker(self, stream: Which) -> Callable[[], list[bytes]]:
         """It gives no lines when there are none yet, and one empty line at the end."""

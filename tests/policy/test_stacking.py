@@ -36,6 +36,17 @@ def test_so_they_do_in_the_library(files):
     assert Policy(policy=files[0]).policy == str(files[0])
 
 
+def test_a_file_on_the_right_goes_on_top(files):
+    policy = Policy(env=["A=0", "B=0"]) | Policy(policy=files[1], env="C=3")
+    assert sandbox.run(SHOW, policy=policy, capture_output=True).stdout == b"0 2 3\n"
+    with pytest.raises(TypeError):
+        policy | "file.toml"
+
+
+def test_a_dry_run_marks_a_protection_that_is_lifted(cli):
+    assert "(lifted by --write)" in cli("run", "--dry-run", "--write", ".", "--protect", ".").out
+
+
 def test_every_file_that_the_run_could_write_is_protected(cli, files):
     done = cli("run", "--dry-run", "--write", ".", "--policy", files[0], "--policy", files[1])
     protected = done.out.partition("\n  protect")[2].partition("\n  net")[0]

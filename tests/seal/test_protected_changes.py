@@ -68,6 +68,13 @@ def test_nor_in_the_library(cli, call):
     assert TOLD in cli(program=[sys.executable, "-c", source]).err
 
 
+def test_each_run_of_a_loop_tells_its_own(cli):
+    outside(seal_with(at_home(cli), "landlock"), "mkdir kept")
+    call = "sandbox.run(['touch', 'kept/a'], write='.', protect='kept', seal='landlock')"
+    source = f"import sandbox\nfor _ in range(3): {call}"
+    assert cli(program=[sys.executable, "-c", source]).err.count(TOLD) == 3
+
+
 def test_it_is_told_though_the_keeper_is_killed(unguarded):
     run = start_gated(unguarded, *RULES, before="touch kept/new")
     parts_of(run)["keeper"].kill()
