@@ -20,6 +20,7 @@ TRIALS = {
     ("confinement", "write"): ["--write", "."],
     ("confinement", "net"): ["--net", "none"],
     ("confinement", "allow_host"): ["--allow-host", "example.invalid"],
+    **{("network", name): ["--seal", name, "--allow-host", "example.invalid"] for name in SEALS},
 }
 
 
