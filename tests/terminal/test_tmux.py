@@ -58,7 +58,8 @@ def test_less_gets_the_keys_inside_the_run_and_after_it_in_a_pipeline(tmux, line
         tmux.wait_until(lambda lines, top=str(1 + 29 * page): lines[0] == top, "the next page")
     tmux.press("q")
     wait_for(lambda: tmux.ask("alternate_on") == ["0"], "less to leave")
-    tmux.press("C-c")
+    if "sleep" in line:  # else the run is ending, and the key's echo could land before the prompt
+        tmux.press("C-c")
     tmux.wait_for_prompt()
 
 
