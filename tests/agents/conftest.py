@@ -9,6 +9,8 @@ from errand import Errand
 
 from support import IN_GUEST, LINUX
 
+collect_ignore = [] if "codex" in releases.CHOSEN else ["test_codex_server.py"]
+
 
 @pytest.fixture
 def certificates(folder):

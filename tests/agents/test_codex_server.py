@@ -12,10 +12,8 @@ from support.terminals import Pty
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(240)]
 
-VERSIONS = releases.versions("codex") if "codex" in releases.CHOSEN else []
 
-
-@pytest.fixture(params=VERSIONS)
+@pytest.fixture(params=releases.versions("codex"))
 def errand(request, errands, user_cli):
     """Its task writes down the run that it is done in. The server has a run of its own."""
     errand = errands("codex", user_cli, version=request.param)
