@@ -21,8 +21,11 @@ _MARKS = {
 }
 
 
-def closing_lines(report: Report, quiet: bool) -> list[str]:
-    """Nothing for an ordinary run. Errors and leaks are told even when `quiet`."""
+def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list[str]:
+    """Nothing for an ordinary run. Errors and leaks are told even when `quiet`.
+
+    `gc` is done with a run that `is_settled`, and its survivors' pids may be others' by now.
+    """
     cleanup = report["cleanup"]
     lines = []
     if report["outcome"] in ("timed_out", "idle") and cleanup["ended"] and not quiet:
@@ -36,7 +39,10 @@ def closing_lines(report: Report, quiet: bool) -> list[str]:
     failed = report["outcome"] in ("not_started", "abandoned") or cleanup["verdict"] != "clean"
     if (failed or not quiet) and (line := summary(report)):
         lines.append(line)
-    lines += _leak_details(report)
+    if not is_settled:
+        lines += _leak_details(report)
+    elif cleanup["verdict"] != "clean":
+        lines.append("all that could be found of this run has been ended")
     if report["error"]:
         lines.append(report["error"])
     return [printable(line) for line in lines]

@@ -189,6 +189,18 @@ def test_under_namespaces_the_kernel_ends_a_lost_run_and_gc_can_prove_it(cli, tr
     assert as_json(cli, "kill", "lost")["cleanup"]["verdict"] == "clean"
 
 
+def test_kill_sends_nobody_to_gc_for_a_run_that_it_has_collected(cli, tree):
+    unsealed = ["--backend", "session", "--seal", "off"]
+    run = cli.start(*unsealed, "--name", "lost", command=tree.command("daemon"))
+    tree.wait_for()
+    lose(run)
+    done = cli("kill", "lost")
+    assert tree.is_gone()
+    assert (done.returncode, "sandbox gc" in done.out) == (121, False)
+    assert "all that could be found" in done.out
+    assert cli("gc").out == "nothing to do\n"
+
+
 def test_gc_ends_a_process_that_outlived_its_record(cli, tree):
     run = cli.start("--backend", "session", "--seal", "off", command=tree.command("daemon"))
     tree.wait_for()

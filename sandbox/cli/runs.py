@@ -181,7 +181,8 @@ def kill(wanted: str, grace: str | None, as_json: bool) -> int:
     if as_json:
         print_json(record.report)
     else:
-        lines = messages.closing_lines(record.report, quiet=False)
+        is_settled = record.id not in runs.open_ids()
+        lines = messages.closing_lines(record.report, quiet=False, is_settled=is_settled)
         print_lines(lines or [f"run {record.id} had already ended"])
     return VERDICT_EXIT_CODES.get(record.report["cleanup"]["verdict"], 0)
 
