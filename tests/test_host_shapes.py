@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.marks import needs_root_shape
+
 pytestmark = pytest.mark.rough
 
 SHAPE = os.environ.get("SANDBOX_TEST_SHAPE", "")
@@ -160,3 +162,8 @@ if SHAPE == "root" and own_cgroup().name == "job.service":
         )
         assert finished.stdout.split("|") == [*words, "/usr/share", shape, "$x %y", ""]
         assert (finished.stderr, finished.returncode) == ("typed", 7)
+
+
+@needs_root_shape
+def test_the_guest_holds_a_cpu_quota_so_that_its_scheduler_is_never_rewritten():
+    assert (CGROUPS / "quota.slice/cpu.max").read_text() == "100000 100000\n"

@@ -15,6 +15,7 @@ export CMD PYTEST_ARGS VM_TEST_SHAPES
 vm-run:
 	@$(VM) -- "$$CMD"
 
+vm-test: VM_TIME_LIMIT = 2100
 vm-test:
 	@$(VM) 'python3 vagrant/guest/suite.py quick'
 

@@ -29,6 +29,12 @@ install -m 755 await-job.sh /usr/local/sbin/await-job
 install -m 644 job.service /etc/systemd/system/job.service
 systemctl enable job.service
 
+# Linux rewrites its scheduler's code when the first CPU quota is set and when the last is lifted.
+# QEMU before 8.1 can go on emulating the half-written code, and the guest panics with "int3".
+# So one quota is always there, on a slice that holds nothing.
+printf '[Slice]\nCPUQuota=100%%\n[Install]\nWantedBy=slices.target\n' >/etc/systemd/system/quota.slice
+systemctl enable quota.slice
+
 # Setting the clock would fire every timer in the middle of a test.
 for timer in /usr/lib/systemd/system/*.timer; do
     systemctl mask "$(basename "$timer")"
