@@ -11,14 +11,13 @@ NO_TESTS_COLLECTED = 5
 
 
 def chosen_shapes() -> list[str]:
-    words = os.environ.get("VM_TEST_SHAPES", "").replace(",", " ").lower().split()
-    for shape in (word.removeprefix("-") for word in words):
+    shapes = os.environ.get("VM_TEST_SHAPES", "").replace(",", " ").lower().split()
+    for shape in shapes:
         if shape not in SHAPES:
             sys.exit(
                 f"VM_TEST_SHAPES: no shape is named {shape!r}; choose from {', '.join(SHAPES)}"
             )
-    named = [word for word in words if word in SHAPES]
-    return [shape for shape in named or SHAPES if f"-{shape}" not in words]
+    return shapes or list(SHAPES)
 
 
 def passes(depth: str, shape: str) -> list[tuple[str, list[str]]]:
