@@ -24,11 +24,12 @@ def passes(depth: str, shape: str) -> list[tuple[str, list[str]]]:
     """The markers and the options of each call of pytest."""
     if depth == "full":
         return [("contract or smoke or rough", [])]
-    alone = "smoke or rough" if shape == "root" else "smoke"
-    if shape not in ("root", "user"):
-        return [(alone, [])]
-    # Half of these tests' time is spent waiting for deadlines, and none disturbs another.
-    return [(alone, []), (f"default_setup and not ({alone})", ["-n", "3"])]
+    # These spend half of their time waiting for deadlines, and none disturbs another.
+    if shape == "root":
+        return [("rough", []), ("(smoke or default_setup) and not rough", ["-n", "3"])]
+    if shape == "user":
+        return [("smoke or default_setup", ["-n", "3"])]
+    return [("smoke", ["-n", "2"])]
 
 
 def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
