@@ -24,12 +24,11 @@ def passes(depth: str, shape: str) -> list[tuple[str, list[str]]]:
     """The markers and the options of each call of pytest."""
     if depth == "full":
         return [("contract or smoke or rough", [])]
-    # These spend half of their time waiting for deadlines, and none disturbs another.
-    if shape == "root":
-        return [("rough", []), ("(smoke or default_setup) and not rough", ["-n", "3"])]
-    if shape == "user":
-        return [("smoke or default_setup", ["-n", "3"])]
-    return [("smoke", ["-n", "2"])]
+    # Rough tests change the host, so they run alone. The rest mostly wait for deadlines.
+    rough = "rough" if shape == "root" else "smoke and rough"
+    if shape in ("root", "user"):
+        return [(rough, []), ("(smoke or default_setup) and not rough", ["-n", "3"])]
+    return [(rough, []), ("smoke and not rough", ["-n", "2"])]
 
 
 def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
