@@ -168,7 +168,8 @@ def test_an_empty_line_releases_input_to_a_program_that_only_glances(pty):
     run = pty.start(command=python(f"{code} time.sleep(0.02)\nprint('got', input())"))
     pty.wait_for(b"ready")
     pty.type(b"q\r")
-    wait_for(lambda: pty.type(b"\r") or b"got q" in pty.read(), "the line")
+    # At a person's pace: presses within 0.1 s cannot be told from one line of text.
+    wait_for(lambda: pty.type(b"\r") or b"got q" in pty.read(), "the line", every=0.25)
     assert pty.finish(run) == 0
 
 
