@@ -160,4 +160,4 @@ class Keeper:
         elif message["event"] == "end":
             self.endings.hear_service(message)
             if message.get("at_once") and self._watch:
-                self._watch.shorten_grace(0)
+                self._watch.kill_without_warning()

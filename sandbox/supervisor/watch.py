@@ -30,6 +30,7 @@ class Watch:
         self._keeper = keeper
         self._loop, self._client, self._endings = keeper.loop, keeper.client, keeper.endings
         self._policy = keeper.launch.policy
+        self._first_signal: int = self._policy.signal
         self._backend = backend
         self._stage = stage
         self._init = stage.init
@@ -61,6 +62,11 @@ class Watch:
             self._endings.grace = min(self._endings.grace, grace)
             if host.now() + grace < self._teardown.kill_at:
                 self._set_kill_time(host.now() + grace)
+
+    def kill_without_warning(self) -> None:
+        """Even with no grace, a signal that can be caught gives the run a moment to act."""
+        self._first_signal = signal.SIGKILL
+        self.shorten_grace(0)
 
     def show_client(self) -> None:
         def show(snapshot: Snapshot) -> None:
@@ -112,7 +118,7 @@ class Watch:
     def _end_the_tree(self) -> dict[int, dict[str, Any]]:
         details = self._camera.take().details
         self._set_kill_time(host.now() + self._endings.grace)
-        self._teardown.terminate(self._policy.signal)
+        self._teardown.terminate(self._first_signal)
         self._teardown.kill(self._last_resort)
         return details
 

@@ -135,6 +135,13 @@ def test_and_it_ends_a_strict_run_without_grace(mounted):
     assert "lapsed" in run.report["reason"] and run.report["cleanup"]["verdict"] == "clean"
 
 
+def test_and_sends_no_signal_that_the_run_could_act_on(mounted):
+    run = start_gated(mounted, "--strict", "--write", ".", "--protect", "absent")
+    outside(mounted, "rm absent")
+    assert run.wait(PATIENCE) == 125
+    assert run.report["command_exit"] == {"code": None, "signal": "SIGKILL"}
+
+
 def test_ordinary_work_around_a_run_lifts_nothing(mounted):
     outside(mounted, "git init -q .; mkdir gone; echo a > file")
     rules = ["--strict", "--write", ".", "--protect", ".agent/", "--hide", "gone"]
