@@ -23,7 +23,7 @@ _HOMES = {
     ),
     "sandbox.library.calls": ("run", "run_async", "start"),
     "sandbox.library.handle": ("Run",),
-    "sandbox.policy": ("Policy",),
+    "sandbox.policy.options": ("Policy",),
     "sandbox.result": ("Cleanup", "CommandExit", "Process", "Result", "Usage"),
 }
 
@@ -42,12 +42,12 @@ if TYPE_CHECKING:
     from sandbox.library.calls import run_async as run_async
     from sandbox.library.calls import start as start
     from sandbox.library.handle import Run as Run
-    from sandbox.policy import Policy as Policy
-    from sandbox.result import Cleanup as Cleanup
-    from sandbox.result import CommandExit as CommandExit
-    from sandbox.result import Process as Process
-    from sandbox.result import Result as Result
-    from sandbox.result import Usage as Usage
+    from sandbox.policy.options import Policy as Policy
+    from sandbox.report.result import Cleanup as Cleanup
+    from sandbox.report.result import CommandExit as CommandExit
+    from sandbox.report.result import Process as Process
+    from sandbox.report.result import Result as Result
+    from sandbox.report.result import Usage as Usage
 else:
     from sandbox.forks import fork_lock as _fork_lock
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from sandbox_platform.hints import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sandbox.result import Result
+    from sandbox.report.result import Result
 
 
 class SandboxError(Exception):

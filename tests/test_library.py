@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 
 import sandbox
 from sandbox.library.arguments import Keywords
-from sandbox.library.capture import Capture, LineReader
 from sandbox.policy import OPTIONS
+from sandbox.streams.capture import Capture, LineReader
 from support import PATIENCE, PYTHON, scaled, wait_for
 from support.setups import as_ourselves
 

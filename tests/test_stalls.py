@@ -90,7 +90,7 @@ def test_the_hint_comes_just_when_something_waits_for_stdin(cli, waits, hinted):
 @needs_linux
 @pytest.mark.parametrize(("script", "fds"), [("exec cat", {0}), ("exec 3<&0; x=$(cat <&3)", set())])
 def test_without_the_right_to_trace_a_read_is_inferred_only_if_it_is_plain(script, fds):
-    from sandbox_platform.linux.inspection import inferred_input
+    from sandbox_platform.linux.sys.inspection import inferred_input
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["sh", "-c", script], **pipes) as process:

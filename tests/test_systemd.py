@@ -38,7 +38,7 @@ def assert_nothing_stays(cli, *run_ids):
 @needs_linux
 def test_no_bus_library_is_imported_into_the_keeper(cli):
     done = cli.run(command=["true"], env=cli.env | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "sandbox_platform.linux.systemd" in done.err
+    assert "sandbox_platform.linux.contain.systemd" in done.err
     assert "pystemd" not in done.err
     if not Path("/run/systemd/system").exists():
         assert "systemd.manager" not in done.err

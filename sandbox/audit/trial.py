@@ -16,7 +16,7 @@ from typing import Any
 _LAST_WORDS = 600
 
 
-class Witness:
+class Sentinel:
     """The reading ends of the levels' FIFOs."""
 
     def __init__(self, folder: str, levels: int) -> None:
@@ -49,7 +49,7 @@ class Witness:
 
 
 def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
-    witness = Witness(order["folder"], order["levels"])
+    witness = Sentinel(order["folder"], order["levels"])
     # Not a pipe: a wrapper may wait for what has leaked to close one.
     with open(f"{order['folder']}/output", "a+b") as output:
         try:

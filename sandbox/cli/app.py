@@ -12,8 +12,8 @@ import click
 from sandbox import __version__
 from sandbox.cli.refusal import refuse
 from sandbox.errors import SandboxError
-from sandbox.policy import OPTIONS, Option
-from sandbox.report import EXIT_FAILED
+from sandbox.policy.options import OPTIONS, Option
+from sandbox.report.model import EXIT_FAILED
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 # Command -> the module that defines it under that name. Each is imported only when wanted.
@@ -56,7 +56,7 @@ def _as_click_option(option: Option[Any]) -> click.Option:
 
         if option.metavar in ("FILE", "PATH"):
             return [CompletionItem(start, type="file")]
-        from sandbox import profiles
+        from sandbox.policy import profiles
 
         choices = profiles.names() if option.name == "profile" else option.choices()
         return [choice for choice in choices if choice.startswith(start)]

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import click
 
 import sandbox
-from sandbox import records
 from sandbox.cli.display import json_option, print_json, print_table
-from sandbox.report import EXIT_FAILED
+from sandbox.report.model import EXIT_FAILED
+from sandbox.state import folder as state_folder
 from sandbox_platform import host
 
 # It leaves a process behind, which holds a pipe: the pipe's end is our own proof.
@@ -125,10 +125,10 @@ def _how(kind: str, name: str, report: dict[str, Any]) -> str:
 
 def _check_state_folder() -> Check:
     fix = "export SANDBOX_STATE_DIR=/a/writable/folder"
-    if not (path := records.default_folder()):
+    if not (path := state_folder.default_folder()):
         return Check("records", "state folder", False, "this user has no home", [], fix)
     try:
-        folder = records.StateFolder(path)
+        folder = state_folder.StateFolder(path)
         folder.forget(folder.lock_new_run()[0])
     except OSError as error:
         return Check("records", "state folder", False, f"{path}: {error.strerror}", [], fix)

@@ -6,13 +6,14 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from sandbox import environment, messages, policy_sources
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
 from sandbox.cli.run import gather
-from sandbox.launch import Launch
-from sandbox.policy import OPTIONS, Policy
-from sandbox.report import EXIT_FAILED, Report, redacted
+from sandbox.policy import environment, merge
+from sandbox.policy.options import OPTIONS, Policy
+from sandbox.report import messages
+from sandbox.report.model import EXIT_FAILED, Report, redacted
+from sandbox.supervisor.spec import Launch
 from sandbox.text import printable
 from sandbox.units import format_duration, format_size, signal_name
 
@@ -22,14 +23,14 @@ _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 
 def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
-    policy, missing = policy_sources.plan(Policy(**options), _current_folder(), os.environ)
-    policy_sources.check_creation(policy, missing, os.environ)
+    policy, missing = merge.plan(Policy(**options), _current_folder(), os.environ)
+    merge.check_creation(policy, missing, os.environ)
     argv = [os.fsencode(word) for word in command]
-    argv = policy_sources.adapt_command(policy, argv) if argv else argv
+    argv = merge.adapt_command(policy, argv) if argv else argv
     with open(os.dup(1), "w", errors="backslashreplace") as stdout:  # the run silences ours
         launch = gather(_what_can_be_tried(policy, missing), command or ["true"], dry_run=True)
         report = Foreground(launch).run()
-        if advice := policy_sources.notices(policy, argv) if argv else []:
+        if advice := merge.notices(policy, argv) if argv else []:
             report["notices"] += advice
             if policy.strict and not report["exit_code"]:
                 report.update(exit_code=EXIT_FAILED, reason=f"--strict: {'; '.join(advice)}")

@@ -6,23 +6,24 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
-from sandbox import terminal
 from sandbox.cli.output import tell
 from sandbox.cli.refusal import refuse
-from sandbox.launch import Launch
-from sandbox.report import EXIT_UNVERIFIED, Report, notices_to_tell
+from sandbox.report.model import EXIT_UNVERIFIED, Report, notices_to_tell
+from sandbox.streams import terminal
 from sandbox.supervisor import client
 from sandbox.supervisor.client import Client
 from sandbox.supervisor.keeper import CANCELLING_SIGNALS, become_keeper
-from sandbox_platform import forking, host
-from sandbox_platform.causes import in_words, shortage_advice
-from sandbox_platform.channel import Channel
-from sandbox_platform.hints import TYPE_CHECKING
-from sandbox_platform.loop import Loop
+from sandbox.supervisor.spec import Launch
+from sandbox_platform import host
+from sandbox_platform.contract.causes import in_words, shortage_advice
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.loop import Loop
 
 if TYPE_CHECKING:
-    from sandbox.terminal.bridge import Bridge
+    from sandbox.cli.terminal_bridge import Bridge
 
 PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
@@ -67,8 +68,8 @@ class Foreground:
         launch = self._launch
         if launch.dry_run or not terminal.is_in_reach(launch.fds.values()):
             return None
-        from sandbox.terminal.bridge import Bridge
-        from sandbox.terminal.real import RealTerminal
+        from sandbox.cli.terminal_bridge import Bridge
+        from sandbox.streams.terminal.real import RealTerminal
 
         real = RealTerminal.find(launch.fds)
         try:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Sequence
 
-from sandbox.policy import OPTIONS
+from sandbox.policy.options import OPTIONS
 
 
 def run_if_plain(arguments: Sequence[str]) -> None:

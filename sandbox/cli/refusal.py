@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import NoReturn
 
 from sandbox.cli.output import tell
-from sandbox.report import EXIT_FAILED
-from sandbox_platform.causes import cannot_import, in_words
-from sandbox_platform.hints import NoReturn
+from sandbox.report.model import EXIT_FAILED
+from sandbox_platform.contract.causes import cannot_import, in_words
 
 
 def refuse(cause: str | Exception) -> NoReturn:
@@ -18,7 +18,7 @@ def refuse(cause: str | Exception) -> NoReturn:
     tell([in_words(cause) if isinstance(cause, OSError) else str(cause)])
     if sys.argv[1:2] == ["run"]:
         try:
-            from sandbox import stale_report
+            from sandbox.report import stale as stale_report
 
             stale_report.remove_for_command_line(sys.argv[2:])
         except (OSError, ImportError):

@@ -6,25 +6,26 @@ import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
 from sandbox.cli.refusal import refuse
 from sandbox.errors import PolicyError
-from sandbox.launch import Launch
-from sandbox.messages import closing_lines
-from sandbox.policy import Policy
-from sandbox.report import Report
-from sandbox_platform import forking, host
+from sandbox.policy.options import Policy
+from sandbox.report.messages import closing_lines
+from sandbox.report.model import Report
+from sandbox.supervisor.spec import Launch
+from sandbox_platform import host
 from sandbox_platform.contract import RUN_ID_VARIABLE
-from sandbox_platform.hints import NoReturn
+from sandbox_platform.posix import forking
 
 
 def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:
     try:
         launch = gather(options, command)
         if _in_github_step():
-            from sandbox.github import run_in_step
+            from sandbox.cli.github import run_in_step
 
             report, cancelled_by = run_in_step(launch)
         else:
@@ -50,7 +51,7 @@ def gather(options: Mapping[str, object], command: Sequence[str], dry_run: bool 
         argv = [os.fsencode(word) for word in command]
         policy = Policy(**options)
         if _in_github_step():
-            from sandbox.github import steering_paths
+            from sandbox.cli.github import steering_paths
 
             policy |= Policy(protect=steering_paths(os.environ))
         launch = Launch.gather(policy, argv, host.environ_at_exec(), fds, dry_run=dry_run)

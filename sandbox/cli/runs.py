@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from sandbox import messages
 from sandbox.cli.display import json_option, print_json, print_lines, print_table
 from sandbox.cli.output import tell
 from sandbox.errors import SandboxError
-from sandbox.policy import Policy
-from sandbox.report import EXIT_FAILED, VERDICT_EXIT_CODES
-from sandbox.runs import Record, Runs
+from sandbox.policy.options import Policy
+from sandbox.report import messages
+from sandbox.report.model import EXIT_FAILED, VERDICT_EXIT_CODES
+from sandbox.state.records import Record, Runs
 from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox.text import command_line, count
 from sandbox.units import format_duration, format_size
@@ -172,7 +172,7 @@ def kill(wanted: str, grace: str | None, as_json: bool) -> int:
         _cancel(runs, record, seconds)
         record = runs.find(record.id)
     if record.state == "lost":
-        from sandbox.collector import Collector
+        from sandbox.supervisor.collector import Collector
 
         Collector(runs, False, _complain).collect(record.id)
         record = runs.find(record.id)
@@ -207,7 +207,7 @@ def gc(dry_run: bool, as_json: bool) -> int:
     It never touches a live run, or a process that is not a run's. Exits 122 if a process
     survives, 121 if something remains that cannot be named, and 125 if it could not tidy all.
     """
-    from sandbox.collector import Collector
+    from sandbox.supervisor.collector import Collector
 
     runs = Runs(_complain)
     findings, stale, has_failed = [], 0, False

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, Literal, Unpack, overload
 
-from sandbox import stale_report
 from sandbox.errors import SandboxError
 from sandbox.library import loading
 from sandbox.library.arguments import Command, Keywords, check_call
 from sandbox.library.handle import Run
-from sandbox.result import Result
-from sandbox_platform.causes import in_words
+from sandbox.report import stale as stale_report
+from sandbox.report.result import Result
+from sandbox_platform.contract.causes import in_words
 
 loading.load_all()
 

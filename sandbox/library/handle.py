@@ -6,13 +6,14 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from sandbox import errors, messages
+from sandbox import errors
 from sandbox.library.arguments import Call, Duration
-from sandbox.library.capture import LineReader
 from sandbox.library.worker import Worker
-from sandbox.policy import Policy
-from sandbox.report import Report, notices_to_tell
-from sandbox.result import Output, Process, Result, process_from, result_from
+from sandbox.policy.options import Policy
+from sandbox.report import messages
+from sandbox.report.model import Report, notices_to_tell
+from sandbox.report.result import Output, Process, Result, process_from, result_from
+from sandbox.streams.capture import LineReader
 from sandbox.text import printable
 
 _T = TypeVar("_T")

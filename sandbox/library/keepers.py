@@ -17,16 +17,17 @@ import time
 import weakref
 from typing import Protocol
 
-from sandbox import forks, own_code
+from sandbox import forks
 from sandbox.errors import PolicyError, SandboxError
 from sandbox.forks import fork_lock
-from sandbox.launch import Launch
 from sandbox.library.server import MOST_DESCRIPTORS, READY
+from sandbox.supervisor import own_code
+from sandbox.supervisor.spec import Launch
 from sandbox.text import shorten
 from sandbox_platform import host
-from sandbox_platform.causes import in_words
-from sandbox_platform.channel import MESSAGE_LIMIT, Channel
-from sandbox_platform.pathrules import is_within
+from sandbox_platform.contract.causes import in_words
+from sandbox_platform.posix.channel import MESSAGE_LIMIT, Channel
+from sandbox_platform.posix.pathrules import is_within
 
 _START_LIMIT = 120.0
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]

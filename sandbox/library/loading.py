@@ -6,11 +6,11 @@ processes refuse any later import; a library cannot do that to its caller.
 
 from __future__ import annotations
 
-from sandbox import profiles
+from sandbox.policy import profiles
 from sandbox.supervisor import client
 
 _MODULES = (
-    *("sandbox.account", "sandbox.policy_file", "sandbox.profiles.expansion"),
+    *("sandbox.policy.user", "sandbox.policy.files", "sandbox.policy.profiles.expansion"),
     *("difflib", "fnmatch", "unicodedata"),
     *("linecache", "tokenize"),  # for `warnings` to show a notice
 )

@@ -13,8 +13,8 @@ from typing import IO, Any
 from sandbox.errors import PolicyError
 from sandbox.forks import fork_lock
 from sandbox.library.keepers import not_for_forks
-from sandbox_platform import forking
-from sandbox_platform.loop import Loop
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.loop import Loop
 
 Stream = int | IO[Any] | None
 

@@ -13,19 +13,20 @@ channel, and those of the launch. The launch itself follows on the keeper's chan
 
 from __future__ import annotations
 
-import _socket
 import gc
 import os
 import signal
+import socket
 import struct
 from collections.abc import Callable
 
-from sandbox import profiles
-from sandbox.launch import Launch
+from sandbox.policy import profiles
 from sandbox.supervisor.keeper import become_keeper
-from sandbox_platform import forking, host
-from sandbox_platform.channel import Channel
-from sandbox_platform.loop import Loop
+from sandbox.supervisor.spec import Launch
+from sandbox_platform import host
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.loop import Loop
 
 MOST_DESCRIPTORS = 250  # the kernel passes 253 in one message
 
@@ -36,7 +37,11 @@ _TAKEN, _NO_MORE = b"+", b"."
 
 def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
     """`distrust_changes` is that of `bootstrap`."""
-    for name in ("sandbox.protection", "sandbox.relay.matching", "sandbox_platform.gitfolders"):
+    for name in (
+        "sandbox.changes.protection",
+        "sandbox.streams.matching",
+        "sandbox_platform.posix.gitfolders",
+    ):
         __import__(name)
     profiles.stack(profiles.names())
     host.preload()
@@ -101,8 +106,8 @@ class _Server:
                     forking.silence([self._requests])
 
     def _be_spare(self) -> None:
-        requests = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, self._requests)
-        byte, extras, _, _ = requests.recvmsg(1, _socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 2)))
+        requests = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, self._requests)
+        byte, extras, _, _ = requests.recvmsg(1, socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 2)))
         requests.close()
         try:
             os.write(self._news_from_spare, _TAKEN if byte else _NO_MORE)

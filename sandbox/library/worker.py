@@ -8,16 +8,16 @@ from collections.abc import Callable
 from functools import partial
 
 from sandbox.errors import SandboxError
-from sandbox.launch import Launch
 from sandbox.library import keepers
 from sandbox.library.arguments import Call
-from sandbox.library.capture import Capture
 from sandbox.library.pipes import Pipes
-from sandbox.report import Report
+from sandbox.report.model import Report
+from sandbox.streams.capture import Capture
 from sandbox.supervisor.client import Client
-from sandbox_platform import forking
-from sandbox_platform.causes import in_words
-from sandbox_platform.loop import Loop
+from sandbox.supervisor.spec import Launch
+from sandbox_platform.contract.causes import in_words
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.loop import Loop
 
 
 class Worker:

@@ -6,24 +6,25 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from sandbox import records, report
-from sandbox.launch import Launch
-from sandbox.policy import Policy
-from sandbox.records import StateFolder
-from sandbox.report import EXIT_FAILED, Ending, Report
+from sandbox.policy.options import Policy
+from sandbox.report import model as report
+from sandbox.report.model import EXIT_FAILED, Ending, Report
+from sandbox.state import folder as state_folder
+from sandbox.state.folder import StateFolder
 from sandbox.supervisor import closing, rescue
 from sandbox.supervisor.init_link import InitLink
 from sandbox.supervisor.ledger import first_draft
 from sandbox.supervisor.rescue import Rescue
+from sandbox.supervisor.spec import Launch
 from sandbox.supervisor.teardown import KILL_PATIENCE
 from sandbox.supervisor.watchdog import PATIENCE, Watchdog
 from sandbox_platform import host
-from sandbox_platform.causes import in_words
-from sandbox_platform.channel import Channel, Message
-from sandbox_platform.contract import Site
-from sandbox_platform.hints import Any
-from sandbox_platform.loop import Loop
+from sandbox_platform.contract import RunLocation
+from sandbox_platform.contract.causes import in_words
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 _SET_UP_LIMIT = 180.0
 # After these the keeper is left to remove the temporary folder by itself.
@@ -35,9 +36,9 @@ def preload(policy: Policy | None = None) -> None:
     has_file_rules = policy is None or bool(policy.write or policy.protect)
     host.preload_for_client(has_file_rules or bool(policy and policy.strict))
     if has_file_rules:
-        __import__("sandbox.protection")
+        __import__("sandbox.changes.protection")
     if policy is None or policy.net == "none" or policy.allow_host:
-        __import__("sandbox_platform.hostrules")
+        __import__("sandbox_platform.posix.hostrules")
 
 
 class Client:
@@ -48,8 +49,8 @@ class Client:
         self.loop = loop
         self.keeper = keeper
         self.init = InitLink(init)
-        self.report = first_draft(launch, records.unrecorded_id())
-        self.site: Site = {}
+        self.report = first_draft(launch, state_folder.unrecorded_id())
+        self.site: RunLocation = {}
         self.launched = False
         self.on_launch: Callable[[Report], object] = lambda draft: None
         self.on_notice: Callable[[str, bool], object] = lambda text, is_alert: None

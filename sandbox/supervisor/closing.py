@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sandbox import report, report_file
-from sandbox.launch import Launch
-from sandbox.records import StateFolder
-from sandbox.report import Report
-from sandbox.supervisor import scratch
+from sandbox.report import file as report_file
+from sandbox.report import model as report
+from sandbox.report.model import Report
+from sandbox.state import scratch
+from sandbox.state.folder import StateFolder
+from sandbox.supervisor.spec import Launch
 from sandbox.text import printable, well_formed
-from sandbox_platform.causes import shortage_advice
-from sandbox_platform.contract import Site
+from sandbox_platform.contract import RunLocation
+from sandbox_platform.contract.causes import shortage_advice
 
 
 def write_report(launch: Launch, final: Report) -> None:
@@ -22,7 +23,7 @@ def write_report(launch: Launch, final: Report) -> None:
 
 
 def write_record(
-    launch: Launch, state: StateFolder | None, site: Site, final: Report, is_cleared: bool
+    launch: Launch, state: StateFolder | None, site: RunLocation, final: Report, is_cleared: bool
 ) -> None:
     """Until the run's temporary folder is cleared, it stays where `gc` would come to it."""
     try:
@@ -37,7 +38,9 @@ def write_record(
         report.add_notice(final, no_record(launch.state_folder, failure))
 
 
-def clear_up(run_id: str, site: Site, final: Report, publish_early: Callable[[], object]) -> None:
+def clear_up(
+    run_id: str, site: RunLocation, final: Report, publish_early: Callable[[], object]
+) -> None:
     """Remove the run's temporary folder. If that takes long, the report does not wait for it."""
     try:
         problem = scratch.remove(run_id, site, scratch.AT_ONCE)
@@ -48,9 +51,9 @@ def clear_up(run_id: str, site: Site, final: Report, publish_early: Callable[[],
         report.add_notice(final, well_formed(problem))
 
 
-def check_protected_paths(site: Site, final: Report) -> None:
+def check_protected_paths(site: RunLocation, final: Report) -> None:
     if "protected" in site and final["outcome"] != "not_started":
-        from sandbox import protection  # loaded before the launch, for the survey
+        from sandbox.changes import protection  # loaded before the launch, for the survey
 
         if alert := protection.changes(site):
             report.add_notice(final, well_formed(alert), is_alert=True)

@@ -8,19 +8,17 @@ import os
 import resource
 from collections.abc import Sequence
 
-from sandbox.launch import Launch
-from sandbox.report import EXIT_CANNOT_EXECUTE, EXIT_FAILED, EXIT_NOT_FOUND
+from sandbox.report.model import EXIT_CANNOT_EXECUTE, EXIT_FAILED, EXIT_NOT_FOUND
+from sandbox.supervisor.spec import Launch
 from sandbox.text import quoted
-from sandbox_platform import forking
-from sandbox_platform.channel import Channel
-from sandbox_platform.contract import RUN_ID_VARIABLE, Enclosure, Refused, Unavailable
+from sandbox_platform.contract import RUN_ID_VARIABLE, Refused, Seal, Unavailable
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
 
 _TRY_NEXT_FOLDER = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ESTALE, errno.ENODEV)
 
 
-def become_command(
-    launch: Launch, run_id: str, enclosure: Enclosure, keeper: Channel, go: int
-) -> int:
+def become_command(launch: Launch, run_id: str, enclosure: Seal, keeper: Channel, go: int) -> int:
     """Get ready, wait for a byte on `go`, and exec. Returns only if the command never ran."""
     try:
         _lead(launch.handles.get("terminal"))
@@ -71,7 +69,7 @@ def _lead(terminal: int | None) -> None:
     os.tcsetpgrp(terminal, os.getpid())
 
 
-def _enter_layers(entries: list[bytes], run_id: str, enclosure: Enclosure) -> list[bytes]:
+def _enter_layers(entries: list[bytes], run_id: str, enclosure: Seal) -> list[bytes]:
     """Returns the environment: entries that no layer changed keep their bytes and order."""
     before = dict(entry.partition(b"=")[::2] for entry in reversed(entries))
     after = dict(before)

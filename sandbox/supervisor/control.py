@@ -6,15 +6,15 @@ A connection sends one message: `look`, answered as `snapshot.Snapshot` expects,
 
 from __future__ import annotations
 
-import _socket
+import socket
 from collections.abc import Callable
 from functools import partial
 
 from sandbox.supervisor.sides import Sides
 from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera
 from sandbox_platform import host
-from sandbox_platform.channel import Channel, Message
-from sandbox_platform.loop import Loop
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 _MOST_CONNECTIONS = 16
 _MOST_LOOKING = 4
@@ -22,7 +22,7 @@ _MOST_LOOKING = 4
 
 class ControlSocket:
     def __init__(self, folder: int, run_id: str) -> None:
-        self._listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._listener.bind(host.socket_address(folder, f"{run_id}.sock"))
         self._listener.listen(_MOST_CONNECTIONS)
         self._listener.setblocking(False)

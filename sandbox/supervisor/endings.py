@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from sandbox.report import EXIT_FAILED, EXIT_LIMIT, EXIT_TIMED_OUT, Ending
+from sandbox.report.model import EXIT_FAILED, EXIT_LIMIT, EXIT_TIMED_OUT, Ending
 from sandbox_platform import host
-from sandbox_platform.channel import Message
-from sandbox_platform.loop import Loop
+from sandbox_platform.posix.channel import Message
+from sandbox_platform.posix.loop import Loop
 
 _EXIT_CODES = {"idle": EXIT_TIMED_OUT, "limit": EXIT_LIMIT}
 

@@ -19,16 +19,17 @@ import resource
 import signal
 import termios
 from functools import partial
+from typing import Any
 
-from sandbox.launch import Launch
-from sandbox.report import EXIT_FAILED
+from sandbox.report.model import EXIT_FAILED
 from sandbox.supervisor.command import become_command, report_failure
+from sandbox.supervisor.spec import Launch
 from sandbox.supervisor.teardown import Teardown
-from sandbox_platform import forking, host
-from sandbox_platform.channel import Channel, Message
-from sandbox_platform.contract import Backend, Enclosure, Lineage, Refused, Unavailable
-from sandbox_platform.hints import Any
-from sandbox_platform.loop import Loop
+from sandbox_platform import host
+from sandbox_platform.contract import Backend, Lineage, Refused, Seal, Unavailable
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 SLACK = 2.0  # how long init leaves a job to the keeper, or the client, before doing it itself
 
@@ -37,7 +38,7 @@ def become_init(
     launch: Launch,
     run_id: str,
     backend: Backend,
-    enclosure: Enclosure,
+    enclosure: Seal,
     keeper: Channel,
     client: Channel,
     command_to_keeper: Channel,

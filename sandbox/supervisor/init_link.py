@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from sandbox_platform.channel import Channel, Message
+from sandbox_platform.posix.channel import Channel, Message
 
 
 class InitLink:

@@ -26,23 +26,24 @@ import os
 import signal
 from functools import partial
 
-from sandbox import report
-from sandbox.launch import Launch
-from sandbox.report import EXIT_FAILED, Ending
+from sandbox.report import model as report
+from sandbox.report.model import EXIT_FAILED, Ending
 from sandbox.supervisor.endings import Endings
 from sandbox.supervisor.ledger import Ledger
 from sandbox.supervisor.preparation import Preparation
 from sandbox.supervisor.scribe import Scribe
 from sandbox.supervisor.services import Services
 from sandbox.supervisor.sides import Sides
+from sandbox.supervisor.spec import Launch
 from sandbox.supervisor.staging import Interrupted, Stager, abort
 from sandbox.supervisor.watch import Watch
 from sandbox.units import signal_name
-from sandbox_platform import forking, host
-from sandbox_platform.causes import cannot_import, in_words
-from sandbox_platform.channel import Channel, Message
+from sandbox_platform import host
 from sandbox_platform.contract import Refused
-from sandbox_platform.loop import Loop
+from sandbox_platform.contract.causes import cannot_import, in_words
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 CANCELLING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 

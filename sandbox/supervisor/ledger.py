@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import os
 
-from sandbox import atomic, records, report
-from sandbox.launch import Launch
-from sandbox.records import StateFolder
-from sandbox.report import Report
+from sandbox import atomic
+from sandbox.report import model as report
+from sandbox.report.model import Report
+from sandbox.state import folder as state_folder
+from sandbox.state.folder import StateFolder
 from sandbox.supervisor import closing
 from sandbox.supervisor.control import ControlSocket
+from sandbox.supervisor.spec import Launch
 from sandbox.text import well_formed
-from sandbox_platform import forking, host
-from sandbox_platform.channel import Channel
-from sandbox_platform.contract import Site
-from sandbox_platform.loop import Loop
+from sandbox_platform import host
+from sandbox_platform.contract import RunLocation
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.loop import Loop
 
 _FLUSH_LIMIT = 0.5  # for a long report to reach a client that may be stopped
 
@@ -32,7 +35,7 @@ class Ledger:
         self._client = client
         self.state: StateFolder | None = None
         self.control: ControlSocket | None = None
-        self.site: Site = {"pid_space": host.pid_space()}
+        self.site: RunLocation = {"pid_space": host.pid_space()}
         self._has_published = False
         self._told: object = None  # the `_news` of the client's copy of the report
         failure = None
@@ -43,7 +46,7 @@ class Ledger:
             self.run_id, self._lock = state.lock_new_run()
             self.state = state
         except OSError as error:
-            self.run_id, failure = records.unrecorded_id(), error
+            self.run_id, failure = state_folder.unrecorded_id(), error
         self.report = first_draft(launch, self.run_id)
         self.site["keeper"] = [os.getpid(), host.birth(os.getpid())]
         client.send("draft", site=self.site, report=self.report)
@@ -55,7 +58,7 @@ class Ledger:
             except OSError as error:
                 self.notice(f"`sandbox tree` and `kill` cannot reach this run: {error}")
 
-    def claim(self, facts: Site) -> None:
+    def claim(self, facts: RunLocation) -> None:
         """Make known where the run lives, to the client and to `gc`."""
         self.site.update(facts)
         self._client.send("draft", site=self.site, report=self.report)

@@ -7,18 +7,18 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
-from sandbox import environment, policy_sources
-from sandbox.launch import Launch
-from sandbox.supervisor import scratch
+from sandbox.policy import environment, merge
+from sandbox.state import scratch
 from sandbox.supervisor.ledger import Ledger
+from sandbox.supervisor.spec import Launch
 from sandbox.supervisor.staging import Stage, Stager
 from sandbox.supervisor.teardown import KILL_LIMIT
 from sandbox.text import well_formed
 from sandbox_platform import host
-from sandbox_platform.causes import shortage_advice
-from sandbox_platform.contract import Backend, Part, Refused, Request, Site, Unavailable
-from sandbox_platform.hints import Any, TypeVar
+from sandbox_platform.contract import Backend, Part, Refused, Request, RunLocation, Unavailable
+from sandbox_platform.contract.causes import shortage_advice
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,7 @@ class Preparation:
         """Raises `Refused`, `Interrupted` or `OSError`."""
         request = self._make_request()
         if self._launch.watches_output:
-            from sandbox.relay import interpose
+            from sandbox.streams.relay import interpose
 
             self.parts.append(interpose(self._launch))
         create = partial(host.create_backend, request=request)
@@ -130,7 +130,7 @@ class Preparation:
             draft |= part.fields
             draft["passed_over"] += part.passed_over
         draft["open_ways"] = list(dict.fromkeys(map(well_formed, open_ways)))
-        shortfalls += policy_sources.notices(self._policy, self._launch.argv)
+        shortfalls += merge.notices(self._policy, self._launch.argv)
         if shortfalls and self._policy.strict:
             raise Refused(f"--strict refuses to go on: {'; '.join(dict.fromkeys(shortfalls))}")
         for text in [*shortfalls, *environment.notices(self._policy, self._launch.environ)]:
@@ -139,14 +139,14 @@ class Preparation:
             opened = ", ".join(self._policy.allow_socket)
             self._ledger.notice(f'"clean" does not cover work started through {opened}')
 
-    def _survey_protected_paths(self, request: Request) -> Site:
+    def _survey_protected_paths(self, request: Request) -> RunLocation:
         if self._launch.dry_run or not (request.protect or request.write):  # git's come unasked
             return {}
-        from sandbox import protection
+        from sandbox.changes import protection
 
         return protection.survey(request, self._launch.bookkeeping)
 
-    def _record(self, backend: Backend, stage: Stage, protected: Site) -> None:
+    def _record(self, backend: Backend, stage: Stage, protected: RunLocation) -> None:
         self._ledger.report["seal"] = stage.enclosure.seal
         self._ledger.report["cleanup"]["guarantee"] = backend.guarantee
         self._ledger.claim(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
+from typing import Any
 
 from sandbox.supervisor.init_link import InitLink
 from sandbox.supervisor.teardown import Teardown
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Lineage, Member, Site
-from sandbox_platform.hints import Any
-from sandbox_platform.loop import Loop
+from sandbox_platform.contract import Backend, Lineage, Member, RunLocation
+from sandbox_platform.posix.loop import Loop
 
 _PROOF_LOST = "none can be found now, but the proof was lost with the keeper and init"
 
@@ -19,7 +19,7 @@ _PROOF_LOST = "none can be found now, but the proof was lost with the keeper and
 class Remains(Backend):
     """What is left of a run's backend, and a scan for its mark where no ancestor is left."""
 
-    def __init__(self, run_id: str, site: Site, ancestor_lost: Callable[[], bool]) -> None:
+    def __init__(self, run_id: str, site: RunLocation, ancestor_lost: Callable[[], bool]) -> None:
         super().__init__()
         self._run_id = run_id
         self._site = site
@@ -31,7 +31,7 @@ class Remains(Backend):
 
     def _backends(self) -> list[Backend]:
         if self._scan is None and (self.kernel is None or self._ancestor_lost()):
-            from sandbox_platform.session import SessionBackend
+            from sandbox_platform.scan import SessionBackend
 
             self._scan = SessionBackend.recover(self._run_id, self._site)
         return [backend for backend in (self.kernel, self._scan) if backend]
@@ -98,7 +98,7 @@ def send(identity: list[int], number: int) -> None:
 class Rescue:
     """`init` is the client's line to the run's init; `gc` has none."""
 
-    def __init__(self, loop: Loop, run_id: str, site: Site, init: InitLink | None) -> None:
+    def __init__(self, loop: Loop, run_id: str, site: RunLocation, init: InitLink | None) -> None:
         self._site = site
         self._init = init
         self._same_pids = site.get("pid_space") == host.pid_space()
@@ -155,5 +155,5 @@ class Rescue:
             send(self._site["init"], number)
 
 
-def _without_pids(site: Site) -> Site:
+def _without_pids(site: RunLocation) -> RunLocation:
     return {key: site[key] for key in site.keys() - {"keeper", "init", "leader", "session"}}

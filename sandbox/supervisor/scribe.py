@@ -5,8 +5,8 @@ from __future__ import annotations
 from sandbox.supervisor.ledger import Ledger
 from sandbox.supervisor.sides import Sides
 from sandbox_platform import host
-from sandbox_platform.channel import Channel
-from sandbox_platform.loop import Loop
+from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.loop import Loop
 
 _PAUSE = 0.1  # between two writes
 

@@ -7,9 +7,9 @@ from functools import partial
 
 from sandbox.supervisor.sides import Sides
 from sandbox_platform import host
-from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Service
-from sandbox_platform.loop import Loop
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 
 class Services:

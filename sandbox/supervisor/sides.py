@@ -6,8 +6,9 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 
-from sandbox_platform import forking, host
-from sandbox_platform.channel import Channel
+from sandbox_platform import host
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
 
 
 class Sides:

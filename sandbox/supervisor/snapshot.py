@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import Any
 
-from sandbox import report
-from sandbox.launch import Launch
+from sandbox.report import model as report
 from sandbox.supervisor.sides import Sides
+from sandbox.supervisor.spec import Launch
 from sandbox_platform import host
-from sandbox_platform.channel import Channel, Message
-from sandbox_platform.contract import Backend, Member, Site
-from sandbox_platform.hints import Any
-from sandbox_platform.loop import Loop
+from sandbox_platform.contract import Backend, Member, RunLocation
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 TIME_LIMIT = 0.5  # the most that a snapshot can delay the first signal
 LOOK_TIME_LIMIT, LOOK_MOST_DESCRIBED = 5.0, 5000  # for `sandbox tree` and `Run.processes`
@@ -27,7 +27,7 @@ class Snapshot:
         self.details: dict[int, dict[str, Any]] = {}
         self.complete = False
 
-    def entries(self, site: Site) -> list[dict[str, Any]]:
+    def entries(self, site: RunLocation) -> list[dict[str, Any]]:
         return report.describe(self.members, self.details, site)
 
     def hear(self, message: Message) -> None:

@@ -11,15 +11,16 @@ import signal
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
-from sandbox.launch import Launch
 from sandbox.supervisor.init import become_init
 from sandbox.supervisor.init_link import InitLink
-from sandbox_platform import forking, host
-from sandbox_platform.channel import Channel, Message
-from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Unavailable
-from sandbox_platform.hints import NamedTuple
-from sandbox_platform.loop import Loop
+from sandbox.supervisor.spec import Launch
+from sandbox_platform import host
+from sandbox_platform.contract import Backend, Refused, Request, Seal, Unavailable
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
 
 _SET_UP_LIMIT = 60.0
 _ABORT_LIMIT = 2.0
@@ -30,7 +31,7 @@ class Interrupted(Exception):
 
 
 class Stage(NamedTuple):
-    enclosure: Enclosure
+    enclosure: Seal
     init_pid: int
     init: InitLink
     leader: int
@@ -52,7 +53,7 @@ class Stager:
 
     def attempt(self, request: Request, backend: Backend, seal: str) -> Stage:
         """On failure nothing is left of the attempt."""
-        enclosure = host.create_enclosure(seal, request, backend)
+        enclosure = host.create_seal(seal, request, backend)
         to_init, init_end = Channel.pair()
         to_command, command_end = Channel.pair()
 
@@ -80,9 +81,7 @@ class Stager:
                 layer.release()
             raise
 
-    def _await_ready(
-        self, enclosure: Enclosure, pid: int, init: InitLink, command: Channel
-    ) -> Stage:
+    def _await_ready(self, enclosure: Seal, pid: int, init: InitLink, command: Channel) -> Stage:
         def continue_init() -> None:
             if host.take_stop(pid):
                 os.kill(pid, signal.SIGCONT)
@@ -121,7 +120,7 @@ class Stager:
         return Stage(enclosure, pid, init, leaders[0], command)
 
 
-def _fork_into(enclosure: Enclosure, body: Callable[[], int]) -> int:
+def _fork_into(enclosure: Seal, body: Callable[[], int]) -> int:
     flags = 0
     for layer in enclosure.layers:
         flags |= layer.clone_flags

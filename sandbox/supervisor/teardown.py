@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import signal as signals
 from collections.abc import Callable, Mapping
+from typing import Any
 
-from sandbox import report
+from sandbox.report import model as report
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Member, Site
-from sandbox_platform.hints import Any
-from sandbox_platform.loop import Loop
+from sandbox_platform.contract import Backend, Member, RunLocation
+from sandbox_platform.posix.loop import Loop
 
 KILL_PATIENCE = 4.0  # KILL is repeated until the tree has not shrunk for this long,
 KILL_LIMIT = 60.0  # or for this long in all
@@ -85,7 +85,7 @@ class Teardown:
         verdict: str,
         evidence: str,
         details: Mapping[int, Mapping[str, Any]],
-        site: Site,
+        site: RunLocation,
     ) -> dict[str, Any]:
         """The `cleanup` part of the report."""
         alive = {member.pid: member for member in self._survivors}

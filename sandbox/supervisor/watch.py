@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from sandbox.report import EXIT_TIMED_OUT, Ending
+from sandbox.report.model import EXIT_TIMED_OUT, Ending
 from sandbox.supervisor.children import Children
 from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera, Snapshot
 from sandbox.supervisor.staging import Stage
 from sandbox.supervisor.teardown import Teardown
 from sandbox.units import format_duration
-from sandbox_platform import forking, host
-from sandbox_platform.channel import Message
+from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Part
-from sandbox_platform.hints import TYPE_CHECKING, Any
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Message
 
 if TYPE_CHECKING:
     from sandbox.supervisor.keeper import Keeper

@@ -6,7 +6,7 @@ import signal
 
 from sandbox.supervisor import rescue
 from sandbox_platform import host
-from sandbox_platform.loop import Loop
+from sandbox_platform.posix.loop import Loop
 
 PATIENCE = 5.0  # how long an overdue keeper gets to show life, after a CONT, before it is killed
 _LOOKS = 50  # in that time. A keeper that is runnable at any of them gets its time anew,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sandbox_platform.darwin import places
 from sandbox_platform.darwin.mark import carries_mark, services
 from sandbox_platform.darwin.profile import Profile
-from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, is_within
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, is_within
 
 RULE = re.compile(r'\((allow|deny) (\S+?)(?:\)| .*?\((subpath|literal) \(param "(\w+)"\))')
 

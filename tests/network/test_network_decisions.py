@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandbox_platform.contract import Refused
-from sandbox_platform.gateway import addresses, dial, tally
-from sandbox_platform.gateway.tally import Denied, Tally, not_allowed
+from sandbox_platform.gateway import addresses, dial, traffic
+from sandbox_platform.gateway.traffic import Denied, Traffic, not_allowed
 from sandbox_platform.gateway.upstream import Upstream
-from sandbox_platform.hostrules import Rules, denial_lines, normalise
+from sandbox_platform.posix.hostrules import Rules, denial_lines, normalise
 
 
 @pytest.mark.parametrize(
@@ -164,17 +164,17 @@ def test_any_proxy_variable_is_used_or_refused(value):
 
 
 def test_the_account_and_its_summary_are_bounded():
-    counts = Tally("proxy")
-    for number in range(tally.ENTRY_LIMIT + 10):
+    counts = Traffic("proxy")
+    for number in range(traffic.ENTRY_LIMIT + 10):
         counts.denied(host := f"h{number}.test", 22, not_allowed(host, 22))
     account = counts.account()
-    assert (len(account["denied"]), account["omitted"]) == (tally.ENTRY_LIMIT, 10)
+    assert (len(account["denied"]), account["omitted"]) == (traffic.ENTRY_LIMIT, 10)
     lines = denial_lines(account)
     assert lines[0] == "denied h0.test:22; to allow it: --allow-host h0.test:22"
     assert lines[5:] == ["and 251 more hosts, which the report lists under `network`"]
 
 
 def test_a_hostile_name_is_shown_as_text_and_never_as_a_flag():
-    counts = Tally("proxy")
+    counts = Traffic("proxy")
     counts.denied(name := "$(id)\x1b[2J\n##[x].test", None, not_allowed(name, None))
     assert denial_lines(counts.account()) == ["denied ??id???2J????x?.test"]

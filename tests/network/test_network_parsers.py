@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_platform.gateway import hello, proxy
+from sandbox_platform.gateway import proxy, sni
 from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.tally import Denied
+from sandbox_platform.gateway.traffic import Denied
 
 many = settings(max_examples=300)
 
@@ -52,7 +52,7 @@ def hello_with(*name_lists):
 
 def screened(data, port=443, piece=1 << 20):
     """What is let through."""
-    screen = hello.Screen("a.test", port)
+    screen = sni.Screen("a.test", port)
     for start in range(0, len(data), piece):
         if (passed := screen.feed(data[start : start + piece])) is not None:
             return passed + data[start + piece :]

@@ -232,8 +232,8 @@ def test_no_network_needs_no_gateway(net):
     env = net.cli.env | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = net.run("--net", "none", command=["true"], env=env)
     imported = {line.split()[-1] for line in done.err.splitlines()}
-    assert "sandbox_platform.linux.network.namespace" in imported
-    assert not imported & {"pyroute2", "dnslib", "socket", "threading"}
+    assert "sandbox_platform.linux.net.netns.layer" in imported
+    assert not imported & {"pyroute2", "dnslib", "sandbox_platform.gateway.core"}
 
 
 @routes("namespace-root")

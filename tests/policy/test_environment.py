@@ -2,8 +2,7 @@
 
 import pytest
 
-from sandbox import environment
-from sandbox.policy import Policy
+from sandbox.policy import Policy, environment
 
 SECRET = "hunter2-hunter2"
 

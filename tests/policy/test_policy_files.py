@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandbox import policy_file, policy_sources
 from sandbox.errors import PolicyError
-from sandbox.policy import Policy
+from sandbox.policy import Policy, merge
+from sandbox.policy import files as policy_file
 
 VERSION_1 = Path(__file__).with_name("version-1.toml").read_text(encoding="utf-8")
 MEANING = Policy(
@@ -138,7 +138,7 @@ def effective(folder):
     def resolve(text, **flags):
         (file := folder / "my policy.toml").write_text(text, encoding="utf-8")
         environ = {"HOME": str(folder / "home")}
-        return policy_sources.resolve(Policy(policy=file, **flags), f"{folder}/project", environ)
+        return merge.resolve(Policy(policy=file, **flags), f"{folder}/project", environ)
 
     return resolve
 

@@ -8,10 +8,9 @@ import tempfile
 
 import pytest
 
-from sandbox import policy_sources, profiles
-from sandbox.account import Account
 from sandbox.errors import PolicyError
-from sandbox.policy import Policy
+from sandbox.policy import Policy, merge, profiles
+from sandbox.policy.user import RunUser
 from support import PYTHON
 from support.marks import needs_linux
 
@@ -30,7 +29,7 @@ def home(folder):
 def plan(home):
     def planned(*names, cwd=home / "project", variables=(), **options):
         environ = {"HOME": str(home), **dict(variables)}
-        return policy_sources.plan(Policy(profile=names, **options), str(cwd), environ)[0]
+        return merge.plan(Policy(profile=names, **options), str(cwd), environ)[0]
 
     return planned
 
@@ -163,7 +162,7 @@ def test_an_agent_behind_a_wrapper_gets_a_notice():
 
 def test_placeholders_are_private_and_replace_nothing(home):
     (home / ".codex/config.toml").write_text("mine")
-    policy_sources.resolve(Policy(profile="codex"), f"{home}/project", {"HOME": str(home)})
+    merge.resolve(Policy(profile="codex"), f"{home}/project", {"HOME": str(home)})
     assert (home / ".codex/config.toml").read_text() == "mine"
     assert (home / ".codex/.env").stat().st_mode & 0o777 == 0o600
     assert (home / ".codex/rules").stat().st_mode & 0o777 == 0o700
@@ -173,10 +172,10 @@ def test_root_makes_files_only_in_the_other_users_own_folders(as_root, home, fol
     user = pwd.getpwnam("daemon")
     os.chown(home, user.pw_uid, user.pw_gid)
     (home / "link").symlink_to(folder)
-    Account("daemon", {}).create(f"{home}/new/deeper/file", "text")
+    RunUser("daemon", {}).create(f"{home}/new/deeper/file", "text")
     assert {path.stat().st_uid for path in (home / "new").rglob("*")} == {user.pw_uid}
     with pytest.raises(PolicyError, match="does not belong to daemon"):
-        Account("daemon", {}).create(f"{home}/link/planted/", "")
+        RunUser("daemon", {}).create(f"{home}/link/planted/", "")
     assert not (folder / "planted").exists()
 
 

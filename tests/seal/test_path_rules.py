@@ -5,7 +5,7 @@ import os
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_platform import gitfolders, pathrules
+from sandbox_platform.posix import gitfolders, pathrules
 
 
 def test_following_links_agrees_with_realpath(folder):

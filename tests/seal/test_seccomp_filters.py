@@ -54,7 +54,7 @@ print(outcome(socket.socket(1).listen))
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs x86-64")
 def test_call_numbers_agree_with_the_kernel_headers():
-    from sandbox_platform.linux.seccomp import _ABSENT, _NUMBERS
+    from sandbox_platform.linux.sys.seccomp import _ABSENT, _NUMBERS
 
     headers = ("x86_64-linux-gnu/asm/unistd_64.h", "asm-generic/unistd.h")
     for column, header in enumerate((*headers, "x86_64-linux-gnu/asm/unistd_32.h")):

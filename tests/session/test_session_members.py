@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox_platform import host
-from sandbox_platform.session import SessionBackend, carried_run_ids
-from sandbox_platform.session.bounded import BoundedReader
+from sandbox_platform.scan import SessionBackend, carried_run_ids
+from sandbox_platform.scan.bounded import BoundedReader
 from support import PATIENCE, PYTHON, wait_for
 from support.marks import needs_linux
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 
 import sandbox.cli.run
-import sandbox.messages
-import sandbox_platform.session  # noqa: F401
+import sandbox.report.messages
+import sandbox_platform.scan  # noqa: F401
 from sandbox_platform import host
 from support import SLOWDOWN, wait_for
 from support.parts import is_dead

@@ -3,22 +3,22 @@ what each is for. Not run on a Mac."""
 
 from __future__ import annotations
 
-import _thread
 import errno
 import fcntl
 import os
 import sys
+import threading
 import time
 from typing import TYPE_CHECKING, Any
 
-from sandbox_platform import forking
-from sandbox_platform.contract import Backend, Enclosure, Refused, Request, Site, Unavailable
+from sandbox_platform.contract import Backend, Refused, Request, RunLocation, Seal, Unavailable
 from sandbox_platform.darwin import libsystem, poller, table
+from sandbox_platform.posix import forking
 
 assert sys.platform == "darwin"
 
 if TYPE_CHECKING:
-    from sandbox_platform.sampling import Use
+    from sandbox_platform.scan.sampling import Use
 
 Handle = table.Handle
 Poller = poller.Poller
@@ -34,24 +34,24 @@ OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _F_GETPATH = 50  # bsd/sys/fcntl.h
 _PATH_MAX = 1024  # bsd/sys/syslimits.h
 _PARENT_CHECK_PAUSE = 0.25
-_umask_lock = _thread.allocate_lock()
+_umask_lock = threading.Lock()
 
 
 def create_backend(name: str, request: Request) -> Backend:
-    from sandbox_platform.session import SessionBackend
+    from sandbox_platform.scan import SessionBackend
 
     if request.cpus:
         raise Refused("--cpus needs a cgroup, which macOS lacks; try `nice` or `taskpolicy -b`")
     backend = SessionBackend.create(request)
     if request.memory or request.pids:
-        from sandbox_platform.sampling import Sampler
+        from sandbox_platform.scan.sampling import Sampler
 
         backend.limits.append(Sampler(backend, request.memory, request.pids, _measure))
     return backend
 
 
 def _measure(pid: int) -> Use | None:
-    from sandbox_platform.sampling import Use
+    from sandbox_platform.scan.sampling import Use
 
     try:
         return Use(libsystem.footprint(pid), libsystem.pid_info(pid, libsystem.TASK_INFO)[0])
@@ -59,15 +59,15 @@ def _measure(pid: int) -> Use | None:
         return None
 
 
-def recover_backend(run_id: str, site: Site) -> Backend | None:
+def recover_backend(run_id: str, site: RunLocation) -> Backend | None:
     return None
 
 
-def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure:
-    from sandbox_platform.darwin import enclosure
+def create_seal(seal: str, request: Request, backend: Backend) -> Seal:
+    from sandbox_platform.darwin import sealing
 
-    seatbelt = enclosure.Seatbelt(libsystem.enter_sandbox, libsystem.may_look_up, _kernel_path)
-    return enclosure.create(seal, request, backend, seatbelt)
+    seatbelt = sealing.Seatbelt(libsystem.enter_sandbox, libsystem.may_look_up, _kernel_path)
+    return sealing.create(seal, request, backend, seatbelt)
 
 
 def _kernel_path(path: str) -> str:
@@ -82,18 +82,18 @@ def _path_of(fd: int) -> str:
     return os.fsdecode(fcntl.fcntl(fd, _F_GETPATH, bytes(_PATH_MAX)).partition(b"\0")[0])
 
 
-def clear_placeholders(site: Site) -> None:
+def clear_placeholders(site: RunLocation) -> None:
     """Seatbelt goes by names, and needs none."""
 
 
 def preload_for_client(has_file_rules: bool) -> None:
-    for name in ("session", "darwin.inspection"):
+    for name in ("scan", "darwin.inspection"):
         __import__(f"sandbox_platform.{name}")
 
 
 def preload() -> None:
     preload_for_client(has_file_rules=True)
-    for name in ("darwin.enclosure", "darwin.layer", "sampling", "gateway.proxy"):
+    for name in ("darwin.sealing", "darwin.layer", "scan.sampling", "gateway.proxy"):
         __import__(f"sandbox_platform.{name}")
 
 
@@ -128,7 +128,7 @@ def signal_when_parent_exits(number: int) -> None:
 
     mask = forking.set_signal_mask(forking.ALL_SIGNALS)  # which the thread inherits
     try:
-        _thread.start_new_thread(watch, ())
+        threading.Thread(target=watch, daemon=True).start()
     except RuntimeError:
         pass  # a side process also ends when its channel does
     finally:

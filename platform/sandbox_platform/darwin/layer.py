@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import _socket
 import os
+import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from sandbox_platform import installation, pathrules
 from sandbox_platform.contract import Layer, Request, Service, Unavailable
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
 from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
-from sandbox_platform.pathrules import HIDE, WRITE, FileRules, PathRule
-from sandbox_platform.temporary import redirect
+from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.posix.pathrules import HIDE, WRITE, FileRules, PathRule
+from sandbox_platform.posix.temporary import redirect
 
 if TYPE_CHECKING:
     import socket
 
-    from sandbox_platform.darwin.enclosure import Seatbelt
-    from sandbox_platform.session import SessionBackend
+    from sandbox_platform.darwin.sealing import Seatbelt
+    from sandbox_platform.scan import SessionBackend
 
 _LOOPBACK = "127.0.0.1"
 
@@ -72,7 +72,8 @@ class SeatbeltLayer(Layer):
         return places.as_the_kernel_spells(path, self._seatbelt.kernel_path)
 
     def _confine_network(self) -> None:
-        from sandbox_platform import gateway, hostrules
+        from sandbox_platform import gateway
+        from sandbox_platform.posix import hostrules
 
         request = self._request
         outbound = list(request.publish)
@@ -164,7 +165,7 @@ class SeatbeltLayer(Layer):
 
 def _is_network_socket(fd: int) -> bool:
     try:
-        borrowed = _socket.socket(fileno=fd)
+        borrowed = socket.socket(fileno=fd)
     except OSError:
         return False
     try:

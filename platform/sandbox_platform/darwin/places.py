@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 
-from sandbox_platform import pathrules
+from sandbox_platform.posix import pathrules
 
 # Folders with the sockets of Docker Desktop, Colima, Lima, OrbStack, Rancher, Podman and screen.
 _IN_HOME = (

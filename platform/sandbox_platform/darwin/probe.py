@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import _socket
 import os
 import signal
+import socket
 from collections.abc import Callable, Mapping
 
-from sandbox_platform import forking
-from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Unavailable
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
 
 Attempts = Mapping[str, Callable[[], object]]
 
@@ -75,4 +75,4 @@ def _fault(enter: Callable[[], None], attempts: Attempts) -> str | None:
 
 def _connect_to_self() -> None:
     """A datagram socket needs no listener, and connecting it sends nothing."""
-    _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM).connect(("127.0.0.1", 9))
+    socket.socket(socket.AF_INET, socket.SOCK_DGRAM).connect(("127.0.0.1", 9))

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from sandbox_platform.darwin import mark
-from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
 
 _SEAL = """\
 (version 1)

@@ -2,7 +2,7 @@
 
     a front end            learns where a connection is meant to go:
                            `proxy` from an HTTP request, `names` from a stand-in address
-    `core.Gateway`         checks that against the rules, and counts it in the `tally`
+    `core.Gateway`         checks that against the rules, and counts it in the `traffic`
     `dial`                 resolves, refuses internal addresses, connects (or asks an `upstream`)
     `pump`                 copies both ways, once `hello` has checked the name in a TLS handshake
     `backlog`              knows what is still on its way when the run is over
@@ -16,8 +16,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Request, Service
+from sandbox_platform.posix.channel import Channel
 
 
 def proxy_service(request: Request, listener: int) -> Service:

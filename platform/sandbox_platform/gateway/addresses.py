@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from sandbox_platform import hostrules
-from sandbox_platform.gateway.tally import Denied
+from sandbox_platform.gateway.traffic import Denied
+from sandbox_platform.posix import hostrules
 
 # Not `ipaddress.is_global`, which changes between Python releases, and which rules out
 # 198.18.0.0/15: the stand-ins of an outer gateway, and of many VPN clients.

@@ -10,16 +10,16 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform import hostrules
-from sandbox_platform.channel import Channel
 from sandbox_platform.contract import Request
 from sandbox_platform.gateway.backlog import Backlog, Carried, Dial
 from sandbox_platform.gateway.dial import Dialler
-from sandbox_platform.gateway.hello import Screen, is_handshake
 from sandbox_platform.gateway.pump import HasLeft, Pump, break_off
-from sandbox_platform.gateway.tally import ENTRY_LIMIT, Denied, Tally, harmless, not_allowed
+from sandbox_platform.gateway.sni import Screen, is_handshake
+from sandbox_platform.gateway.traffic import ENTRY_LIMIT, Denied, Traffic, harmless, not_allowed
 from sandbox_platform.gateway.upstream import Upstream
 from sandbox_platform.gateway.workers import Workers
+from sandbox_platform.posix import hostrules
+from sandbox_platform.posix.channel import Channel
 
 CONNECTION_LIMIT = 512
 _REPORT_EVERY = 1.0
@@ -36,13 +36,13 @@ class Gateway:
     def __init__(self, request: Request, route: str, has_left: HasLeft = lambda _: False) -> None:
         self._has_left = has_left
         self.rules = hostrules.Rules(request.allow_host)
-        self.tally = Tally(route)
+        self.traffic = Traffic(route)
         self._dialler = Dialler(self.rules, Upstream(request.environ if request.allow_host else {}))
         self._workers = Workers(CONNECTION_LIMIT)
         self._backlog = Backlog()
         self._notices: dict[str, bool] = {}  # text -> whether it is an alert
         self._told = 0
-        self._reported = self.tally.account()
+        self._reported = self.traffic.account()
         self._report_at = 0.0
 
     def open(self) -> None:
@@ -50,7 +50,7 @@ class Gateway:
         bell, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
         self.watch(bell, partial(self._hear_bell, bell))
-        self.tally.on_new_entry = self._ring
+        self.traffic.on_new_entry = self._ring
 
     def watch(self, fd: int | socket.socket, on_readable: Callable[[], None]) -> None:
         """From any thread. `on_readable` runs in the loop, and must not wait for the network."""
@@ -97,7 +97,7 @@ class Gateway:
         for text, is_alert in list(self._notices.copy().items())[self._told :]:
             self._told += 1
             keeper.send("notice", text=text, is_alert=is_alert)
-        if (account := self.tally.account()) != self._reported:
+        if (account := self.traffic.account()) != self._reported:
             keeper.send("report", fields={"network": account})
             self._reported = account
 
@@ -138,7 +138,7 @@ class Gateway:
     def admit(self, host: str, port: int) -> None:
         """Raises `Denied`, and counts that, unless the rules allow it."""
         if not self.rules.allows(host, port):
-            self.tally.denied(host, port, denial := not_allowed(host, port))
+            self.traffic.denied(host, port, denial := not_allowed(host, port))
             raise denial
 
     def dial(self, host: str, port: int, holds_data: Callable[[], bool]) -> socket.socket:
@@ -149,7 +149,7 @@ class Gateway:
         try:
             return self._dialler.dial(host, port)
         except Denied as denial:
-            self.tally.denied(host, port, denial)
+            self.traffic.denied(host, port, denial)
             raise
         except OSError as error:
             self._note_failure(dial, error)
@@ -164,7 +164,7 @@ class Gateway:
     def carry(
         self, host: str, port: int, inner: socket.socket, outer: socket.socket, first: bytes = b""
     ) -> None:
-        self.tally.reached(host, port)
+        self.traffic.reached(host, port)
         by_name = not hostrules.as_address(host) and host != hostrules.LOCALHOST
         try:
             pump = Pump(
@@ -172,7 +172,7 @@ class Gateway:
             )
             self._pump(inner, pump, Carried(host, port, pump.request, pump.reply))
         except Denied as denial:
-            self.tally.denied(host, port, denial)
+            self.traffic.denied(host, port, denial)
             raise
 
     def carry_in(self, outer: socket.socket, inner: socket.socket, has_left: HasLeft) -> None:
@@ -188,12 +188,12 @@ class Gateway:
             self._note_cut(carried.host, carried.port)
 
     def _note_failure(self, dial: Dial, error: OSError) -> None:
-        self.tally.failed(dial.host, dial.port, error)
+        self.traffic.failed(dial.host, dial.port, error)
         if self._backlog.is_final and dial.holds_data():
             self._tell_of_loss(dial.host, dial.port, "no connection was made")
 
     def _note_cut(self, host: str, port: int) -> None:
-        self.tally.failed(host, port, OSError("the connection was reset with data undelivered"))
+        self.traffic.failed(host, port, OSError("the connection was reset with data undelivered"))
         self._tell_of_loss(host, port, "the connection was reset")
 
     def _tell_of_loss(self, host: str, port: int, how: str) -> None:

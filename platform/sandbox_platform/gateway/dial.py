@@ -9,9 +9,9 @@ import socket
 import time
 from collections.abc import Sequence
 
-from sandbox_platform import hostrules
 from sandbox_platform.gateway import addresses
 from sandbox_platform.gateway.upstream import Proxy, Upstream
+from sandbox_platform.posix import hostrules
 
 CONNECT_LIMIT = 30.0
 _HEAD_START = 0.25  # that one address gets before the next is tried as well (RFC 8305)

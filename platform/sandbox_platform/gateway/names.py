@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import socket
-from _thread import allocate_lock
+import threading
 from collections.abc import Callable
 from ipaddress import ip_network
 
-from sandbox_platform import hostrules
 from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.tally import not_allowed
+from sandbox_platform.gateway.traffic import not_allowed
+from sandbox_platform.posix import hostrules
 
 STAND_INS = ip_network("198.18.0.0/15")  # set aside for benchmarks, so on no real network
 OWN_ADDRESS = str(STAND_INS[1])
@@ -29,7 +29,7 @@ class Names:
         self._dns = dnslib
         self._gateway = gateway
         self._prepare = prepare
-        self._lock = allocate_lock()
+        self._lock = threading.Lock()
         self._addresses: dict[str, str] = {}
         self._names: dict[str, str] = {}
 
@@ -63,14 +63,14 @@ class Names:
             return codes.NOERROR, "127.0.0.1" if wants_address else None  # RFC 6761
         if not self._is_named(name):
             if wants_address:  # the AAAA query that comes with it is the same attempt
-                self._gateway.tally.denied(name, None, not_allowed(name, None))
+                self._gateway.traffic.denied(name, None, not_allowed(name, None))
             return codes.NXDOMAIN, None
         if not wants_address:
             return codes.NOERROR, None
         try:
             return codes.NOERROR, self._stand_in(name)
         except OSError as error:
-            self._gateway.tally.failed(name, min(self._gateway.rules.ports(name)), error)
+            self._gateway.traffic.failed(name, min(self._gateway.rules.ports(name)), error)
             return codes.SERVFAIL, None
 
     def _is_named(self, name: str) -> bool:

@@ -10,9 +10,9 @@ import re
 import socket
 from typing import NamedTuple
 
-from sandbox_platform import hostrules
 from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.tally import Denied, harmless
+from sandbox_platform.gateway.traffic import Denied, harmless
+from sandbox_platform.posix import hostrules
 
 HEAD_LIMIT = 1 << 16
 _PATIENCE = 60.0

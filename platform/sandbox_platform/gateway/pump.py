@@ -13,8 +13,8 @@ import struct
 import time
 from collections.abc import Callable
 
-from sandbox_platform import streams
-from sandbox_platform.gateway.hello import Screen
+from sandbox_platform.gateway.sni import Screen
+from sandbox_platform.posix import streams
 
 CHUNK = 1 << 17
 STALL_LIMIT = 30.0  # for a peer to take more of what a side that has gone left behind

@@ -1,8 +1,8 @@
-"""A bounded number of short-lived threads. `threading` is too slow to import for every run."""
+"""A bounded number of short-lived threads."""
 
 from __future__ import annotations
 
-import _thread
+import threading
 from collections.abc import Callable
 
 _STACK = 1 << 20
@@ -11,7 +11,7 @@ _STACK = 1 << 20
 class Workers:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._lock = _thread.allocate_lock()
+        self._lock = threading.Lock()
         self._busy = 0
 
     def start(self, work: Callable[[], object]) -> bool:
@@ -19,9 +19,9 @@ class Workers:
         with self._lock:
             if self._busy >= self._limit:
                 return False
-            _thread.stack_size(_STACK)
+            threading.stack_size(_STACK)
             try:
-                _thread.start_new_thread(self._do, (work,))
+                threading.Thread(target=self._do, args=(work,), daemon=True).start()
             except RuntimeError:  # the system's own limit
                 return False
             self._busy += 1

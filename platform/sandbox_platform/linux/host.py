@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
-from sandbox_platform.contract import Backend, Enclosure, Request, Site, Unavailable
-from sandbox_platform.hints import Any
-from sandbox_platform.linux import libc, procfs
-from sandbox_platform.linux.handle import Handle
-from sandbox_platform.linux.poller import Poller, Waker, now
-from sandbox_platform.linux.procfs import birth
+from sandbox_platform.contract import Backend, Request, RunLocation, Seal, Unavailable
+from sandbox_platform.linux.sys import libc, procfs
+from sandbox_platform.linux.sys.handle import Handle
+from sandbox_platform.linux.sys.poller import Poller, Waker, now
+from sandbox_platform.linux.sys.procfs import birth
 
 assert sys.platform == "linux"
 
@@ -27,7 +27,7 @@ def create_backend(name: str, request: Request) -> Backend:
     """The backend of that name, with the request's limits in force. Raises `Unavailable`."""
     backend = _backend_factory(name)(request)
     if request.memory or request.pids or request.cpus:
-        from sandbox_platform.linux.limits import enforce
+        from sandbox_platform.linux.contain.limits import enforce
 
         try:
             enforce(backend, request)
@@ -39,40 +39,40 @@ def create_backend(name: str, request: Request) -> Backend:
 
 def _backend_factory(name: str) -> Callable[[Request], Backend]:
     if name == "systemd":
-        from sandbox_platform.linux.systemd import SystemdBackend
+        from sandbox_platform.linux.contain.systemd import SystemdBackend
 
         return SystemdBackend.create
     if name == "cgroup":
-        from sandbox_platform.linux.cgroup import CgroupBackend
+        from sandbox_platform.linux.contain.cgroup import CgroupBackend
 
         return CgroupBackend.create
     if name == "subreaper":
-        from sandbox_platform.linux.subreaper import SubreaperBackend
+        from sandbox_platform.linux.contain.subreaper import SubreaperBackend
 
         return SubreaperBackend.create
-    from sandbox_platform.session import SessionBackend
+    from sandbox_platform.scan import SessionBackend
 
     return SessionBackend.create
 
 
-def recover_backend(run_id: str, site: Site) -> Backend | None:
+def recover_backend(run_id: str, site: RunLocation) -> Backend | None:
     """What is left of a kernel backend whose keeper has died. None for `session`."""
-    from sandbox_platform.linux.cgroup import CgroupBackend
-    from sandbox_platform.linux.subreaper import SubreaperBackend
+    from sandbox_platform.linux.contain.cgroup import CgroupBackend
+    from sandbox_platform.linux.contain.subreaper import SubreaperBackend
 
     if site.get("backend") == "session":
         return None
     return CgroupBackend.recover(run_id, site) or SubreaperBackend()
 
 
-def create_enclosure(seal: str, request: Request, backend: Backend) -> Enclosure:
+def create_seal(seal: str, request: Request, backend: Backend) -> Seal:
     """The layers for one of `SEALS`, or for "off". Raises `Unavailable` or `Refused`."""
-    from sandbox_platform.linux.enclosure import create
+    from sandbox_platform.linux.sealing import create
 
     return create(seal, request, backend)
 
 
-def clear_placeholders(site: Site) -> None:
+def clear_placeholders(site: RunLocation) -> None:
     """Remove those of a run whose keeper has died, unless another run needs them."""
     if isinstance(folders := site.get("placeholders"), list):
         from sandbox_platform.linux.seal.placeholders import clear
@@ -82,7 +82,7 @@ def clear_placeholders(site: Site) -> None:
 
 def preload_for_client(has_file_rules: bool) -> None:
     """Import what a client needs in order to finish a run whose keeper has died."""
-    for name in ("session", "linux.cgroup", "linux.inspection"):
+    for name in ("scan", "linux.contain.cgroup", "linux.sys.inspection"):
         __import__(f"sandbox_platform.{name}")
     if has_file_rules:
         __import__("sandbox_platform.linux.seal.placeholders")
@@ -94,9 +94,9 @@ def preload() -> None:
     That leaves out dnslib, pyroute2 and pystemd, whose size would slow every fork.
     """
     preload_for_client(has_file_rules=True)
-    names = ["systemd.manager", "enclosure", "limits", "seal.namespace_seal", "seal.landlock_seal"]
-    names += ["seal.lapses", "seal.refusal", "network.namespace", "network.broker"]
-    for name in [*names, "network.doors", "network.switchboard"]:
+    names = ["contain.systemd.manager", "contain.limits", "sealing", "seal.namespace_seal"]
+    names += ["seal.landlock_seal", "seal.lapses", "seal.refusal", "net.netns.layer"]
+    for name in [*names, "net.netns.listeners", "net.notify.layer", "net.notify.router"]:
         __import__(f"sandbox_platform.linux.{name}")
 
 
@@ -106,7 +106,7 @@ def fork(clone_flags: int) -> int:
 
 def explain_refused_fork(error: OSError) -> Unavailable:
     """Why namespaces could not be made, and what would allow them."""
-    from sandbox_platform.linux.enclosure import explain_refusal
+    from sandbox_platform.linux.sealing import explain_refusal
 
     return explain_refusal(error)
 
@@ -173,7 +173,7 @@ def pid_space() -> str:
 def describe(
     pid: int, stdin: tuple[int, int] | None, stdout: tuple[int, int] | None
 ) -> dict[str, Any]:
-    from sandbox_platform.linux import inspection
+    from sandbox_platform.linux.sys import inspection
 
     return inspection.describe(pid, stdin, stdout)
 

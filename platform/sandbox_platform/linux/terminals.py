@@ -8,9 +8,9 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 
-from sandbox_platform.linux import inspection, libc, procfs
-from sandbox_platform.linux.poller import now
-from sandbox_platform.loop import Loop
+from sandbox_platform.linux.sys import inspection, libc, procfs
+from sandbox_platform.linux.sys.poller import now
+from sandbox_platform.posix.loop import Loop
 
 assert sys.platform == "linux"
 

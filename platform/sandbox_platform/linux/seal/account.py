@@ -7,8 +7,8 @@ import os
 import pwd
 import stat
 
-from sandbox_platform import users
 from sandbox_platform.contract import Layer, Refused, Request
+from sandbox_platform.posix import users
 
 # These lead to the caller's own files, which the other user cannot or must not use.
 _PERSONAL = (

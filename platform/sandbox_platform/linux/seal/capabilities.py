@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 
-from sandbox_platform.linux import libc
+from sandbox_platform.linux.sys import libc
 
 _CHOWN, _DAC_OVERRIDE, _FOWNER, _FSETID, _KILL, _SETGID, _SETUID = 0, 1, 3, 4, 5, 6, 7
 _NET_BIND_SERVICE, _SYS_CHROOT, _AUDIT_WRITE = 10, 18, 29

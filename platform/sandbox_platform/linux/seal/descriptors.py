@@ -11,10 +11,10 @@ import os
 import stat
 import sys
 
-from sandbox_platform.causes import shortage_advice
 from sandbox_platform.contract import Refused
-from sandbox_platform.linux.seal import mountapi
-from sandbox_platform.pathrules import WRITE, FileRules
+from sandbox_platform.contract.causes import shortage_advice
+from sandbox_platform.linux.sys import mountapi
+from sandbox_platform.posix.pathrules import WRITE, FileRules
 
 assert sys.platform == "linux"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterable
 
-from sandbox_platform.linux import seccomp
 from sandbox_platform.linux.seal import capabilities
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.linux.seccomp import Argument, Rule, any_bit
+from sandbox_platform.linux.sys import seccomp
+from sandbox_platform.linux.sys.seccomp import Argument, Rule, any_bit
 
 NEW_MOUNTS, NEW_CGROUP, NEW_USER, NEW_PIDS = 0x20000, 0x2000000, 0x10000000, 0x20000000
 

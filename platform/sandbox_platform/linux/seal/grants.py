@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 from collections.abc import Collection
 
-from sandbox_platform.linux.seal.landlock import Ruleset
-from sandbox_platform.pathrules import FileRules, PathRule, is_within, parents
+from sandbox_platform.linux.sys.landlock import Ruleset
+from sandbox_platform.posix.pathrules import FileRules, PathRule, is_within, parents
 
 
 def grant(

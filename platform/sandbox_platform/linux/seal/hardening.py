@@ -6,9 +6,10 @@ import os
 import stat
 from collections.abc import Iterable
 
-from sandbox_platform.linux.seal import devices, mountapi
-from sandbox_platform.linux.seal.mountapi import NO_DEVICES, READ_ONLY, Mount
-from sandbox_platform.pathrules import is_within
+from sandbox_platform.linux.seal import devices
+from sandbox_platform.linux.sys import mountapi
+from sandbox_platform.linux.sys.mountapi import NO_DEVICES, READ_ONLY, Mount
+from sandbox_platform.posix.pathrules import is_within
 
 CGROUPS = ("cgroup", "cgroup2")
 SETTINGS = (

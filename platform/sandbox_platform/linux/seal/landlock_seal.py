@@ -6,12 +6,13 @@ import fcntl
 import os
 import sys
 
-from sandbox_platform import installation, pathrules
 from sandbox_platform.contract import Layer, Refused, Request, Unavailable
-from sandbox_platform.linux.seal import devices, filters, landlock, mountapi, temporary, waysout
+from sandbox_platform.linux.seal import devices, filters, host_services, temporary
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.grants import grant
-from sandbox_platform.linux.seal.landlock import (
+from sandbox_platform.linux.seal.sockets import Sockets
+from sandbox_platform.linux.sys import landlock, mountapi
+from sandbox_platform.linux.sys.landlock import (
     EXECUTE,
     MAKE_AND_REMOVE,
     READ_FILE,
@@ -21,9 +22,9 @@ from sandbox_platform.linux.seal.landlock import (
     WRITE_FILE,
     Ruleset,
 )
-from sandbox_platform.linux.seal.sockets import Sockets
-from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
-from sandbox_platform.temporary import redirect
+from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+from sandbox_platform.posix.temporary import redirect
 
 assert sys.platform == "linux"
 
@@ -128,9 +129,9 @@ class LandlockSeal(Layer):
 
     def _guard_schedulers(self) -> None:
         """no_new_privs is enough for others. Root would have to do without new files in /etc."""
-        if not self._account.is_root or not waysout.schedulers_are_running():
+        if not self._account.is_root or not host_services.schedulers_are_running():
             return
-        paths = map(os.path.realpath, filter(os.path.exists, waysout.SCHEDULER_PATHS))
+        paths = map(os.path.realpath, filter(os.path.exists, host_services.SCHEDULER_PATHS))
         if WRITE in map(self._files.access, paths):
             self.open_ways.append("cron and at, through their folders")
             self.notices.append('"clean" does not cover work started through cron or at')

@@ -12,10 +12,10 @@ import signal
 import sys
 
 from sandbox_platform import host
-from sandbox_platform.channel import Channel, Message
 from sandbox_platform.contract import Service
-from sandbox_platform.loop import Loop
-from sandbox_platform.pathrules import PathRule, listed, parents
+from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.loop import Loop
+from sandbox_platform.posix.pathrules import PathRule, listed, parents
 
 assert sys.platform == "linux"
 

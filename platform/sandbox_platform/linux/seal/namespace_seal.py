@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from sandbox_platform import installation, pathrules
 from sandbox_platform.contract import Backend, Layer, Refused, Request, Service, Unavailable
-from sandbox_platform.hints import TYPE_CHECKING
-from sandbox_platform.linux import cgroupfs, libc
 from sandbox_platform.linux.seal import (
     descriptors,
     devices,
     filters,
     hardening,
-    landlock,
-    mountapi,
+    host_services,
     sshconfig,
     temporary,
-    waysout,
 )
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.view import PRIVATE, View
-from sandbox_platform.pathrules import HIDE, READ, WRITE, PathRule
-from sandbox_platform.temporary import redirect
+from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi
+from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, PathRule
+from sandbox_platform.posix.temporary import redirect
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.seal.lapses import Lapses
@@ -54,7 +52,7 @@ class NamespaceSeal(Layer):
         installation.protect(self._files, request)
         if self._files.access("/") == HIDE:
             raise Unavailable("a mount cannot hide /")
-        ways = waysout.WaysOut(request, self._account)
+        ways = host_services.HostServices(request, self._account)
         self._guards = ways.places
         self._view = View(self._files, self._guards, self._account)
         self._pinned: set[str] = set()
@@ -85,13 +83,13 @@ class NamespaceSeal(Layer):
         except Unavailable:
             return False
 
-    def _guard(self, ways: waysout.WaysOut) -> None:
+    def _guard(self, ways: host_services.HostServices) -> None:
         ways.make_multiplexer_folders()
         for rule in self._guards.rules:
-            if rule.is_folder and ways.services.get(rule.path) in waysout.STARTED_ON_DEMAND:
+            if rule.is_folder and ways.services.get(rule.path) in host_services.STARTED_ON_DEMAND:
                 rule.access = PRIVATE  # so that the run can have a server of its own
         if self._account.is_root:
-            for path in filter(os.path.exists, waysout.SCHEDULER_PATHS):
+            for path in filter(os.path.exists, host_services.SCHEDULER_PATHS):
                 self._guards.add(PathRule(path, READ))
             covers_disks = not devices.can_be_made()  # or else it gets a /dev without them
         else:
@@ -193,7 +191,7 @@ class NamespaceSeal(Layer):
             if is_there and self._account.may_change(os.path.dirname(path)):
                 self._pinned.add(path)
 
-    def _plan_own_folders(self, ways: waysout.WaysOut) -> None:
+    def _plan_own_folders(self, ways: host_services.HostServices) -> None:
         files = self._files
         if self._request.write:
             if pathrules.is_within(self._cwd, "/tmp") and self._is_unnamed(self._cwd):
@@ -225,7 +223,7 @@ class NamespaceSeal(Layer):
             self._view.backing[rule.path] = backing
             self._files.add(rule)
 
-    def _plan_abstract_sockets(self, ways: waysout.WaysOut) -> int:
+    def _plan_abstract_sockets(self, ways: host_services.HostServices) -> int:
         if self._request.confines_network:
             return 0  # they belong to the network namespace
         version = landlock.version()

@@ -17,11 +17,10 @@ import stat
 import time
 from collections.abc import Callable, Container, Iterable
 
-from sandbox_platform.contract import Site
-from sandbox_platform.linux import libc
-from sandbox_platform.linux.seal import mountapi
+from sandbox_platform.contract import RunLocation
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.pathrules import (
+from sandbox_platform.linux.sys import libc, mountapi
+from sandbox_platform.posix.pathrules import (
     NOWHERE,
     PLACEHOLDER_SOCKET,
     is_placeholder,
@@ -37,7 +36,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Placeholders:
-    def __init__(self, account: Account, claim: Callable[[Site], None]) -> None:
+    def __init__(self, account: Account, claim: Callable[[RunLocation], None]) -> None:
         self._account = account
         self._claim = claim
         self._tops: list[str] = []  # the nearest folders above them that are the user's own

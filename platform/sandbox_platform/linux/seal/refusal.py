@@ -6,7 +6,7 @@ import errno
 import os
 
 from sandbox_platform.contract import Unavailable
-from sandbox_platform.linux import procfs
+from sandbox_platform.linux.sys import procfs
 
 _AS_ROOT = "use `sudo sandbox run --user NAME`"
 _IN_A_CONTAINER = "in a container, add CAP_SYS_ADMIN and allow mounts"

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 
 from sandbox_platform.contract import Layer, Request, Unavailable
-from sandbox_platform.linux.seal import landlock, temporary, waysout
+from sandbox_platform.linux.seal import host_services, temporary
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.grants import grant
-from sandbox_platform.pathrules import HIDE, WRITE, FileRules, PathRule, is_within
+from sandbox_platform.linux.sys import landlock
+from sandbox_platform.posix.pathrules import HIDE, WRITE, FileRules, PathRule, is_within
 
 _FOLDER_VARIABLES = {"tmux": b"TMUX_TMPDIR", "screen": b"SCREENDIR"}
 
@@ -19,7 +20,7 @@ class Sockets:
         self._account = account
         self._files = files
         self._version = version
-        self._ways = ways = waysout.WaysOut(request, account)
+        self._ways = ways = host_services.HostServices(request, account)
         self._allowed = {rule.path for rule in ways.allowed}
         self._services = ways.sockets()
         if version < landlock.WITH_SCOPES:
@@ -28,7 +29,10 @@ class Sockets:
         self._own_folders: dict[str, str] = {}
         for rule in ways.places.rules:
             service = ways.services.get(rule.path)
-            if service in waysout.STARTED_ON_DEMAND and service not in self._services.values():
+            if (
+                service in host_services.STARTED_ON_DEMAND
+                and service not in self._services.values()
+            ):
                 rule.access = WRITE  # no server is there, so one that appears is the run's own
         if request.state_folder:
             ways.places.add(PathRule(f"{request.state_folder}/open", HIDE))
@@ -52,7 +56,7 @@ class Sockets:
         has_work = self._services or self._request.confines_files
         layers = []
         if self._request.confines_network or (has_work and not by_landlock):
-            from sandbox_platform.linux.network import broker_layer
+            from sandbox_platform.linux.net import broker_layer
 
             try:
                 layers.append(broker_layer(self._request, self.is_shut))
@@ -79,10 +83,10 @@ class Sockets:
                 places.add(PathRule(rule.path, HIDE))
         grant(ruleset, landlock.CONNECT, places, (WRITE,), top="/run")
         named = {self._request.environ.get("SSH_AUTH_SOCK", ""), *self._allowed}
-        for name in waysout.bound_sockets() | named:
+        for name in host_services.bound_sockets() | named:
             if name in named or (name.startswith("/") and not name.startswith("/run/")):
                 path = os.path.realpath(name)
-                if waysout.is_socket(path) and not self.is_shut(path):
+                if host_services.is_socket(path) and not self.is_shut(path):
                     ruleset.grant(path, landlock.CONNECT)
 
     def redirect_multiplexers(self, environ: dict[bytes, bytes]) -> None:
@@ -92,10 +96,10 @@ class Sockets:
 
     def _plan_multiplexers(self) -> None:
         """Where the host's server has the usual socket, the run's own needs another folder."""
-        for service in waysout.MULTIPLEXERS:
+        for service in host_services.MULTIPLEXERS:
             places = [place for place, each in self._ways.services.items() if each == service]
             opened = any(is_within(path, place) for path in self._allowed for place in places)
-            is_confined = self._request.write and waysout.is_installed(service)
+            is_confined = self._request.write and host_services.is_installed(service)
             if not opened and (service in self._services.values() or is_confined):
                 folder = temporary.make(self._request, self._account)
                 self._own_folders[service] = folder
@@ -110,7 +114,7 @@ class Sockets:
                 f'"clean" does not cover work started through {", ".join(services)}'
             )
         hidden = [rule.path for rule in self._files.rules if rule.access == HIDE]
-        names = waysout.bound_sockets() | set(filter(waysout.is_socket, hidden))
+        names = host_services.bound_sockets() | set(filter(host_services.is_socket, hidden))
         if any(name.startswith("/") and self._files.access(name) == HIDE for name in names):
             seal.notices.append("before Linux 7.1, Landlock cannot hide a socket")
         if self._request.state_folder and self._account.uid == os.geteuid():

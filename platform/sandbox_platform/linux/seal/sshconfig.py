@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import os
 
-from sandbox_platform.linux import procfs
-from sandbox_platform.linux.seal import mountapi
+from sandbox_platform.linux.sys import mountapi, procfs
 
 _MOST_FILES = 64
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 
 from sandbox_platform.contract import Refused
-from sandbox_platform.linux.seal import mountapi
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.linux.seal.mountapi import NO_DEVICES, READ_ONLY
-from sandbox_platform.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+from sandbox_platform.linux.sys import mountapi
+from sandbox_platform.linux.sys.mountapi import NO_DEVICES, READ_ONLY
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
 
 PRIVATE = "private"  # one more kind of access: an empty folder that is the run's own
 

@@ -1,0 +1,266 @@
+"""What `sandbox` asks of a platform: a backend, some layers, and their services."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sandbox_platform.contract.causes import PASSING, shortage_advice
+
+if TYPE_CHECKING:
+    from sandbox_platform.posix.channel import Channel
+    from sandbox_platform.posix.loop import Loop
+
+RUN_ID_VARIABLE = "SANDBOX_RUN_ID"
+
+# Plain data that says where a run lives, so that another process can find it after the keeper
+# has died. It may come from a record that the run could write: check it before acting on it.
+RunLocation = dict[str, Any]
+
+
+class Unavailable(Exception):
+    """This mechanism does not work here, and `auto` may try the next. The text says why."""
+
+    def __init__(
+        self,
+        reason: str,
+        fix: str | None = None,
+        code: int | None = None,
+        is_passing: bool | None = None,
+    ) -> None:
+        super().__init__(reason)
+        self.fix = fix  # the command or step that would make it work
+        self.code = code  # the errno, if a call failed
+        # Load or a quota is the cause, so the mechanism may well work for the next run.
+        self.is_passing = code in PASSING if is_passing is None else is_passing
+
+    @classmethod
+    def of(cls, error: OSError, what: str, fix: str | None = None) -> Unavailable:
+        return cls(f"{what}: {error.strerror or error}", fix, error.errno)
+
+    def as_entry(self, kind: str, name: str) -> dict[str, Any]:
+        """For the report's `passed_over`."""
+        return {
+            "kind": kind,
+            "name": name,
+            "reason": str(self),
+            "errno": errno.errorcode.get(self.code or 0),
+            "fix": self.fix,
+            "passing": self.is_passing,
+        }
+
+
+class Refused(Exception):
+    """The request is wrong whatever the mechanism. The text names the cause and the way out."""
+
+    @classmethod
+    def of(cls, error: OSError, what: str, way_out: str | None = None) -> Refused:
+        """A shortage has a way out of its own."""
+        way_out = shortage_advice(error.errno) or way_out
+        return cls(f"{what}: {error.strerror or error}" + (f"; {way_out}" if way_out else ""))
+
+
+class Request(NamedTuple):
+    """The part of a run that concerns the platform. Paths are absolute."""
+
+    run_id: str
+    cwd: str  # empty if the folder has been removed
+    environ: dict[str, str]  # the caller's, before --clean-env and --env
+    fds: dict[int, int]  # the command's descriptors: its number -> ours
+    lifetime: float | None  # seconds after which nothing of the run, keeper included, is needed
+    grace: float
+    backend: str  # as asked for: "auto", or a name
+    seal: str
+    strict: bool
+    user: str | None
+    memory: int | None
+    cpus: float | None
+    pids: int | None
+    write: tuple[str, ...]
+    read: tuple[str, ...]
+    hide: tuple[str, ...]
+    protect: tuple[str, ...]  # read-only where that can be enforced; a notice where not
+    net: str
+    allow_host: tuple[str, ...]
+    publish: tuple[int, ...]
+    allow_socket: tuple[str, ...]
+    state_folder: str | None  # holds records and control sockets: the run must not reach it
+    installation: tuple[str, ...]  # where sandbox's own code is loaded from
+    claim: Callable[[RunLocation], None]  # adds to the site; call it *before* making what it names
+    scratch: Callable[[], str]  # a private folder, made on first use and removed with the run
+
+    @property
+    def confines_files(self) -> bool:
+        return bool(self.write or self.read or self.hide)
+
+    @property
+    def confines_network(self) -> bool:
+        return self.net == "none" or bool(self.allow_host)
+
+
+class Member(NamedTuple):
+    """A live process of a run. Zombies are not members."""
+
+    pid: int
+    ppid: int
+    pgid: int
+    sid: int
+    name: str
+    state: str  # one letter, as `ps` shows it
+    refused: bool = False  # the kernel denied us the signal
+
+
+class Lineage(NamedTuple):
+    """Where a process finds the run's members from."""
+
+    root: int | None  # a subreaper above the run, if one is alive; never signalled
+    init: int | None  # ours: searched below, never signalled
+    leader: int | None  # the command
+    aside: Collection[int] = ()  # side processes: neither searched nor signalled
+    root_birth: int | None = None  # to check the root by, if it is not the process that looks
+    is_sealed: bool = False  # so no member can have left the container
+
+
+class Service(NamedTuple):
+    """Work that could block, which the keeper runs in a side process of its own.
+
+    `serve` gets a channel to the keeper, and may send on it:
+
+        end     outcome, reason; optionally limit, exit_code, after_grace, at_once: end the run
+        report  fields: top-level fields for the report; a later message replaces them
+        notice  text; optionally is_alert, which --quiet does not hide: one line for the user
+
+    When the tree is gone the keeper sends `finish`, and `serve` sends its last words and
+    returns. It also returns when the channel closes. If it ends sooner, the run is ended.
+    """
+
+    name: str
+    serve: Callable[[Channel], None]
+    fds: Sequence[int] = ()  # stay open in the side process; all others are closed
+    # After a normal exit it may take until the deadline to finish. Then it is sent `give_up`.
+    drains: bool = False
+    holds_output: bool = False  # what it drains is the command's output
+
+
+class Part:
+    """What backends and layers have in common. Made in the keeper, and inherited by fork."""
+
+    def __init__(self) -> None:
+        self.notices: list[str] = []  # whatever falls short of the kernel's enforcement
+        self.open_ways: list[str] = []  # ways to start work outside that stay open
+        self.enforcement: dict[str, str] = {}  # policy option -> how it is enforced here
+        self.fields: dict[str, Any] = {}  # top-level fields that the report starts with
+        self.passed_over: list[dict[str, Any]] = []  # what it does without: `Unavailable.as_entry`
+
+    def services(self) -> list[Service]:
+        """In the keeper: what to start just before the command's first instruction.
+
+        A dry run calls this too, and starts none of them.
+        """
+        return []
+
+    def launched(self) -> None:
+        """In the keeper, once all have forked: close what only the others needed."""
+
+    def release(self) -> None:
+        """Give back whatever was taken. Never raises; safe to call twice."""
+
+
+class Backend(Part):
+    """A container: it finds a run's processes, ends them, and shows that none is left.
+
+    The constructor takes a `Request`, tries the mechanism for real, and raises `Unavailable`
+    (having released everything) if it does not work. No method may block.
+    """
+
+    name: str
+    proof: str  # how "clean" is known, for messages
+    route: str | None = None
+    guarantee = "kernel"
+    adopts_orphans = True  # keeper and init are subreapers, and "clean" needs ECHILD too
+    lineage = Lineage(None, None, None)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.limits: list[Part] = []  # what enforces --memory, --pids and --cpus on it
+
+    def fork(self) -> int:
+        """In init: fork a process that is inside the container."""
+        return os.fork()
+
+    def follow(self, lineage: Lineage) -> None:
+        """Learn where to look from. Called in each process that may have to end the run."""
+        self.lineage = lineage
+
+    def watch(self, loop: Loop) -> None:
+        """In the keeper: register whatever must be noticed while the run goes on."""
+
+    def init_fds(self) -> Sequence[int]:
+        """The descriptors that init needs in order to end the run by itself."""
+        return ()
+
+    def members(self) -> list[Member]:
+        raise NotImplementedError
+
+    def first_members(self, most: int) -> list[Member]:
+        return self.members()[:most]
+
+    def terminate(self, signal: int) -> list[Member]:
+        """Send `signal`, then CONT, once to every member. Returns those found."""
+        raise NotImplementedError
+
+    def kill(self) -> list[Member]:
+        """One round of KILL. Returns the members found, which may not have died yet."""
+        raise NotImplementedError
+
+    def is_empty(self) -> bool:
+        """A fresh reading of the backend's own evidence, apart from ECHILD."""
+        raise NotImplementedError
+
+    def doubt(self) -> str | None:
+        """Why an empty reading still does not amount to "clean", if it does not."""
+        return None
+
+    def usage(self) -> dict[str, Any]:
+        """Those of `cpu_s` and `peak_memory_bytes` that the backend measured."""
+        return {}
+
+
+class Layer(Part):
+    """One part of the seal or the confinement. The steps run in the order written here.
+
+    A step raises `Unavailable` to have the next choice of layers tried, or `Refused`. Notices,
+    open ways and enforcement that a step adds reach the keeper, whichever process it ran in.
+    """
+
+    clone_flags = 0  # namespaces that init is born in
+
+    def adopt(self, init: int) -> None:
+        """In the keeper, while the new init waits."""
+
+    def in_init(self) -> None:
+        """In init, before it forks the command. Layers go first to last."""
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        """In the command's process, before exec; may edit `environ`. Layers go last to first."""
+
+    def init_fds(self) -> Sequence[int]:
+        """The descriptors that `beside_command` needs."""
+        return ()
+
+    def beside_command(self) -> None:
+        """In init, once it has forked for the last time: may start a thread. Never raises."""
+
+    def wrap(self, argv: list[bytes]) -> list[bytes]:
+        """What to execute in place of `argv`."""
+        return argv
+
+
+class Seal(NamedTuple):
+    """One way to seal and confine a run."""
+
+    seal: str  # as named in the report
+    layers: Sequence[Layer] = ()
+    owns_pids: bool = False  # init is pid 1 of a namespace, so the tree cannot outlive it

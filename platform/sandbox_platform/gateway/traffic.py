@@ -1,0 +1,69 @@
+"""What was reached, denied or unreachable, in bounded space."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from sandbox_platform.posix import hostrules
+
+ENTRY_LIMIT = 256  # in each list
+
+
+class Denied(Exception):
+    """`reason` is a word for the report; `allow` the rule that would let the connection through."""
+
+    def __init__(self, reason: str, detail: str | None = None, allow: str | None = None) -> None:
+        super().__init__(detail or "it is not among the allowed hosts")
+        self.reason = reason
+        self.detail = detail
+        self.allow = allow
+
+
+def not_allowed(host: str, port: int | None) -> Denied:
+    is_host = hostrules.as_address(host) or hostrules.as_name(host)
+    return Denied("not_allowed", allow=hostrules.spell(host, port) if is_host else None)
+
+
+def harmless(text: str) -> str:
+    """A name that the run chose, as text that no terminal, shell or CI runner acts on."""
+    kept = (c if c.isascii() and (c.isalnum() or c in "-_.:") else "?" for c in text[:253])
+    return "".join(kept)
+
+
+class Traffic:
+    def __init__(self, route: str) -> None:
+        self._route = route
+        self._lock = threading.Lock()
+        self._lists: dict[str, dict[object, dict[str, Any]]] = {}
+        self._omitted = 0
+        self.on_new_entry: Callable[[], object] = lambda: None
+
+    def reached(self, host: str, port: int) -> None:
+        self._count("reached", host, port)
+
+    def denied(self, host: str, port: int | None, why: Denied) -> None:
+        self._count("denied", host, port, reason=why.reason, detail=why.detail, allow=why.allow)
+
+    def failed(self, host: str, port: int, error: OSError) -> None:
+        self._count("failed", host, port, error=error.strerror or str(error))
+
+    def account(self) -> dict[str, Any]:
+        """The report's `network`."""
+        with self._lock:
+            lists = {kind: [*map(dict, found.values())] for kind, found in self._lists.items()}
+            return hostrules.empty_account(self._route) | lists | {"omitted": self._omitted}
+
+    def _count(self, kind: str, host: str, port: int | None, **more: str | None) -> None:
+        entry = {"host": harmless(host), "port": port, **more}
+        key = tuple(entry.values())
+        with self._lock:
+            entries = self._lists.setdefault(kind, {})
+            if key in entries:
+                entries[key]["count"] += 1
+            elif len(entries) < ENTRY_LIMIT:
+                entries[key] = {**entry, "count": 1}
+                self.on_new_entry()
+            else:
+                self._omitted += 1

@@ -1,0 +1,1 @@
+"""The kernel's backends, which find a run's processes, end them, and prove them gone."""

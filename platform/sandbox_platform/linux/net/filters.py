@@ -1,0 +1,82 @@
+"""The seccomp rules of both routes."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import sys
+
+from sandbox_platform.linux.sys import libc
+from sandbox_platform.linux.sys.seccomp import ALLOW, NOTIFY, Argument, Rule, any_bit, fail
+
+assert sys.platform == "linux"
+
+SOCKETCALL_SOCKET, SOCKETCALL_CONNECT = 1, 3  # how 32-bit x86 programs mostly make these calls
+
+_INTERNET = (socket.AF_INET, socket.AF_INET6)
+_AF_VSOCK = 40
+_TYPE_MASK = 0xF
+_MSG_FASTOPEN = 0x20000000
+_SO_BINDTOIFINDEX = 62
+_TCP_FASTOPEN_CONNECT = 30
+_IP_ADD_SOURCE_MEMBERSHIP, _MCAST_JOIN_GROUP, _MCAST_JOIN_SOURCE_GROUP = 39, 42, 46
+
+_REFUSED_OPTIONS = (
+    (socket.SOL_SOCKET, socket.SO_BINDTODEVICE),
+    (socket.SOL_SOCKET, _SO_BINDTOIFINDEX),
+    (socket.IPPROTO_TCP, _TCP_FASTOPEN_CONNECT),
+    # Even from a TCP socket, joining a group is announced on the local network.
+    (socket.IPPROTO_IP, _IP_ADD_SOURCE_MEMBERSHIP),
+    (socket.IPPROTO_IP, _MCAST_JOIN_GROUP),
+    (socket.IPPROTO_IP, _MCAST_JOIN_SOURCE_GROUP),
+    (socket.IPPROTO_IPV6, _MCAST_JOIN_GROUP),
+    (socket.IPPROTO_IPV6, _MCAST_JOIN_SOURCE_GROUP),
+)
+
+# A ring makes and connects sockets with no system call that a filter could see.
+_NO_RINGS = [
+    Rule(f"io_uring_{call}", fail(errno.ENOSYS)) for call in ("setup", "enter", "register")
+]
+
+
+def for_namespace() -> list[Rule]:
+    """Vsock, which leads to a virtual machine's host, pays no heed to network namespaces."""
+    return [
+        Rule("socket", fail(errno.EAFNOSUPPORT), [Argument(0, _AF_VSOCK)]),
+        Rule("socketcall", fail(errno.EACCES), [Argument(0, SOCKETCALL_SOCKET)]),
+        *_NO_RINGS,
+    ]
+
+
+def for_shutting() -> list[Rule]:
+    return [
+        Rule("connect", NOTIFY),
+        Rule("socketcall", NOTIFY, [Argument(0, SOCKETCALL_CONNECT)]),
+        # We could not read the address that such a process connects to. It is told "done",
+        # since those that ask, ssh-agent for one, exit otherwise.
+        Rule("prctl", fail(0), [Argument(0, libc.PR_SET_DUMPABLE), Argument(1, 0)]),
+        *_NO_RINGS,
+    ]
+
+
+def for_confining() -> list[Rule]:
+    """Unix sockets, netlink, and TCP sockets that we have made and tied to the loopback device."""
+    rules = [
+        Rule("socketcall", fail(errno.EACCES)),  # its arguments are out of a filter's sight
+        Rule("socket", ALLOW, [Argument(0, socket.AF_UNIX)]),
+        Rule("socket", ALLOW, [Argument(0, socket.AF_NETLINK)]),
+        Rule("socketpair", fail(errno.EAFNOSUPPORT), [Argument(0, socket.AF_UNIX, equal=False)]),
+    ]
+    for family in _INTERNET:
+        stream = [Argument(0, family), Argument(1, socket.SOCK_STREAM, _TYPE_MASK)]
+        for protocol in (0, socket.IPPROTO_TCP):
+            rules.append(Rule("socket", NOTIFY, [*stream, Argument(2, protocol)]))
+        # No UDP: sendmsg names its destination in memory, and loopback has the host's resolver.
+        rules.append(Rule("socket", fail(errno.EPROTONOSUPPORT), [Argument(0, family)]))
+    rules.append(Rule("socket", fail(errno.EAFNOSUPPORT)))
+    for level, option in _REFUSED_OPTIONS:
+        is_it = [Argument(1, level), Argument(2, option)]
+        rules.append(Rule("setsockopt", fail(errno.ENOPROTOOPT), is_it))
+    for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # Fast Open connects too
+        rules.append(Rule(call, fail(errno.EOPNOTSUPP), [any_bit(flags, _MSG_FASTOPEN)]))
+    return rules + for_shutting()

@@ -1,0 +1,1 @@
+"""The namespace route: the run has a network of its own."""

@@ -1,0 +1,152 @@
+"""Fitting out the run's network namespace: addresses, a route, and the gateway's first sockets.
+
+A short-lived child of the keeper does it. The keeper must never enter the namespace, and
+pyroute2 is too large to carry around: it is imported only once this route is sure to be taken.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from sandbox_platform.contract import Refused
+from sandbox_platform.contract.causes import cannot_import, in_words
+from sandbox_platform.gateway.dial import family_of
+from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS
+from sandbox_platform.linux.net import parcels
+from sandbox_platform.linux.sys import libc
+from sandbox_platform.posix import forking
+
+assert sys.platform == "linux"
+
+Addresses = Sequence[tuple[str, int]]
+
+_IP_PKTINFO = 8
+_RTN_LOCAL, _RT_SCOPE_HOST, _RT_TABLE_LOCAL = 2, 254, 255
+_PATIENCE = 60.0
+_LOOPBACK_INDEX = 1
+_IFA_F_NODAD = 2
+_SO_ATTACH_FILTER = 26
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+
+# Classic BPF over an IPv4 packet: keep the headers of a first SYN that is not for 127.0.0.0/8.
+_SYN_FILTER = (
+    (0x30, 0, 0, 16),  # A = the destination's first byte
+    (0x15, 5, 0, 127),
+    (0xB1, 0, 0, 0),  # X = the IP header's length
+    (0x50, 0, 0, 13),  # A = the TCP flags
+    (0x54, 0, 0, 0x12),  # SYN and ACK
+    (0x15, 0, 1, 0x02),
+    (0x06, 0, 0, 80),
+    (0x06, 0, 0, 0),
+)
+
+
+def namespaces_of(init: int) -> list[int]:
+    """Descriptors for those to enter, in order. They cannot be had once init refuses tracing."""
+    paths = {kind: f"/proc/{init}/ns/{kind}" for kind in ("user", "net")}
+    if os.readlink(paths["user"]) == os.readlink("/proc/self/ns/user"):
+        del paths["user"]
+    return [os.open(path, os.O_RDONLY) for path in paths.values()]
+
+
+def fit_out(spaces: Sequence[int], addresses: Addresses) -> list[tuple[str, socket.socket]]:
+    """Returns sockets in those namespaces, each with its purpose. Raises `Refused`."""
+    ours, theirs = parcels.pair()
+    child = forking.spawn(partial(_in_child, spaces, addresses, theirs))
+    theirs.close()
+    made = []
+    try:
+        ours.settimeout(_PATIENCE)
+        while (parcel := parcels.receive(ours))[1]:
+            made.append((parcel[0].decode(), socket.socket(fileno=parcel[1][0])))
+    finally:
+        ours.close()
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    if parcel[0] != b"done":
+        for _, each in made:
+            each.close()
+        raise Refused(f"cannot set up the run's network: {parcel[0].decode() or 'no answer'}")
+    return made
+
+
+def _in_child(spaces: Sequence[int], addresses: Addresses, keeper: socket.socket) -> None:
+    try:
+        for space in spaces:
+            libc.call("setns", space, 0)
+        _configure({address for address, _ in addresses})
+        for purpose, made in _sockets(addresses):
+            parcels.send(keeper, purpose.encode(), [made.fileno()])
+    except ImportError as error:
+        parcels.send(keeper, cannot_import(error).encode(errors="replace"))
+    except OSError as error:
+        parcels.send(keeper, in_words(error).encode(errors="replace"))
+    except Exception as error:  # pyroute2 has errors of its own
+        parcels.send(keeper, str(error).encode(errors="replace"))
+    else:
+        parcels.send(keeper, b"done")
+
+
+def _configure(addresses: set[str]) -> None:
+    from pyroute2 import IPRoute
+
+    with IPRoute() as netlink:
+        add_address = partial(netlink.addr, "add", index=_LOOPBACK_INDEX)
+        netlink.link("set", index=_LOOPBACK_INDEX, state="up")
+        # Without an address beyond 127.0.0.1, getaddrinfo's AI_ADDRCONFIG would find nothing.
+        add_address(address=OWN_ADDRESS, prefixlen=32)
+        # Every IPv4 address is then our own: those that we do not listen on are refused at once,
+        # and by a packet that we can count.
+        netlink.route(
+            "add",
+            dst="0.0.0.0/0",
+            oif=_LOOPBACK_INDEX,
+            prefsrc=OWN_ADDRESS,
+            type=_RTN_LOCAL,
+            scope=_RT_SCOPE_HOST,
+            table=_RT_TABLE_LOCAL,
+        )
+        for address in addresses - {"::1"}:
+            if ":" in address:
+                add_address(address=address, prefixlen=128, flags=_IFA_F_NODAD)
+
+
+def _sockets(addresses: Addresses) -> Iterator[tuple[str, socket.socket]]:
+    # On every address, since the kernel drops our resolv.conf if the host replaces its own.
+    datagrams = socket.socket(type=socket.SOCK_DGRAM)
+    datagrams.setsockopt(socket.IPPROTO_IP, _IP_PKTINFO, 1)
+    datagrams.bind(("0.0.0.0", DNS_PORT))
+    yield "dns", datagrams
+    if ("127.0.0.1", DNS_PORT) not in addresses:
+        yield "dns-stream", socket.create_server(("127.0.0.1", DNS_PORT))
+    yield "attempts", _watch_attempts()
+    for address, port in addresses:
+        if listener := listen_on(address, port):
+            yield "allowed", listener
+
+
+def listen_on(address: str, port: int) -> socket.socket | None:
+    """None for ::1 on a machine without IPv6."""
+    try:
+        family = family_of(address)
+        return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if address == "::1" and error.errno in _NO_IPV6:
+            return None
+        raise
+
+
+def _watch_attempts() -> socket.socket:
+    watcher = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _SYN_FILTER))
+    program = struct.pack("HP", len(_SYN_FILTER), ctypes.addressof(code))
+    watcher.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    return watcher

@@ -1,0 +1,86 @@
+"""The thread whose call we make: who it is, and how one of our threads stands in for it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from sandbox_platform.linux.sys import libc, procfs
+
+assert sys.platform == "linux"
+
+_T = TypeVar("_T")
+
+# The C library's wrappers would change every thread of the process.
+_SETGROUPS, _SETRESUID, _SETRESGID, _CAPSET = (
+    (116, 117, 119, 126) if libc.MACHINE == "x86_64" else (159, 147, 149, 91)
+)
+_PR_SET_KEEPCAPS = 8
+_CAPABILITY_VERSION_3 = 0x20080522
+
+_waiting_libc = ctypes.CDLL(None, use_errno=True)  # unlike `libc`, it lets other threads run
+
+
+def waiting_call(name: str, *arguments: object) -> int:
+    """Like `libc.call`, for a function that may block."""
+    result: int = getattr(_waiting_libc, name)(*arguments)
+    if result == -1:
+        raise failure(ctypes.get_errno())
+    return result
+
+
+def failure(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def status_of(thread: int | str) -> dict[bytes, list[bytes]]:
+    lines = procfs.read(f"/proc/{thread}/status").split(b"\n")
+    return {key: rest.split() for key, _, rest in (line.partition(b":") for line in lines)}
+
+
+class Identity(NamedTuple):
+    uid: int
+    gid: int
+    capabilities: int
+    groups: list[int]
+
+    @classmethod
+    def read(cls, status: dict[bytes, list[bytes]]) -> Identity:
+        uid, gid = int(status[b"Uid"][1]), int(status[b"Gid"][1])
+        return cls(uid, gid, int(status[b"CapEff"][0], 16), [*map(int, status[b"Groups"])])
+
+    def assume(self, own: Identity) -> None:
+        """For the rest of this thread's life, the kernel and a server see the caller in it."""
+        if self == own:
+            return
+        libc.prctl(_PR_SET_KEEPCAPS, 1)
+        if self.groups != own.groups:
+            count = len(self.groups)
+            libc.syscall(_SETGROUPS, count, struct.pack(f"{count}I", *self.groups))
+        libc.syscall(_SETRESGID, self.gid, self.gid, self.gid)
+        libc.syscall(_SETRESUID, self.uid, self.uid, self.uid)
+        high, low = divmod(self.capabilities & own.capabilities, 1 << 32)
+        header = struct.pack("Ii", _CAPABILITY_VERSION_3, 0)
+        libc.syscall(_CAPSET, header, struct.pack("6I", low, low, 0, high, high, 0))
+
+
+def as_owner(owner: Identity, work: Callable[[], _T]) -> _T:
+    """Do `work` with that user's rights to files. It affects only this thread."""
+    own_gid, own_uid = libc.call("setfsgid", owner.gid), libc.call("setfsuid", owner.uid)
+    try:
+        return work()
+    finally:
+        libc.call("setfsuid", own_uid)
+        libc.call("setfsgid", own_gid)
+
+
+def looking_into(owner: Identity, work: Callable[[], _T]) -> _T:
+    """Without CAP_SYS_PTRACE, as in Docker, root can look into a process only as its user."""
+    try:
+        return work()
+    except PermissionError:
+        return as_owner(owner, work)

@@ -1,0 +1,121 @@
+"""Mounts, by descriptor where the kernel allows it (Linux 5.12). Each call raises `OSError`."""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+import sys
+
+from sandbox_platform.linux.sys import libc, procfs
+
+assert sys.platform == "linux"
+
+READ_ONLY, NO_SUID, NO_DEVICES = 1, 2, 4  # the same bits for mount(2) and mount_setattr(2)
+PRIVATE, FOLLOWER = 1 << 18, 1 << 19  # propagation
+
+_NO_EXEC, _NO_ATIME, _NO_FOLDER_ATIME, _STRICT_ATIME = 8, 1 << 10, 1 << 11, 1 << 24
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
+_CLONE = 1
+_BOTH_BY_DESCRIPTOR = 0x04 | 0x40
+_NO_LINKS = struct.pack("3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, 0x04)
+
+
+class Mount:
+    """A line of /proc/self/mountinfo."""
+
+    def __init__(self, line: bytes) -> None:
+        before, _, after = line.partition(b" - ")
+        fields = before.split(b" ")
+        point = fields[4]
+        for escaped, plain in ((b"040", b" "), (b"011", b"\t"), (b"012", b"\n"), (b"134", b"\\")):
+            point = point.replace(b"\\" + escaped, plain)
+        self.point = os.fsdecode(point)
+        self.options = fields[5].decode().split(",")
+        self.kind = os.fsdecode(after.partition(b" ")[0])
+        self.is_writable = "rw" in self.options
+        self.device = os.makedev(*map(int, fields[2].split(b":")))
+
+    def is_in_sight(self) -> bool:
+        """False if a later mount, there or further up, lies over it."""
+        try:
+            return os.stat(self.point).st_dev == self.device
+        except OSError:
+            return False
+
+
+def table(kinds: tuple[str, ...]) -> list[Mount]:
+    """The mounts of these kinds. A host may have thousands of others."""
+    wanted = {kind.encode() for kind in kinds}
+    lines = procfs.read("/proc/self/mountinfo").split(b"\n")
+    return [Mount(line) for line in lines if line.partition(b" - ")[2].split(b" ")[0] in wanted]
+
+
+def locate(path: str) -> int:
+    """Open a real path. It fails if another run has since put a link in place of a folder."""
+    return libc.syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), _NO_LINKS, len(_NO_LINKS))
+
+
+def copy(path: str, attributes: int = 0, recursive: bool = True) -> int:
+    """A detached mount of what is at `path`; of the link itself, if it is one."""
+    source = locate(path)
+    flags = _CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH
+    try:
+        tree = libc.syscall(_OPEN_TREE, source, b"", flags | _AT_RECURSIVE * recursive)
+    except OSError as error:
+        if recursive or error.errno != errno.EINVAL:
+            raise
+        return copy(path, attributes)  # a user namespace may not uncover what mounts hide
+    finally:
+        os.close(source)
+    if attributes:
+        _set_attributes(tree, attributes, 0, 0, recursive=True)
+    return tree
+
+
+def attach(tree: int, path: str) -> None:
+    """Takes over the descriptor."""
+    target = locate(path)
+    try:
+        libc.syscall(_MOVE_MOUNT, tree, b"", target, b"", _BOTH_BY_DESCRIPTOR)
+    finally:
+        os.close(target)
+        os.close(tree)
+
+
+def change(
+    path: str, add: int = 0, remove: int = 0, propagation: int = 0, recursive: bool = True
+) -> None:
+    """Change the attributes of the mount whose root is `path`."""
+    target = locate(path)
+    try:
+        _set_attributes(target, add, remove, propagation, recursive)
+    finally:
+        os.close(target)
+
+
+def mount_tmpfs(path: str, options: str) -> None:
+    target = os.fsencode(path)
+    libc.call("mount", b"sandbox", target, b"tmpfs", NO_SUID | NO_DEVICES, options.encode())
+
+
+def mount_proc(like: list[str]) -> None:
+    """In a user namespace, the access-time options have to be those of the host's /proc."""
+    flags = NO_SUID | NO_DEVICES | _NO_EXEC | _NO_FOLDER_ATIME * ("nodiratime" in like)
+    if "relatime" not in like:
+        flags |= _NO_ATIME if "noatime" in like else _STRICT_ATIME
+    libc.call("mount", b"proc", b"/proc", b"proc", flags, 0)
+
+
+def make_mount_point(path: str, is_folder: bool) -> None:
+    if is_folder:
+        os.mkdir(path, 0o755)
+    else:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o644))
+
+
+def _set_attributes(fd: int, add: int, remove: int, propagation: int, recursive: bool) -> None:
+    attributes = struct.pack("4Q", add, remove, propagation, 0)
+    flags = _AT_EMPTY_PATH | _AT_RECURSIVE * recursive
+    libc.syscall(_MOUNT_SETATTR, fd, b"", flags, attributes, len(attributes))

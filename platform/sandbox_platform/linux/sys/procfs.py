@@ -1,0 +1,114 @@
+"""Readings of /proc that never wait on the process that they describe.
+
+`status` and `children` take no lock that a stuck process could hold. `stat` waits for an exec
+in progress, and `cmdline` and `environ` for the memory map: see `inspection` for those.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from sandbox_platform.contract import Member
+
+HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
+_STAT_HEAD = 100  # past the session's id, and short of the end, which takes a second call to find
+
+
+class Status(NamedTuple):
+    name: str
+    state: str
+    ppid: int
+    threads: int
+
+    @property
+    def is_dead(self) -> bool:
+        """A main thread that has exited shows as a zombie while the other threads run on."""
+        return self.state in "ZX" and self.threads <= 1
+
+
+def read(path: str, limit: int = 1 << 26, dir_fd: int | None = None) -> bytes:
+    fd = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
+    try:
+        data = b""
+        while len(data) < limit and (more := os.read(fd, min(limit - len(data), 1 << 16))):
+            data += more
+        return data
+    finally:
+        os.close(fd)
+
+
+def status(pid: int) -> Status | None:
+    """None if the process is gone, or hidden from us."""
+    try:
+        text = read(f"/proc/{pid}/status")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    if not text:
+        return None
+    # The kernel escapes a newline in the name, so a process cannot forge the later lines.
+    name = os.fsdecode(text[len(b"Name:\t") : text.index(b"\n")])
+    state = _field(text, b"\nState:\t")[:1].decode()
+    return Status(name, state, int(_field(text, b"\nPPid:\t")), int(_field(text, b"\nThreads:\t")))
+
+
+def _field(text: bytes, label: bytes) -> bytes:
+    start = text.index(label) + len(label)
+    return text[start : text.index(b"\n", start)]
+
+
+def children(pid: int, threads: int = 2) -> list[int]:
+    """Each thread has children of its own. The list may miss some while others are reaped."""
+    found: list[int] = []
+    try:
+        tasks = [str(pid)] if threads == 1 else os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return found
+    for task in tasks:
+        try:
+            found += map(int, read(f"/proc/{pid}/task/{task}/children").split())
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
+            pass
+    return found
+
+
+def children_by_scan() -> dict[int, list[int]]:
+    """Every parent's children, for kernels without the `children` files."""
+    table: dict[int, list[int]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (found := status(int(name))):
+            table.setdefault(found.ppid, []).append(int(name))
+    return table
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """The fields of `stat` from the state on: field N of proc(5) is at N - 3."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def frozen_member(pid: int) -> Member:
+    """All in one reading of `stat`, which is safe: a frozen process is not inside an exec."""
+    try:
+        before, _, after = read(f"/proc/{pid}/stat", _STAT_HEAD).rpartition(b")")
+    except OSError:  # gone, or hidden from us by hidepid
+        return Member(pid, 0, 0, 0, "?", "?")
+    state, ppid, pgid, sid, _ = after.split(maxsplit=4)
+    name = os.fsdecode(before.partition(b"(")[2])
+    return Member(pid, int(ppid), int(pgid), int(sid), name, state.decode())
+
+
+def birth(pid: int) -> int | None:
+    """With the pid, this names one process. None for one that is gone, a zombie, or hidden."""
+    try:
+        fields = stat_fields(pid)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+    return None if fields[0] in b"ZX" and int(fields[17]) <= 1 else int(fields[19])
+
+
+def is_ours() -> bool:
+    """Whether /proc numbers processes as we do; after `unshare --pid` alone it does not."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False

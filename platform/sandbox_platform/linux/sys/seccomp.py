@@ -1,0 +1,175 @@
+"""Small seccomp filters: a list of rules, of which the first that matches decides.
+
+    install([Rule("socket", fail(errno.EPERM), [Argument(0, AF_PACKET)]), Rule("connect", NOTIFY)])
+
+Every other call is allowed. A call made through another ABI has other numbers, so it never is:
+x32 fails as on a kernel without it, and 32-bit code is killed unless `with_32_bit` is set.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import struct
+import sys
+from collections.abc import Sequence
+
+from sandbox_platform.linux.sys import libc
+
+assert sys.platform == "linux"
+
+ALLOW = 0x7FFF0000
+NOTIFY = 0x7FC00000  # hand the call to whoever holds the listener
+KILL = 0x80000000
+
+WAIT_KILLABLE = 1 << 5  # a flag: once a call has been received, only KILL interrupts it (5.19)
+
+_NEW_LISTENER = 1 << 3
+_SPEC_ALLOW = 1 << 2  # without it, kernels before 5.16 slow the whole run down to stop Spectre v4
+_SET_MODE_FILTER = 1
+_PR_SET_NO_NEW_PRIVS = 38
+_X32_BIT = 0x40000000
+
+_LOAD, _AND, _RETURN = 0x20, 0x54, 0x06
+_JUMP, _IF_EQUAL, _IF_AT_LEAST = 0x05, 0x15, 0x35
+_NUMBER_AT, _ARCH_AT, _ARGUMENTS_AT = 0, 4, 16  # in struct seccomp_data
+
+_X86_64, _AARCH64, _I386, _ARM = range(4)
+_AUDIT_ARCH = (0xC000003E, 0xC00000B7, 0x40000003, 0x40000028)
+_ABIS = {"x86_64": (_X86_64, _I386), "aarch64": (_AARCH64, _ARM)}
+
+_ABSENT = 0xFFFFFFFE
+
+# On i386, a rule for a socket call needs one for socketcall beside it.
+_NUMBERS: dict[str, tuple[int, ...]] = {
+    "accept": (43, 202),
+    "accept4": (288, 242),
+    "bind": (49, 200),
+    "connect": (42, 203, 362, 283),
+    "listen": (50, 201),
+    "sendmmsg": (307, 269, 345, 374),
+    "sendmsg": (46, 211, 370, 296),
+    "sendto": (44, 206, 369, 290),
+    "setsockopt": (54, 208, 366, 294),
+    "socket": (41, 198, 359, 281),
+    "socketcall": (_ABSENT, _ABSENT, 102, _ABSENT),
+    "socketpair": (53, 199, 360, 288),
+    "clone": (56, 220, 120, 120),
+    "ioctl": (16, 29, 54, 54),
+    "prctl": (157, 167, 172, 172),
+    "prlimit64": (302, 261, 340, 369),
+    "ptrace": (101, 117, 26, 26),
+    "sched_setaffinity": (203, 122, 241, 241),
+    "sched_setattr": (314, 274, 351, 380),
+    "sched_setscheduler": (144, 119, 156, 156),
+    "seccomp": (317, 277, 354, 383),
+    "setns": (308, 268, 346, 375),
+    "setpriority": (141, 140, 97, 97),
+    "unshare": (272, 97, 310, 337),
+    "io_uring_setup": (425,) * 4,
+    "io_uring_enter": (426,) * 4,
+    "io_uring_register": (427,) * 4,
+    "clone3": (435,) * 4,
+    "pidfd_getfd": (438,) * 4,
+}
+
+
+class Argument:
+    """Holds if `argument & mask == value`, or with `equal=False` if it does not.
+
+    It looks at the low 32 bits, which are all that the kernel reads of an `int`. To test a
+    pointer for NULL, add a second one with `high=True`.
+    """
+
+    def __init__(
+        self, index: int, value: int, mask: int = 0xFFFFFFFF, equal: bool = True, high: bool = False
+    ) -> None:
+        self.offset = _ARGUMENTS_AT + 8 * index + 4 * high
+        self.value = value
+        self.mask = mask
+        self.equal = equal
+
+
+class Rule:
+    """`action` is taken on `call` if all of `when` hold."""
+
+    def __init__(self, call: str, action: int, when: Sequence[Argument] = ()) -> None:
+        self.call = call
+        self.action = action
+        self.when = when
+
+
+def fail(code: int) -> int:
+    """The action that makes a call fail with this errno."""
+    return 0x00050000 | code
+
+
+def any_bit(index: int, bits: int) -> Argument:
+    return Argument(index, 0, mask=bits, equal=False)
+
+
+def number(call: str) -> int:
+    """The call's number on this machine, as a listener sees it."""
+    return _NUMBERS[call][_abis()[0]]
+
+
+def is_call(seen: int, call: str) -> bool:
+    """For a listener whose calls' numbers differ from each other across both ABIs."""
+    return any(seen == _NUMBERS[call][abi] for abi in _abis())
+
+
+def forbid_new_privileges() -> None:
+    """For good, and for all descendants. Seccomp and Landlock both ask for it."""
+    libc.prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
+def install(
+    rules: Sequence[Rule], *, listen: bool = False, with_32_bit: bool = False, flags: int = 0
+) -> int:
+    """Filter this thread and its descendants, for good. Raises `OSError`.
+
+    With `listen`, returns the close-on-exec descriptor that receives the `NOTIFY` calls; that
+    fails with EBUSY under another filter whose listener is still open.
+    """
+    program = assemble(rules, with_32_bit)
+    code = ctypes.create_string_buffer(program, len(program))
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    forbid_new_privileges()
+    flags |= _SPEC_ALLOW | (_NEW_LISTENER if listen else 0)
+    return libc.syscall(number("seccomp"), _SET_MODE_FILTER, flags, header)
+
+
+def assemble(rules: Sequence[Rule], with_32_bit: bool = False) -> bytes:
+    program = _step(_LOAD, _ARCH_AT)
+    for abi in _abis()[: 1 + with_32_bit]:
+        section = _section(rules, abi)
+        program += _step(_IF_EQUAL, _AUDIT_ARCH[abi], 1, 0) + _step(_JUMP, len(section) // 8)
+        program += section
+    return program + _step(_RETURN, KILL)
+
+
+def _abis() -> tuple[int, int]:
+    if libc.MACHINE not in _ABIS or sys.maxsize < 1 << 32:
+        raise OSError(errno.ENOSYS, "seccomp filters need 64-bit Python on x86-64 or ARM64")
+    return _ABIS[libc.MACHINE]
+
+
+def _section(rules: Sequence[Rule], abi: int) -> bytes:
+    section = _step(_LOAD, _NUMBER_AT)
+    if abi == _X86_64:
+        section += _step(_IF_AT_LEAST, _X32_BIT, 0, 1) + _step(_RETURN, fail(errno.ENOSYS))
+    for rule in rules:
+        # Built from the end, so that each test knows how far it is to the next rule.
+        body = _step(_RETURN, rule.action)
+        for test in reversed(rule.when):
+            past = len(body) // 8
+            jump = _step(_IF_EQUAL, test.value, *((0, past) if test.equal else (past, 0)))
+            body = _step(_LOAD, test.offset) + _step(_AND, test.mask) + jump + body
+        if rule.when:
+            body += _step(_LOAD, _NUMBER_AT)
+        section += _step(_IF_EQUAL, _NUMBERS[rule.call][abi], 0, len(body) // 8) + body
+    return section + _step(_RETURN, ALLOW)
+
+
+def _step(operation: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
+    return struct.pack("HBBI", operation, if_true, if_false, value)

@@ -1,0 +1,145 @@
+"""Small things that each process which forks has to get right."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import NoReturn
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_FD_FOLDER = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+
+ALL_SIGNALS: frozenset[int] = frozenset(signal.valid_signals())
+
+
+def set_signal_mask(numbers: Iterable[int]) -> set[int]:
+    """Block just these signals, and return those that were blocked before."""
+    return set(signal.pthread_sigmask(signal.SIG_SETMASK, numbers))
+
+
+def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
+    """Set the handler, and unblock the signal."""
+    signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+
+def ignored_signals() -> list[int]:
+    return [number for number in ALL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+
+
+def set_dispositions(ignored: Iterable[int]) -> None:
+    """Prepare for exec: ignore just these signals, and drop any that is pending for us."""
+    wanted = set(ignored)
+    for number in signal.sigpending():
+        signal.signal(number, signal.SIG_IGN)
+    for number in ALL_SIGNALS - {signal.SIGKILL, signal.SIGSTOP}:
+        action = signal.SIG_IGN if number in wanted else signal.SIG_DFL
+        if signal.getsignal(number) != action:
+            signal.signal(number, action)
+
+
+def spawn(body: Callable[[], int | None], fork: Callable[[], int] = os.fork) -> int:
+    """Run `body` in a child, which starts with every signal blocked and never returns."""
+    mask = set_signal_mask(ALL_SIGNALS)
+    try:
+        pid = fork()
+        if pid == 0:
+            _live_and_exit(body)
+    finally:
+        set_signal_mask(mask)
+    return pid
+
+
+def _live_and_exit(body: Callable[[], int | None]) -> NoReturn:
+    status = 125
+    try:
+        signal.set_wakeup_fd(-1)  # it is the parent's
+        status = body() or 0
+    except BaseException as error:
+        _print_trace(error)
+    finally:
+        os._exit(status)
+
+
+def _print_trace(error: BaseException) -> None:
+    """Without `traceback`, which would read source files that the run may have changed."""
+    lines, step = ["Traceback (most recent call last):"], error.__traceback__
+    while step:
+        code = step.tb_frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {step.tb_lineno}, in {code.co_name}')
+        step = step.tb_next
+    os.write(2, "\n".join([*lines, ascii(error), ""]).encode(errors="replace"))
+
+
+class _NoImports:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        raise ImportError(f"{name} cannot be imported once the run may have started")
+
+
+def forbid_imports() -> None:
+    """For the rest of this process's life, and its forks'. Each of ours outside the seal calls
+    this before the launch: a file that it loaded later might be one that the run has written."""
+    sys.meta_path[:] = [_NoImports]
+
+
+def allow_many_descriptors() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10240 if hard == resource.RLIM_INFINITY else hard
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    except (OSError, ValueError):
+        pass
+
+
+def missing_basics() -> str | None:
+    """What a bare chroot may lack, and no run can do without."""
+    for path in (_FD_FOLDER, os.devnull):
+        if not os.path.exists(path):
+            return f"there is no {path} here; mount /{path.split('/')[1]} first"
+    return None
+
+
+def open_fds() -> list[int]:
+    return [fd for fd in map(int, os.listdir(_FD_FOLDER)) if is_open(fd)]
+
+
+def is_open(fd: int) -> bool:
+    try:
+        os.get_inheritable(fd)
+    except OSError:
+        return False
+    return True
+
+
+def close_all_but(keep: Iterable[int]) -> None:
+    """Close every other descriptor; the standard three are pointed at /dev/null instead."""
+    kept = set(keep)
+    silence(fd for fd in (0, 1, 2) if fd not in kept)
+    for fd in open_fds():
+        if fd > 2 and fd not in kept:
+            os.close(fd)
+
+
+def silence(fds: Iterable[int]) -> None:
+    """Let go of these descriptors, keeping their numbers taken."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in fds:
+        if fd != null:
+            os.dup2(null, fd, inheritable=fd <= 2)
+    if null > 2:
+        os.close(null)
+
+
+def execve(path: bytes, argv: Sequence[bytes], environ: Sequence[bytes]) -> int:
+    """Returns the errno. Unlike `os.execve` it takes any entries, doubled or without `=`."""
+    _libc.execve(path, _c_strings(argv), _c_strings(environ))
+    return ctypes.get_errno()
+
+
+def _c_strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    return (ctypes.c_char_p * (len(items) + 1))(*items, None)

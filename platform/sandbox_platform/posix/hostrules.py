@@ -1,0 +1,166 @@
+"""The rules of `--allow-host`, and the words for what they denied. Light enough for start-up."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+DEFAULT_PORT = 443
+LOCALHOST = "localhost"
+LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
+
+_NAME_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_.")
+_MAPPED_PREFIX = bytes(10) + b"\xff\xff"
+_RULE_LIMIT = 1024
+_LINES_SHOWN = 5
+_FORMS = "write example.com, *.example.com, example.com:22, 10.0.0.5:8080 or [::1]:8080"
+
+
+def as_address(text: str) -> str | None:
+    """The one spelling of an IP address, in which ::ffff:1.2.3.4 is 1.2.3.4. None for a name."""
+    if not text.isascii() or "%" in text:
+        return None
+    try:
+        packed = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text)
+    except (OSError, ValueError):
+        return None
+    return address_from(packed)
+
+
+def address_from(packed: bytes) -> str:
+    if len(packed) == 16 and not packed.startswith(_MAPPED_PREFIX):
+        return socket.inet_ntop(socket.AF_INET6, packed)
+    return socket.inet_ntop(socket.AF_INET, packed[-4:])
+
+
+def as_name(text: str) -> str | None:
+    """The one spelling of an ASCII host name. None if it is not one."""
+    name = text.lower().removesuffix(".")
+    if not text.isascii() or len(name) > 253 or not _NAME_CHARACTERS.issuperset(name):
+        return None
+    labels = name.split(".")
+    if not all(0 < len(label) < 64 and label[0] != "-" for label in labels):
+        return None
+    # The C library takes 2130706433 and 0x7f.1 for addresses.
+    return None if labels[-1].isdigit() or labels[-1].startswith("0x") else name
+
+
+def split(text: str) -> tuple[str, int | None]:
+    """HOST[:PORT], where an IPv6 address with a port is in brackets. Raises `ValueError`."""
+    if text.startswith("[") and text.endswith("]"):
+        return text[1:-1], None
+    host, colon, port = text.rpartition(":")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif not colon or ":" in host:
+        return text, None
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and 0 < int(port) < 65536):
+        raise ValueError("its port is not a number from 1 to 65535")
+    return host, int(port)
+
+
+def join(host: str, port: int | None) -> str:
+    host = f"[{host}]" if ":" in host else host
+    return host if port is None else f"{host}:{port}"
+
+
+def spell(host: str, port: int | None) -> str:
+    """The shortest rule for that host and port."""
+    return join(host, None if port == DEFAULT_PORT else port)
+
+
+def normalise(rule: str) -> str:
+    """The rule in a form that normalises to itself. Raises `ValueError`, naming the way out."""
+    if len(rule) > _RULE_LIMIT:
+        raise ValueError(f"a rule is longer than the limit of {_RULE_LIMIT} characters")
+    if "@" in rule:  # not shown: what comes before it may be a password
+        raise ValueError(f"a rule has a user name in it; {_FORMS}")
+    try:
+        return spell(*_parse(rule.strip()))
+    except ValueError as error:
+        raise ValueError(f"{rule[:60]!a} is not a host: {error}") from None
+
+
+def _parse(rule: str) -> tuple[str, int | None]:
+    if "://" in rule:
+        scheme, _, rest = rule.partition("://")
+        host, port = _parse(rest.partition("/")[0])
+        meant = spell(host, port or {"http": 80, "ssh": 22}.get(scheme.lower()))
+        raise ValueError(f"it is a URL; write {meant}")
+    if "/" in rule:
+        raise ValueError("paths and address ranges cannot be allowed; name each host")
+    if "," in rule or " " in rule:
+        raise ValueError("give each host as a rule of its own")
+    host, port = split(rule)
+    if host == "*":
+        raise ValueError("to allow every host, leave the network unconfined")
+    if address := as_address(host):
+        if address in ("0.0.0.0", "::"):
+            raise ValueError("for a server on this machine, write localhost:PORT")
+        return address, port
+    if not host.isascii():
+        raise ValueError("write an international name in its ASCII form, which starts with xn--")
+    if name := as_name(host.removeprefix("*.")):
+        return ("*." if host.startswith("*.") else "") + name, port
+    raise ValueError(_FORMS)
+
+
+class Rules:
+    """Normalised rules. Hosts are asked about as `as_address` or `as_name` spells them."""
+
+    def __init__(self, rules: Iterable[str]) -> None:
+        self._ports: dict[str, set[int]] = {}
+        for host, port in map(split, rules):
+            for each in (host, *LOOPBACK_ADDRESSES) if host == LOCALHOST else (host,):
+                self._ports.setdefault(each, set()).add(port or DEFAULT_PORT)
+
+    def ports(self, host: str) -> set[int]:
+        """The ports on which it is allowed. `*.a.b` covers every name below a.b, but not a.b."""
+        found = set(self._ports.get(host, ()))
+        if host == LOCALHOST:
+            return found.union(*map(self.ports, LOOPBACK_ADDRESSES))
+        if as_name(host) == host:
+            while host := host.partition(".")[2]:
+                found.update(self._ports.get("*." + host, ()))
+        return found
+
+    def allows(self, host: str, port: int) -> bool:
+        return port in self.ports(host)
+
+    def host_for(self, host: str, port: int) -> str:
+        """`localhost`, where that is the rule behind a loopback address: either may answer."""
+        is_named = host in LOOPBACK_ADDRESSES and port in self._ports.get(LOCALHOST, ())
+        return LOCALHOST if is_named else host
+
+    def addresses(self) -> list[tuple[str, int]]:
+        """What is allowed by address."""
+        literal = filter(as_address, self._ports)
+        return [(host, port) for host in literal for port in sorted(self._ports[host])]
+
+
+def empty_account(route: str) -> dict[str, Any]:
+    """The report's `network`, before any traffic."""
+    return {"route": route, "reached": [], "denied": [], "failed": [], "omitted": 0}
+
+
+def denial_lines(network: dict[str, Any]) -> list[str]:
+    """From the report's `network`: what was denied, with the flag that would allow it."""
+    lines = [_denial_line(entry) for entry in network["denied"]]
+    lines += [f"could not reach {_subject(entry)}: {entry['error']}" for entry in network["failed"]]
+    if len(lines) > _LINES_SHOWN + 1:
+        rest = len(lines) - _LINES_SHOWN
+        lines[_LINES_SHOWN:] = [f"and {rest} more hosts, which the report lists under `network`"]
+    return lines
+
+
+def _denial_line(entry: dict[str, Any]) -> str:
+    detail = f": {entry['detail']}" if entry["detail"] else ""
+    way_out = f"; to allow it: --allow-host {entry['allow']}" if entry["allow"] else ""
+    return f"denied {_subject(entry)}{detail}{way_out}"
+
+
+def _subject(entry: dict[str, Any]) -> str:
+    # One lookup can take several queries, so their number would mislead.
+    times = f" ({entry['count']} times)" if entry["count"] > 1 and entry["port"] else ""
+    return join(entry["host"], entry["port"]) + times

@@ -1,0 +1,116 @@
+"""What `--protect` could not prevent is at least told: a path made or changed during the run.
+
+Each protected path is summed up in a digest before the launch. The digests go into the run's site,
+so that whoever finishes the run can compare them: keeper, client or `gc`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from hashlib import blake2b
+
+from sandbox_platform.contract import Refused, Request, RunLocation
+from sandbox_platform.posix import pathrules
+from sandbox_platform.posix.pathrules import WRITE
+
+_LARGEST_JSON = 16 << 20
+_CLOCK_LAG = 20_000_000  # nanoseconds by which a file's times may trail the clock
+
+
+def survey(request: Request, bookkeeping: Mapping[str, str]) -> RunLocation:
+    """For the site. `bookkeeping` is the profiles' table of that name."""
+    try:
+        rules = pathrules.resolve(request).rules
+    except Refused:  # a path has gone since the seal was set up
+        rules = [pathrules.PathRule(path, "read", soft=True) for path in request.protect]
+    if not (tops := [rule.named for rule in rules if rule.soft]):
+        return {}
+    lifted = [rule.path for rule in rules if rule.access == WRITE]
+    digests = {top: _digest(top, lifted, bookkeeping, lambda path, at: None) for top in tops}
+    return {"protected": [digests, lifted, dict(bookkeeping), time.time_ns()]}
+
+
+def changes(site: RunLocation, when: str = "during the run") -> str | None:
+    """The alert, if a protected path is not as it was. Ask once the tree has been verified."""
+    match site.get("protected"):
+        case [dict(digests), list(lifted), dict(bookkeeping), int(began)]:
+            pass
+        case _:
+            return None
+    recent: list[str] = []
+
+    def note(path: str, changed_at: int) -> None:
+        if changed_at > began - _CLOCK_LAG:
+            recent.append(path)
+
+    changed = []
+    for top, before in digests.items():
+        recent.clear()
+        if _digest(top, lifted, bookkeeping, note) != before:
+            inside = [os.path.relpath(path, os.path.realpath(top)) for path in recent]
+            inside = [name for name in inside if name != "." and not name.startswith("..")]
+            changed.append(f"{top} ({pathrules.listed(inside)})" if inside else top)
+    if not changed:
+        return None
+    return (
+        f"changed {when}, though protected: {', '.join(changed)}; "
+        "look before you use them outside the sandbox"
+    )
+
+
+def _digest(
+    top: str,
+    lifted: Sequence[str],
+    bookkeeping: Mapping[str, str],
+    note: Callable[[str, int], None],
+) -> str:
+    """Of each file's identity and change time, which no user can set back."""
+    digest = blake2b(digest_size=16)
+    real, links = pathrules.follow(top)
+    harmless = bookkeeping.get(os.path.basename(top.rstrip("/")))
+    for path, was_listed in _paths(real, links, set(lifted)):
+        try:
+            found = os.lstat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            digest.update(ascii((path, error.errno)).encode())
+            continue
+        if stat.S_ISDIR(found.st_mode) and was_listed:
+            continue  # what it holds counts, and an empty one runs no code
+        if not stat.S_ISREG(found.st_mode):
+            if pathrules.is_placeholder(path):
+                continue
+        elif harmless and path == real:
+            if (settings := _settings_in(path, harmless)) is not None:
+                digest.update(settings)
+                continue
+        elif harmless and re.fullmatch(harmless, path[len(real) + 1 :]):
+            continue
+        digest.update(ascii((path, found.st_ino, found.st_size, found.st_ctime_ns)).encode())
+        note(path, found.st_ctime_ns)
+    return digest.hexdigest()
+
+
+def _settings_in(path: str, harmless: str) -> bytes | None:
+    """A JSON object without its harmless keys; empty if it has no other. None if it is not one."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            table = json.loads(file.read(_LARGEST_JSON).decode())
+        kept = {key: value for key, value in table.items() if not re.fullmatch(harmless, key)}
+        return json.dumps(kept, sort_keys=True).encode() if kept else b""
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return None
+
+
+def _paths(real: str, links: list[str], lifted: set[str]) -> Iterator[tuple[str, bool]]:
+    """Each path with True, and once more with False if it is a folder that cannot be listed."""
+    for path in (*links, real):
+        yield path, True
+    for entry in pathrules.walk(real, lifted):
+        yield (entry.filename, False) if isinstance(entry, OSError) else (entry.path, True)

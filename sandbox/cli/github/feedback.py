@@ -1,0 +1,66 @@
+"""What a job's page shows of a run: annotations, and the step summary."""
+
+from __future__ import annotations
+
+import html
+import os
+
+from sandbox.report import messages
+from sandbox.report.model import Report
+from sandbox.text import command_line, printable, shorten
+
+_MOST_SHOWN = 200  # the runner drops a summary of more than 1 MiB
+_LONGEST_ANNOTATION = 300
+_MOST_ALERTS = 3  # all annotations must fit in one write to a pipe
+
+
+def annotate(report: Report, quiet: bool) -> list[str]:
+    verdict = report["cleanup"]["verdict"]
+    alerts = [_annotation("warning", "Alert", text) for text in report["alerts"][:_MOST_ALERTS]]
+    if verdict != "clean":
+        kind, title = "error", "Processes leaked" if verdict == "leaked" else "Cleanup not verified"
+    elif report["outcome"] in ("timed_out", "idle", "limit") and not quiet:
+        kind, title = "warning", "Limit reached" if report["outcome"] == "limit" else "Timed out"
+    else:
+        return alerts
+    text = f"{command_line(report['command'], 60)}: {messages.summary(report)}"
+    return [_annotation(kind, title, text), *alerts]
+
+
+def _annotation(kind: str, title: str, text: str) -> str:
+    return f"::{kind} title={title}::{shorten(text, _LONGEST_ANNOTATION).replace('%', '%25')}"
+
+
+def open_summary(path: str | None) -> int | None:
+    """Before the launch, so that the run cannot put a link in its place."""
+    try:
+        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK) if path else None
+    except OSError:
+        return None
+
+
+def add_to_summary(fd: int, report: Report) -> None:
+    try:
+        with open(fd, "w", encoding="utf-8") as file:
+            file.write(summary(report))
+    except OSError:
+        pass  # the log and the report say the same
+
+
+def summary(report: Report) -> str:
+    """Markdown; empty for a run with nothing to tell. Others' text is all inside <pre>."""
+    cleanup = report["cleanup"]
+    if not (line := messages.summary(report)):
+        return ""
+    lines = [f"$ {command_line(report['command'], 200)}", line]
+    for title, key in (("Still running:", "survivors"), ("Ended:", "ended")):
+        if cleanup[key]:
+            lines += ["", title, *messages.tree(cleanup[key], _MOST_SHOWN)]
+    lines += [f"notice: {text}" for text in report["notices"]]
+    text = "\n".join(html.escape(printable(each)) for each in lines)
+    verdict = "LEAKED" if cleanup["verdict"] == "leaked" else cleanup["verdict"]
+    return (
+        f"\n### sandbox: {report['outcome'].replace('_', ' ')}, {verdict}\n\n"
+        f"Exit code {report['exit_code']}, backend {report['backend'] or 'none'}, "
+        f"seal {report['seal'] or 'none'}.\n\n<pre>\n{text}\n</pre>\n"
+    )

@@ -1,0 +1,125 @@
+"""Job control. The caller's shell knows only our process, which so stands for the command."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sandbox.report.model import Report
+from sandbox.supervisor.client import Client
+from sandbox_platform import host
+from sandbox_platform.posix.terminals import on_signal_with_origin
+
+if TYPE_CHECKING:
+    from sandbox.cli.terminal_bridge import Bridge
+
+# Before we follow the command into a stop: its last output may still be in the relay, and a
+# teardown, which stops every process for a moment, may have yet to be announced.
+_SETTLING = 0.05
+_TYPED = (signal.SIGINT, signal.SIGQUIT)
+_RECENT = 2.0  # a stop this soon after a key is that key's doing
+
+
+class Jobs:
+    def __init__(self, bridge: Bridge, client: Client, cancel: Callable[[int], object]) -> None:
+        self._bridge = bridge
+        self._client = client
+        self._cancel = cancel
+        self._stopped_by = 0
+        self._can_stop = bridge.real.is_controlling
+        self._waker: host.Poller | None = None
+        self._typed: set[int] = set()
+        self._job_missed_interrupt = False
+        loop = client.loop
+        on_signal_with_origin(loop, _TYPED, self._on_signal)
+        if signal.SIGTSTP not in client.launch.ignored_signals:
+            loop.on_signal(signal.SIGTSTP, lambda: client.send_signal(signal.SIGTSTP, group=True))
+        client.init.on_stop = self._on_command_stop
+
+    @property
+    def command_is_running(self) -> bool:
+        client = self._client
+        return client.launched and client.init.status is None and not client.is_ending
+
+    def on_interrupt_key(self) -> None:
+        """Ctrl-C has gone to the PTY as a byte, and so nobody else in our job has had it."""
+        if self.command_is_running:
+            self._typed.add(signal.SIGINT)
+            self._job_missed_interrupt = True
+        else:
+            self._cancel(signal.SIGINT)
+
+    def finish(self, report: Report) -> int | None:
+        """Returns the typed signal that the command died of, if any. A calling script stops only
+        if it has had that signal too, and we die of it."""
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _TYPED)
+        status = self._client.init.status
+        if report["outcome"] != "signalled" or status is None:
+            return None
+        if (number := os.WTERMSIG(status)) not in self._typed:
+            return None
+        real = self._bridge.real
+        if self._job_missed_interrupt and real.is_controlling and real.is_foreground():
+            os.kill(0, number)
+        return number
+
+    def stop_for_terminal(self, number: int) -> None:
+        """Stop the job with TTIN or TTOU, as the kernel does when the background wants the
+        terminal."""
+        if self._can_stop and self.command_is_running:
+            self._can_stop = self._stop(number, whole_job=True)
+
+    def _on_signal(self, number: int, may_be_typed: bool) -> None:
+        real = self._bridge.real
+        typed = may_be_typed and real.is_controlling and real.is_foreground() and not real.is_taken
+        if typed and self.command_is_running:
+            self._typed.add(number)
+            self._client.send_signal(number, group=True)
+        elif number not in self._client.launch.ignored_signals:
+            self._cancel(number)
+
+    def _on_command_stop(self, number: int) -> None:
+        self._stopped_by = number
+        self._client.loop.at(host.now() + _SETTLING, self._follow_stop)
+
+    def _follow_stop(self) -> None:
+        bridge, number = self._bridge, self._stopped_by
+        if not self.command_is_running:
+            return
+        if not bridge.real.is_controlling or not bridge.is_open:
+            if number != signal.SIGSTOP:  # with no shell to resume it, the kernel ignores these
+                self._client.send_signal(signal.SIGCONT, group=True)
+            return
+        key_at = bridge.keyboard.last_key_at
+        # Where the real terminal was raw, the rest of our job has not had the Ctrl-Z.
+        by_key = key_at is not None and host.now() < key_at + _RECENT
+        bridge.suspend()
+        self._stop(signal.SIGTSTP if by_key else number, whole_job=by_key)
+        bridge.resume()
+        self._client.send_signal(signal.SIGCONT, group=True)
+
+    def _stop(self, number: int, whole_job: bool) -> bool:
+        """Returns when continued, or when init has news: the run's end does not wait for `fg`.
+
+        False if we were not stopped: our group is an orphan, or the caller ignores that signal.
+        """
+        news = self._client.init.channel.fd
+        if self._waker is None:
+            self._waker = host.Poller(True)
+            self._waker.wake_on(news)
+        if select.select([news], [], [], 0)[0]:
+            return True  # it has come already, and would not wake us
+        handler = signal.getsignal(number)
+        if callable(handler):
+            signal.signal(number, signal.SIG_DFL)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+        try:
+            os.kill(0 if whole_job else os.getpid(), number)
+            return signal.SIGCONT in signal.sigpending()
+        finally:
+            if callable(handler):
+                signal.signal(number, handler)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,193 @@
+"""From the options as given to the effective policy: profiles, policy files, absolute paths."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Any
+
+from sandbox.errors import PolicyError
+from sandbox.policy.options import FILE_RULES, OPTIONS, Policy, files_of, layers_of
+from sandbox.text import quoted
+
+if TYPE_CHECKING:
+    from sandbox.policy.user import RunUser
+
+_PATH_LISTS = (*FILE_RULES, "allow_socket")
+_OUTPUTS = ("report", "log")
+_LONGEST_PATH = 4096
+
+
+def resolve(policy: Policy, cwd: str, environ: Mapping[str, str]) -> Policy:
+    """The effective policy. Makes the folders and placeholders that its profiles need."""
+    effective, missing = plan(policy, cwd, environ)
+    for path, content in missing.items():
+        _account(effective.user, environ).create(path, content)
+    return effective
+
+
+def check_creation(policy: Policy, missing: Iterable[str], environ: Mapping[str, str]) -> None:
+    """For a dry run: raise what `resolve` would over these paths, without making them."""
+    for path in missing:
+        _account(policy.user, environ).check_creation(path)
+
+
+def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, dict[str, str]]:
+    """The effective policy, and what must be made for it: path -> content. Changes nothing.
+
+    File rules are relative to `cwd`, the run's folder; our own files, to the caller's.
+    """
+    if policy.given.keys().isdisjoint((*_PATH_LISTS, *_OUTPUTS, "profile", "policy")):
+        return policy, {}
+    files = [callers_path(path, environ) for path in files_of(policy)]
+    sources = [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
+    user = next((source.user for source in reversed(sources) if source.user), None)
+    sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
+    effective, missing = _merge(sources), dict[str, str]()
+    if effective.profile:
+        effective, missing = _with_profiles(sources, cwd, environ)
+    for file in filter(os.path.isfile, files):
+        if any(_is_within(file, each) for each in effective.write):
+            effective = _merge([Policy(protect=file), effective])
+    return effective, missing
+
+
+def adapt_command(policy: Policy, argv: list[bytes]) -> list[bytes]:
+    """The command, with whatever arguments its profile needs."""
+    if not policy.profile:
+        return argv
+    from sandbox.policy import profiles
+
+    return profiles.adapt_command(policy.profile, argv)
+
+
+def notices(policy: Policy, argv: list[bytes]) -> list[str]:
+    """What a profile could not do for this command."""
+    if not policy.profile:
+        return []
+    from sandbox.policy import profiles
+
+    return profiles.notices(policy.profile, argv)
+
+
+def bookkeeping(policy: Policy) -> dict[str, str]:
+    """What its agents change in protected paths in the course of ordinary work."""
+    if not policy.profile:
+        return {}
+    from sandbox.policy import profiles
+
+    stack = profiles.stack(policy.profile).values()
+    return {
+        name: harmless for each in stack for name, harmless in each.get("bookkeeping", {}).items()
+    }
+
+
+def _with_its_files(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:
+    """The files that it names, and then itself on top."""
+    if not policy.policy:
+        return [policy]
+    from sandbox.policy import files as policy_file
+
+    return [*(policy_file.load(callers_path(path, environ)) for path in files_of(policy)), policy]
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + "/").startswith(os.path.realpath(folder).rstrip("/") + "/")
+
+
+def _with_profiles(
+    sources: list[Policy], cwd: str, environ: Mapping[str, str]
+) -> tuple[Policy, dict[str, str]]:
+    from sandbox.policy import profiles
+    from sandbox.policy.profiles.expansion import Expansion
+
+    asked = _merge(sources)
+    stack = profiles.stack(asked.profile)
+    account = _account(asked.user, environ)
+    assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
+    homes = [home for home in (account.home, account.listed_home) if home]
+    if os.path.isabs(assigned.get("HOME", "")):
+        account.home = assigned["HOME"]  # where the agent will look for its folders
+    expansion = Expansion(stack.values(), account, cwd, environ, assigned)
+    effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
+    named = map(os.path.realpath, (*asked.write, *asked.read, *asked.hide))
+    holds_home = any(_is_within(home, cwd) for home in homes)
+    if holds_home and cwd in effective.write and os.path.realpath(cwd) not in named:
+        raise PolicyError(
+            f"a profile makes the working folder writable, and {quoted(cwd)} holds the whole home "
+            "folder; start in a project's folder, or add --read . or --write ."
+        )
+    return Policy(**effective.given | {"profile": list(stack)}), expansion.missing
+
+
+def _merge(sources: list[Policy]) -> Policy:
+    """Later ones go on top, and what is listed twice is listed once."""
+    merged = reduce(or_, sources)
+    ordered = ("env", "policy")  # in these the last word counts
+    lists = (name for name in merged.given if OPTIONS[name].is_list and name not in ordered)
+    return Policy(
+        **merged.given | {name: list(dict.fromkeys(merged.given[name])) for name in lists}
+    )
+
+
+def _with_absolute_paths(
+    policy: Policy, user: str | None, cwd: str, environ: Mapping[str, str]
+) -> Policy:
+    given: dict[str, Any] = dict(policy.given)
+    for name in given.keys() & _PATH_LISTS:
+        given[name] = [
+            _as_on_disk(OPTIONS[name].flag, text, _absolute(text, user, cwd, environ))
+            for text in given[name]
+        ]
+    for name in given.keys() & _OUTPUTS:
+        given[name] = callers_path(given[name], environ)
+    given["policy"] = [callers_path(path, environ) for path in files_of(policy)] or None
+    return Policy(**given)
+
+
+def callers_path(path: str, environ: Mapping[str, str]) -> str:
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = ""
+    return _absolute(path, None, cwd, environ)
+
+
+def _absolute(path: str, user: str | None, cwd: str, environ: Mapping[str, str]) -> str:
+    return path if os.path.isabs(path) else _account(user, environ).absolute(path, cwd)
+
+
+def _account(user: str | None, environ: Mapping[str, str]) -> RunUser:
+    from sandbox.policy.user import RunUser
+
+    return RunUser(user, environ)
+
+
+def _as_on_disk(flag: str, text: str, path: str) -> str:
+    """A rule for a path that is not there does nothing, so a slip in it must not pass."""
+    if len(path) > _LONGEST_PATH:
+        raise PolicyError(f"{flag}: {quoted(text)} is longer than a path can be")
+    if os.path.lexists(path):
+        return path
+    if not path.isascii():
+        import unicodedata
+
+        for form in ("NFC", "NFD"):  # an accent can be typed in two ways that look the same
+            if os.path.lexists(other := unicodedata.normalize(form, path)):
+                return other
+    found = path
+    while found.strip("/") and not os.path.lexists(found):
+        found = os.path.dirname(found)
+    rest = path[len(found) :].lstrip("/")  # the folders that do exist may have any name
+    for slip, cause in (
+        (any(name != name.strip() for name in rest.split("/")), "it has a stray space"),
+        ("$" in rest, "variables are not expanded; use ~ or the full path"),
+        ("*" in rest, "patterns are not expanded; name the folder, or each file"),
+        ("\\" in rest, "folders are separated by /"),
+        (", " in rest or ",~" in rest or ",/" in rest, "give each path by itself"),
+    ):
+        if slip:
+            raise PolicyError(f"{flag}: {quoted(text)} does not exist: {cause}")
+    return path

@@ -1,0 +1,144 @@
+"""From a profile's data to a policy for this user, this project and what is on the disk."""
+
+from __future__ import annotations
+
+import binascii
+import fnmatch
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+from sandbox.errors import PolicyError
+from sandbox.policy import files as policy_file
+from sandbox.policy.options import Policy
+from sandbox.policy.profiles import Profile
+from sandbox.policy.user import RunUser, is_cut_short
+
+_ADDITIONS = ("profile", "places", "placeholders", "bookkeeping", "command")
+
+
+class Expansion:
+    def __init__(
+        self,
+        profiles: Iterable[Profile],
+        account: RunUser,
+        cwd: str,
+        environ: Mapping[str, str],
+        assigned: Mapping[str, str],
+    ) -> None:
+        """`environ` is the caller's, and `assigned` what `--env` sets."""
+        self._account = account
+        self._cwd = cwd
+        self._environ = environ
+        self._assigned = assigned
+        self._defaults = {k: v for each in profiles for k, v in each.get("places", {}).items()}
+        self.missing: dict[str, str] = {}  # path -> content, parents first; a folder ends in /
+
+    def policy_of(self, profile: Profile) -> Policy:
+        table = {key: value for key, value in profile.items() if key not in _ADDITIONS}
+        placeholders = {
+            text.rstrip("?"): content
+            for text, content in profile.get("placeholders", {}).items()
+            if not text.endswith("?") or _is_real_folder(os.path.dirname(self._path(text)))
+        }
+        for key in ("write", "read"):
+            table[key] = [path for text in table.get(key, ()) if (path := self._granted(text))]
+        table["hide"] = [path for text in table.get("hide", ()) for path in self._hidden(text)]
+        table["protect"] = [
+            *(self._needed(text, content) for text, content in placeholders.items()),
+            *(path for text in table.get("protect", ()) for path in self._matches(text)),
+        ]
+        table["env"] = [item for text in table.get("env", ()) if (item := self._variable(text))]
+        return policy_file.as_policy({key: value for key, value in table.items() if value != []})
+
+    def _granted(self, text: str) -> str | None:
+        if text.endswith("/"):
+            return self._needed(text, "")
+        path = self._path(text)
+        return path if text == "." or os.path.exists(path) else None
+
+    def _needed(self, text: str, content: str) -> str:
+        if _is_missing(path := self._path(text)):
+            self.missing[path + "/" * text.endswith("/")] = content
+        return path
+
+    def _hidden(self, text: str) -> list[str]:
+        """Wherever it may be: ssh, for one, goes by the account's home, not by HOME."""
+        if text.startswith("/"):
+            return [path for path in _glob(text) if not os.path.islink(path)]  # anyone's, in /tmp
+        name, rest = _split(text)
+        usual = self._defaults.get(name) if name else rest[:1]
+        rest = rest if name else rest[1:]
+        sources = (self._assigned, self._environ, os.environ)  # the library's caller has two
+        places = [place for each in sources for place in each.get(name, "").split(":")]
+        homes = [self._account.home, self._account.listed_home]
+        homes += (each.get("HOME", "") for each in sources)
+        places += [home + usual[1:] for home in homes if home and usual]
+        if name == "XDG_RUNTIME_DIR":  # sudo unsets it
+            places.append(f"/run/user/{self._account.uid}")
+        found: dict[str, str] = {}
+        for place in dict.fromkeys(filter(os.path.isabs, places)):
+            if _may_exist(path := place.rstrip("/") + rest):
+                found.setdefault(os.path.realpath(path), path)
+        found.pop(os.devnull, None)  # where people point a history that they do not want
+        return list(found.values())
+
+    def _matches(self, text: str) -> list[str]:
+        path = self._path(text)
+        return _glob(path) if "*" in text else [path + "/" * text.endswith("/")]
+
+    def _variable(self, text: str) -> str | None:
+        name, _, value = text.partition("=")
+        if value.startswith("$"):
+            return f"{name}={self._path(value)}"
+        return None if text in self._defaults and not self._account.is_caller else text
+
+    def _path(self, text: str) -> str:
+        name, rest = _split(text.rstrip("/"))
+        return self._place(name) + rest if name else self._account.absolute(rest, self._cwd)
+
+    def _place(self, name: str) -> str:
+        if name == "PRIVATE_CACHE":
+            label = re.sub(r"[^\w.-]", "_", os.path.basename(self._cwd), flags=re.ASCII)[:40]
+            digest = binascii.crc32(os.fsencode(self._cwd))
+            return f"{self._place('XDG_CACHE_HOME')}/sandbox/{label}-{digest:08x}"
+        inherited = self._environ.get(name) if self._account.is_caller else None
+        value = self._assigned.get(name, inherited)
+        if value and not os.path.isabs(value):
+            raise PolicyError(f"{name} is not an absolute path; make it one, or unset it")
+        return (value or self._account.absolute(self._defaults[name], self._cwd)).rstrip("/")
+
+
+def _is_missing(path: str) -> bool:
+    try:
+        return is_cut_short(path, os.lstat(path))
+    except OSError:
+        return True
+
+
+def _may_exist(path: str) -> bool:
+    """NFS and FUSE shut root out, but not the user that --user names."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError) and os.geteuid() == 0
+    return True
+
+
+def _split(text: str) -> tuple[str, str]:
+    """The variable that `text` starts with, if any, and the rest."""
+    found = re.match(r"\$(\w+)", text)
+    return (found[1], text[found.end() :]) if found else ("", text)
+
+
+def _is_real_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _glob(path: str) -> list[str]:
+    """Only the last part is a pattern."""
+    folder, pattern = os.path.split(path)
+    try:
+        return [f"{folder}/{name}" for name in sorted(fnmatch.filter(os.listdir(folder), pattern))]
+    except OSError:
+        return []

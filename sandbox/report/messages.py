@@ -1,0 +1,151 @@
+"""What a person is told about a run, from its report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sandbox.report.model import Report
+from sandbox.text import command_line, count, printable
+from sandbox.units import format_duration
+
+Entry = Mapping[str, Any]
+
+_MOST_SHOWN = 20
+_DEEPEST_INDENT = 12
+_MARKS = {
+    "reparented": "re-parented",
+    "left_session": "left the session",
+    "holds_stdout": "holds stdout",
+    "reads_stdin": "reading stdin",
+}
+
+
+def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list[str]:
+    """Nothing for an ordinary run. Errors and leaks are told even when `quiet`.
+
+    `gc` is done with a run that `is_settled`, and its survivors' pids may be others' by now.
+    """
+    cleanup = report["cleanup"]
+    lines = []
+    if report["outcome"] in ("timed_out", "idle") and cleanup["ended"] and not quiet:
+        lines += tree(cleanup["ended"], _MOST_SHOWN)
+        if any(entry["reads_stdin"] for entry in cleanup["ended"]):
+            lines.append("hint: it was waiting for input on stdin; if none is due, add </dev/null")
+    if report["network"] and not quiet:
+        from sandbox_platform.posix.hostrules import denial_lines
+
+        lines += denial_lines(report["network"])
+    failed = report["outcome"] in ("not_started", "abandoned") or cleanup["verdict"] != "clean"
+    if (failed or not quiet) and (line := summary(report)):
+        lines.append(line)
+    if not is_settled:
+        lines += _leak_details(report)
+    elif cleanup["verdict"] != "clean":
+        lines.append("all that could be found of this run has been ended")
+    if report["error"]:
+        lines.append(report["error"])
+    return [printable(line) for line in lines]
+
+
+def summary(report: Report) -> str | None:
+    """One line: why it ended, what was ended, and how that was verified."""
+    cleanup, reason = report["cleanup"], report["reason"]
+    if report["outcome"] == "not_started" and cleanup["verdict"] == "clean":
+        return str(reason)
+    if not reason and not cleanup["ended_count"] and cleanup["verdict"] == "clean":
+        return None
+    parts = [reason or _own_ending(report)]
+    if ended := cleanup["ended"]:
+        noun = "process" if reason else "leftover process"
+        depth = count(max(entry["depth"] for entry in ended), "level")
+        killed = sum(entry["killed"] for entry in ended)
+        forced = f", {killed} by KILL" if killed else ""
+        parts.append(f"ended {count(cleanup['ended_count'], noun)}, {depth} deep{forced}")
+    return "; ".join([*parts, verdict(cleanup)])
+
+
+def passed_over(report: Report) -> list[str]:
+    """A line for each mechanism that was tried and not used. A stored report may not say."""
+    entries = report.get("passed_over")
+    return [
+        f"{entry.get('name')}: {entry.get('reason')}"
+        for entry in (entries if isinstance(entries, list) else ())
+        if isinstance(entry, dict)
+    ]
+
+
+def verdict(cleanup: Entry) -> str:
+    if cleanup["verdict"] == "leaked":
+        return f"LEAKED: {count(len(cleanup['survivors']), 'process')} still running"
+    if cleanup["verdict"] == "unknown":
+        return f"COULD NOT VERIFY that the tree is gone: {cleanup['evidence']}"
+    if cleanup["guarantee"] == "kernel":
+        return f"verified gone ({cleanup['evidence']})"
+    return f"none found afterwards ({cleanup['evidence']})"
+
+
+def _own_ending(report: Report) -> str:
+    ended = report["command_exit"]
+    if ended["signal"]:
+        return f"the command died of {ended['signal']}"
+    return f"the command exited with {ended['code']}"
+
+
+def _leak_details(report: Report) -> list[str]:
+    cleanup = report["cleanup"]
+    if cleanup["verdict"] == "unknown":
+        return ["`sandbox gc` looks again, and ends whatever it finds of this run"]
+    if not (survivors := cleanup["survivors"]):
+        return []
+    lines = []
+    for entry in survivors[:_MOST_SHOWN]:
+        waiting = f"; it waits on {entry['waiting_on']}" if entry["waiting_on"] else ""
+        lines.append(
+            f"  pid {entry['pid']} {command_line(entry['command'], 60)}: {entry['why']}{waiting}"
+        )
+    if len(survivors) > _MOST_SHOWN:
+        lines.append(
+            f"  and {len(survivors) - _MOST_SHOWN} more: see `sandbox show {report['id']}`"
+        )
+    stuck = [entry for entry in survivors if entry["state"] == "D"]
+    if others := [str(entry["pid"]) for entry in survivors if entry["state"] != "D"]:
+        lines.append(f"to end them: sudo kill -KILL {' '.join(others[:_MOST_SHOWN])}")
+    if stuck:
+        lines.append("to free them: mend what they wait on (a mount, a device, a frozen cgroup)")
+    return [*lines, "then run `sandbox gc` to verify and tidy up"]
+
+
+def tree(entries: Sequence[Entry], most: int | None = None, ids: bool = False) -> list[str]:
+    """One line a process, children under their parent. `ids` adds depth, group and session."""
+    lines = []
+    for entry in in_tree_order(entries)[:most]:
+        facts = [f"state {entry['state']}"]
+        if ids:
+            facts += [f"depth {entry['depth']}, group {entry['pgid']}, session {entry['sid']}"]
+        if entry["cpu_s"] is not None:
+            facts.append(f"cpu {format_duration(entry['cpu_s'])}")
+        if entry["waiting_on"]:
+            facts.append(f"waiting on {entry['waiting_on']}")
+        facts += [text for mark, text in _MARKS.items() if entry[mark]]
+        if entry["left_group"] and not entry["left_session"]:
+            facts.append("left the group")
+        branch = "  " * min(entry["depth"] - 2, _DEEPEST_INDENT) + "`- " * (entry["depth"] > 1)
+        name = command_line(entry["command"], 60)
+        lines.append(f"  {branch}{entry['pid']} {name}  [{', '.join(facts)}]")
+    if most is not None and len(entries) > most:
+        lines.append(f"  and {len(entries) - most} more")
+    return lines
+
+
+def in_tree_order(entries: Sequence[Entry]) -> list[Entry]:
+    children: dict[int | None, list[Entry]] = {}
+    for entry in entries:
+        children.setdefault(entry["ppid"] if entry["depth"] > 1 else None, []).append(entry)
+    ordered = []
+    while children:  # a parent may be missing from the list, having survived
+        stack = children.pop(None if None in children else next(iter(children)))[::-1]
+        while stack:
+            ordered.append(stack.pop())
+            stack += children.pop(ordered[-1]["pid"], [])[::-1]
+    return ordered

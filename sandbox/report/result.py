@@ -1,0 +1,132 @@
+"""How a run went: the report as typed, immutable, picklable values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+Outcome = Literal[
+    "exited",
+    "signalled",
+    "timed_out",
+    "idle",
+    "done",
+    "limit",
+    "cancelled",
+    "abandoned",
+    "not_started",
+]
+Output = TypeVar("Output", str, bytes)
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Process:
+    """One process of a run. What could not be read is None."""
+
+    pid: int
+    ppid: int
+    pgid: int
+    sid: int
+    depth: int
+    command: list[str]
+    state: str
+    cpu_s: float | None = None
+    memory_bytes: int | None = None
+    waiting_on: str | None = None
+    reparented: bool | None = None
+    left_group: bool | None = None
+    left_session: bool | None = None
+    holds_stdout: bool | None = None
+    reads_stdin: bool | None = None
+    killed: bool | None = None  # of one that was ended: whether it took KILL
+    why: str | None = None  # of a survivor: why it could not be ended
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cleanup:
+    verdict: Literal["clean", "leaked", "unknown"]
+    guarantee: Literal["kernel", "best_effort"]
+    evidence: str
+    ended_count: int
+    ended: list[Process]
+    survivors: list[Process]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandExit:
+    code: int | None
+    signal: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    cpu_s: float | None
+    peak_memory_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Generic[Output]):
+    """The fields are the report's; `report` is the whole of it, as `--report` writes it."""
+
+    id: str
+    name: str | None
+    command: list[str]
+    backend: str | None
+    seal: str | None
+    started_at: str
+    duration_s: float | None
+    outcome: Outcome
+    reason: str | None
+    limit: str | None
+    exit_code: int
+    command_exit: CommandExit
+    cleanup: Cleanup
+    usage: Usage
+    notices: list[str]
+    open_ways: list[str]
+    error: str | None
+    version: int = 1
+    backend_route: str | None = None
+    alerts: list[str] = field(default_factory=list)
+    passed_over: list[dict[str, Any]] = field(default_factory=list)
+    enforcement: dict[str, str] = field(default_factory=dict)
+    output: dict[str, Any] | None = None
+    network: dict[str, Any] | None = None
+    stdout: Output | None = field(default=None, repr=False)
+    stderr: Output | None = field(default=None, repr=False)
+    stdout_cut: int = 0  # bytes left out of the middle of `stdout`
+    stderr_cut: int = 0
+    report: dict[str, Any] = field(repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle may lack fields that its report has, or that are newer than both."""
+        self.__dict__.update(vars(_build(type(self), state["report"] | state)) | state)
+
+    @property
+    def returncode(self) -> int:
+        """`exit_code`, under the name that `subprocess` uses."""
+        return self.exit_code
+
+
+def result_from(report: dict[str, Any], **captured: Any) -> Result[Any]:
+    cleanup = report["cleanup"]
+    lists = {key: [process_from(each) for each in cleanup[key]] for key in ("ended", "survivors")}
+    nested = {
+        "command_exit": _build(CommandExit, report["command_exit"]),
+        "cleanup": _build(Cleanup, cleanup | lists),
+        "usage": _build(Usage, report["usage"]),
+        "report": report,
+    }
+    return _build(Result, report | nested | captured)
+
+
+def process_from(entry: Mapping[str, Any]) -> Process:
+    return _build(Process, entry)
+
+
+def _build(kind: type[_T], data: Mapping[str, Any]) -> _T:
+    names = [each.name for each in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: data[name] for name in names if name in data})

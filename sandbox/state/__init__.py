@@ -1,0 +1,1 @@
+"""The state folder, in which every run leaves a record."""

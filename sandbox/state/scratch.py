@@ -1,0 +1,28 @@
+"""A run's private folder, which is made only if a layer asks for it."""
+
+from __future__ import annotations
+
+import os
+
+from sandbox.removal import remove_tree
+from sandbox_platform.contract import RunLocation
+
+AT_ONCE = 0.1  # seconds. A removal that takes longer is finished after all else.
+
+
+def path_for(run_id: str, environ: dict[str, str]) -> str:
+    base = environ.get("TMPDIR", "")
+    if not (os.path.isabs(base) and os.access(base, os.W_OK)):
+        base = "/tmp"
+    return os.path.join(os.path.realpath(base), f"sandbox-{run_id}")
+
+
+def remove(run_id: str, site: RunLocation, seconds: float | None = None) -> str | None:
+    """Returns a notice if some of it stays. Only a folder named for the run is believed to be its
+    own. Raises `TimeoutError` once `seconds` have passed; a later call goes on from there."""
+    path = site.get("scratch")
+    if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}" or "\0" in path:
+        return None
+    if failure := remove_tree(path, seconds):
+        return f"the run's temporary folder {path} could not be removed: {failure.strerror}"
+    return None
