@@ -11,7 +11,7 @@ from support.marks import needs_root_shape
 # gets its pid, after the backend has listed it and taken hold of it.
 PROGRAM = """
 import os, signal, subprocess, sys
-from sandbox_platform.linux.subreaper import SubreaperBackend
+from sandbox_platform.linux.contain.subreaper import SubreaperBackend
 
 member = subprocess.Popen(["sleep", "50"])
 strangers = []

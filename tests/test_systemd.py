@@ -129,7 +129,7 @@ def test_a_run_whose_keeper_is_killed_is_ended_by_another(cli, tree, rescuer):
 ALONE = """
 import os, sys
 from sandbox_platform.contract import Request
-from sandbox_platform.linux.systemd import SystemdBackend, manager
+from sandbox_platform.linux.contain.systemd import SystemdBackend, manager
 
 start = manager.Manager.start
 unknown = [("PropertyOfALaterVersion", "t", 1)]

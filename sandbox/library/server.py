@@ -40,6 +40,7 @@ def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
     for name in (
         "sandbox.changes.protection",
         "sandbox.streams.matching",
+        "sandbox.streams.relay",
         "sandbox_platform.posix.gitfolders",
     ):
         __import__(name)

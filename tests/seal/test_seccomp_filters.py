@@ -14,8 +14,8 @@ pytestmark = needs_linux
 
 PREAMBLE = """
 import ctypes, errno, os, socket
-from sandbox_platform.linux import libc
-from sandbox_platform.linux.seccomp import *
+from sandbox_platform.linux.sys import libc
+from sandbox_platform.linux.sys.seccomp import *
 def outcome(action, *arguments):
     try:
         action(*arguments)

@@ -170,7 +170,7 @@ def test_a_marked_process_does_not_bring_in_the_session_around_it(start, trees, 
 
 def test_the_process_that_looks_is_no_member_even_with_the_mark(run_id):
     script = (
-        "import sys; from sandbox_platform.session import SessionBackend;"
+        "import sys; from sandbox_platform.scan import SessionBackend;"
         "print(SessionBackend.recover(sys.argv[1], {}).members())"
     )
     environ = os.environ | {"SANDBOX_RUN_ID": run_id}

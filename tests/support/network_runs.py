@@ -19,7 +19,7 @@ PROBE = (HERE / "network_probe.py").read_text()
 # Then Landlock cannot shut a socket, and seccomp does so even where the network is not confined.
 BEFORE_LINUX_7_1 = """
 from sandbox.__main__ import main
-from sandbox_platform.linux.seal import landlock
+from sandbox_platform.linux.sys import landlock
 version = min(landlock.version(), landlock.WITH_CONNECT - 1)
 landlock.version = lambda: version
 main()

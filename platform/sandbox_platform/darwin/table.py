@@ -14,7 +14,7 @@ import psutil
 from sandbox_platform.contract import Unavailable
 from sandbox_platform.darwin import libsystem, poller
 from sandbox_platform.darwin.mark import carries_mark
-from sandbox_platform.scan.process import Process
+from sandbox_platform.posix.process import Process
 
 if TYPE_CHECKING:
     from sandbox_platform.posix.loop import Loop

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, Request, RunLocation
+from sandbox_platform.posix.process import Process
 from sandbox_platform.scan import table
 from sandbox_platform.scan.family import Family
-from sandbox_platform.scan.process import Process
 from sandbox_platform.scan.sentinel import Sentinel
 from sandbox_platform.scan.tracker import Tracker
 

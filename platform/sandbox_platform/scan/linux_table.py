@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sandbox_platform.contract import Unavailable
 from sandbox_platform.linux.sys import procfs
-from sandbox_platform.scan.process import Process
+from sandbox_platform.posix.process import Process
 
 if TYPE_CHECKING:
     from sandbox_platform.posix.loop import Loop
