@@ -13,7 +13,7 @@ import pytest
 
 from sandbox_platform import host
 from sandbox_platform.scan import SessionBackend, carried_run_ids
-from sandbox_platform.scan.bounded import BoundedReader
+from sandbox_platform.scan.readings import BoundedReader
 from support import PATIENCE, PYTHON, wait_for
 from support.marks import needs_linux
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from sandbox_platform.contract import Layer, Request, Service, Unavailable
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
 from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
-from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.posix import hostrules, installation, pathrules, variables
 from sandbox_platform.posix.pathrules import HIDE, WRITE, FileRules, PathRule
-from sandbox_platform.posix.temporary import redirect
 
 if TYPE_CHECKING:
-    import socket
-
     from sandbox_platform.darwin.sealing import Seatbelt
     from sandbox_platform.scan import SessionBackend
 
@@ -36,15 +34,14 @@ class SeatbeltLayer(Layer):
         self.profile = Profile(request.run_id)
         self.enforcement["seal"] = "Seatbelt"
         self.open_ways += ["Mach and XPC services", *request.allow_socket]
-        try:
+        with ExitStack() as undo:
+            undo.callback(self.release)
             if request.confines_network:
                 self._confine_network()
             self._confine_files()
             self._shut_services()
             self._probe()
-        except BaseException:
-            self.release()
-            raise
+            undo.pop_all()
 
     def services(self) -> list[Service]:
         return self._services
@@ -72,31 +69,25 @@ class SeatbeltLayer(Layer):
         return places.as_the_kernel_spells(path, self._seatbelt.kernel_path)
 
     def _confine_network(self) -> None:
-        from sandbox_platform import gateway
-        from sandbox_platform.posix import hostrules
-
         request = self._request
         outbound = list(request.publish)
         if request.allow_host:
             outbound.append(port := self._start_proxy())
-            self._edits.append(lambda environ: gateway.point_at_proxy(environ, _LOOPBACK, port))
+            self._edits.append(lambda environ: variables.point_at_proxy(environ, _LOOPBACK, port))
             # Programs do not take loopback through a proxy.
             addresses = hostrules.Rules(request.allow_host).addresses()
             outbound += [number for address, number in addresses if address in (_LOOPBACK, "::1")]
             self.enforcement["allow_host"] = "a proxy on loopback"
         else:
-            self._edits.append(lambda environ: gateway.forget_proxy(environ, request.environ))
+            self._edits.append(lambda environ: variables.forget_proxy(environ, request.environ))
             self.fields["network"] = hostrules.empty_account("none")
         self.enforcement["net"] = "Seatbelt"
         if request.publish:
             self.enforcement["publish"] = "the run's servers listen on the host's loopback"
-        for number in (number for number, fd in request.fds.items() if _is_network_socket(fd)):
-            self.notices.append(f"descriptor {number} is a network socket, which is not confined")
+        self.notices += hostrules.inherited_socket_notices(request.fds)
         self.profile.confine_network(outbound, request.publish)
 
     def _start_proxy(self) -> int:
-        import socket
-
         from sandbox_platform import gateway
 
         self._listener = socket.create_server((_LOOPBACK, 0), backlog=128)
@@ -140,7 +131,9 @@ class SeatbeltLayer(Layer):
         def is_writable(path: str) -> bool:
             return rules.access(path) == WRITE
 
-        self._edits.append(lambda environ: redirect(environ, folder, is_writable))
+        self._edits.append(
+            lambda environ: variables.redirect_temporary_files(environ, folder, is_writable)
+        )
 
     def _shut_services(self) -> None:
         request = self._request
@@ -161,16 +154,3 @@ class SeatbeltLayer(Layer):
             self._backend.trust_seatbelt_mark(True)
         else:
             self.notices.append("sandbox_check does not show the run's Seatbelt mark on this macOS")
-
-
-def _is_network_socket(fd: int) -> bool:
-    try:
-        borrowed = socket.socket(fileno=fd)
-    except OSError:
-        return False
-    try:
-        return isinstance(borrowed.getsockname(), tuple)
-    except OSError:
-        return False
-    finally:
-        borrowed.detach()

@@ -40,23 +40,3 @@ def proxy_service(request: Request, listener: int) -> Service:
         gateway.run(keeper)
 
     return Service("gateway", serve, [listener], drains=True)
-
-
-_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
-
-
-def point_at_proxy(environ: dict[bytes, bytes], address: str, port: int) -> None:
-    """Have the command's programs use our proxy for all but loopback."""
-    values = dict.fromkeys(_PROXY_VARIABLES, f"http://{address}:{port}")
-    values["no_proxy"] = "localhost,127.0.0.1,::1"
-    for name, value in values.items():
-        environ[name.encode()] = environ[name.upper().encode()] = value.encode()
-    environ[b"NODE_USE_ENV_PROXY"] = b"1"
-
-
-def forget_proxy(environ: dict[bytes, bytes], callers: dict[str, str]) -> None:
-    """Drop the caller's proxy, which the run cannot reach. One that --env set stays."""
-    for name in (*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)):
-        value = callers.get(name, "").encode(errors="surrogateescape")
-        if environ.get(name.encode()) == value:
-            del environ[name.encode()]

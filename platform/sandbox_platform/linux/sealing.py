@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 
 from sandbox_platform.contract import Backend, Layer, Refused, Request, Seal, Unavailable
+from sandbox_platform.linux.contain.cgroup import CgroupBackend
 
 
 def create(seal: str, request: Request, backend: Backend) -> Seal:
@@ -12,23 +14,45 @@ def create(seal: str, request: Request, backend: Backend) -> Seal:
         if os.path.realpath(path) in ("/proc", "/dev"):
             raise Refused(f"--hide {path}: a command cannot start without it; name paths in it")
     if seal == "namespaces":
-        from sandbox_platform.linux.seal.namespace_seal import NamespaceSeal
-
-        layers: list[Layer] = [NamespaceSeal(request, backend)]
-        if request.confines_network:
-            from sandbox_platform.linux.net import namespace_layer
-
-            try:
-                layers.append(namespace_layer(request))
-            except BaseException:
-                layers[0].release()
-                raise
-        return Seal(seal, _admit_remote_engines(layers, request), owns_pids=True)
+        layers = _admit_remote_engines(_namespaces(request, backend), request)
+        return Seal(seal, layers, owns_pids=True)
     if seal == "landlock":
-        from sandbox_platform.linux.seal.landlock_seal import layers_for
-
-        return Seal(seal, _admit_remote_engines(layers_for(request), request))
+        return Seal(seal, _admit_remote_engines(_landlock(request), request))
     return Seal(seal, _unsealed(request))
+
+
+def _namespaces(request: Request, backend: Backend) -> list[Layer]:
+    from sandbox_platform.linux.seal.namespace_seal import NamespaceSeal
+
+    seal = NamespaceSeal(request, has_own_cgroup=isinstance(backend, CgroupBackend))
+    if not request.confines_network:
+        return [seal]
+    with ExitStack() as undo:
+        undo.callback(seal.release)
+        from sandbox_platform.linux.net.netns.layer import NamespaceLayer
+
+        network = NamespaceLayer(request)
+        undo.pop_all()
+    return [seal, network]
+
+
+def _landlock(request: Request) -> list[Layer]:
+    """The seal, and the broker if the network is confined or Landlock cannot shut a socket."""
+    from sandbox_platform.linux.seal.landlock_seal import LandlockSeal
+
+    seal = LandlockSeal(request)
+    brokers: list[Layer] = []
+    if request.confines_network or seal.sockets.need_broker():
+        from sandbox_platform.linux.net.notify.layer import BrokerLayer
+
+        try:
+            brokers.append(BrokerLayer(request, seal.sockets.rules))
+        except Unavailable as error:
+            if request.confines_network or error.is_passing:
+                raise
+            seal.passed_over.append(error.as_entry("sockets", "broker"))
+    seal.sockets.settle(seal, has_broker=bool(brokers))
+    return [seal, *brokers]
 
 
 def _admit_remote_engines(layers: list[Layer], request: Request) -> list[Layer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 DEFAULT_PORT = 443
@@ -137,6 +137,31 @@ class Rules:
         """What is allowed by address."""
         literal = filter(as_address, self._ports)
         return [(host, port) for host in literal for port in sorted(self._ports[host])]
+
+
+def inherited_socket_notices(fds: Mapping[int, int]) -> list[str]:
+    """A notice for each network socket among the command's descriptors.
+
+    It is in the host's network, and the run can aim it anew.
+    """
+    return [
+        f"descriptor {number} is a network socket, which is not confined"
+        for number, fd in fds.items()
+        if _is_network_socket(fd)
+    ]
+
+
+def _is_network_socket(fd: int) -> bool:
+    try:
+        borrowed = socket.socket(fileno=fd)
+    except OSError:
+        return False
+    try:  # by its address: on macOS a socket does not tell its family
+        return isinstance(borrowed.getsockname(), tuple)
+    except OSError:
+        return borrowed.family != socket.AF_UNIX
+    finally:
+        borrowed.detach()
 
 
 def empty_account(route: str) -> dict[str, Any]:

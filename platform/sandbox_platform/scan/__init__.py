@@ -1,15 +1,13 @@
 """The `session` backend, for hosts whose kernel cannot contain a tree. macOS is one.
 
-backend.py        stops, signals and verifies
-family.py         decides who is a member
-tracker.py        follows the lineage while the run goes on
-witness.py        shows that a process is left which no search found
-environments.py   reads the run id that a process carries
-bounded.py        keeps a stuck process from holding us up
-table.py          the platform's list of processes
+backend    follows the lineage while the run goes on; stops, signals and verifies
+family     decides who is a member
+sentinel   shows that a process is left which no search found
+readings   reads processes, and keeps a stuck one from holding us up
+sampling   enforces --memory and --pids by looking often
 """
 
 from sandbox_platform.scan.backend import SessionBackend
-from sandbox_platform.scan.environments import carried_run_ids
+from sandbox_platform.scan.readings import carried_run_ids
 
 __all__ = ["SessionBackend", "carried_run_ids"]

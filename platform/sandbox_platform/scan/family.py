@@ -19,8 +19,7 @@ from collections.abc import Callable, Collection, Iterable
 from sandbox_platform import host
 from sandbox_platform.posix.process import Process
 from sandbox_platform.scan import table
-from sandbox_platform.scan.bounded import BoundedReader
-from sandbox_platform.scan.environments import Environments
+from sandbox_platform.scan.readings import BoundedReader, Environments
 
 _MOST_PASSES = 50
 _LONGEST_SEARCH = 1.0  # a tree may grow as fast as we look; later rounds find the rest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import binascii
-import fnmatch
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -136,9 +136,7 @@ def _is_real_folder(path: str) -> bool:
 
 
 def _glob(path: str) -> list[str]:
-    """Only the last part is a pattern."""
+    """The paths that match, of which only the last part is a pattern."""
     folder, pattern = os.path.split(path)
-    try:
-        return [f"{folder}/{name}" for name in sorted(fnmatch.filter(os.listdir(folder), pattern))]
-    except OSError:
-        return []
+    names = glob.glob(pattern, root_dir=folder or "/", include_hidden=True)
+    return [f"{folder}/{name}" for name in sorted(names)]

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from sandbox_platform.linux.net.notify import credentials
-from sandbox_platform.linux.sys import procfs
+from sandbox_platform.linux.sys import libc, procfs
 from sandbox_platform.posix import hostrules
 
 assert sys.platform == "linux"
@@ -39,7 +39,7 @@ def at_port(address: str, port: int) -> list[int]:
         request = struct.pack("BBxxI", family, socket.IPPROTO_TCP, _LISTENING) + port.to_bytes(2)
         entries = list(_dump(request + bytes(46)))
         if len(entries) > _ONE_PASS:
-            raise credentials.failure(errno.ECONNREFUSED)
+            raise libc.failure(errno.ECONNREFUSED)
         for entry in entries:
             bound = hostrules.address_from(entry[8 : 8 + size])
             is_dual = bound == "::" and _attributes(entry[72:]).get(_INET_DIAG_SKV6ONLY) != b"\1"
@@ -96,7 +96,7 @@ def _dump(request: bytes) -> Iterator[bytes]:
             for kind, body in _records(netlink.recv(1 << 16), "IH10x"):
                 if kind in (_ERROR, _DONE):
                     if code := -struct.unpack_from("i", body)[0]:
-                        raise credentials.failure(code)
+                        raise libc.failure(code)
                     return
                 yield body
     finally:

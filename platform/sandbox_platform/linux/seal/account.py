@@ -49,6 +49,27 @@ class Account:
         finally:
             os.close(fd)
 
+    def make_temporary_folder(self, is_mounted: bool = False) -> str:
+        """One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above."""
+        try:
+            # Root must follow no link here: TMPDIR may be a folder of the other user's.
+            fd = os.open(
+                scratch := self._request.scratch(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+            )
+            try:
+                if os.fstat(fd).st_uid != os.geteuid():
+                    raise OSError(0, "another user has replaced it")
+                if not os.access("tmp", os.F_OK, dir_fd=fd):
+                    self.make_folder("tmp", 0o1777 if is_mounted else 0o700, within=fd)
+                if not is_mounted and self.uid != os.geteuid():
+                    os.fchmod(fd, 0o711)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            what = "cannot make the run's temporary folder"
+            raise Refused.of(error, what, "set TMPDIR to a writable folder") from None
+        return f"{scratch}/tmp"
+
     def assume(self, environ: dict[bytes, bytes]) -> None:
         """In the command's process."""
         if (entry := self._entry) is None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
+import struct
 from collections.abc import Iterable
 
-from sandbox_platform.linux.seal import capabilities
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.linux.sys import seccomp
+from sandbox_platform.linux.sys import libc, seccomp
 from sandbox_platform.linux.sys.seccomp import Argument, Rule, any_bit
 
 NEW_MOUNTS, NEW_CGROUP, NEW_USER, NEW_PIDS = 0x20000, 0x2000000, 0x10000000, 0x20000000
@@ -16,6 +17,23 @@ _UNSHARE_EMPTY_MOUNTS = 0x100000
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _PRIO_USER = 2
 _DENY = seccomp.fail(errno.EPERM)
+
+_CHOWN, _DAC_OVERRIDE, _FOWNER, _FSETID, _KILL, _SETGID, _SETUID = 0, 1, 3, 4, 5, 6, 7
+_NET_BIND_SERVICE, _SYS_CHROOT, _AUDIT_WRITE = 10, 18, 29
+_SETFCAP = 31  # without it root cannot be root in a user namespace of its own
+
+# What is left of root's powers: Docker's default, less MKNOD, NET_RAW and SETPCAP.
+# It is enough for package managers.
+_KEPT_BY_ROOT = sum(
+    1 << bit
+    for bit in (
+        *(_CHOWN, _DAC_OVERRIDE, _FOWNER, _FSETID, _KILL, _SETGID, _SETUID),
+        *(_NET_BIND_SERVICE, _SYS_CHROOT, _AUDIT_WRITE, _SETFCAP),
+    )
+)
+
+_PR_CAPBSET_DROP = 24
+_VERSION_3 = 0x20080522
 
 
 def finish(account: Account, environ: dict[bytes, bytes], rules: Iterable[Rule]) -> None:
@@ -28,10 +46,10 @@ def finish(account: Account, environ: dict[bytes, bytes], rules: Iterable[Rule])
         Rule("ioctl", _DENY, [Argument(1, _TIOCLINUX)]),
     ]
     seccomp.install([*always, *rules], with_32_bit=True)
-    kept = capabilities.KEPT_BY_ROOT if account.is_root else 0
-    capabilities.bound(kept)
+    kept = _KEPT_BY_ROOT if account.is_root else 0
+    _bound_capabilities(kept)
     account.assume(environ)
-    capabilities.keep_only(kept)
+    _keep_capabilities(kept)
 
 
 def no_cgroup_namespaces() -> list[Rule]:
@@ -61,3 +79,22 @@ def no_meddling(supervisors: Iterable[int]) -> list[Rule]:
         for call in ("sched_setaffinity", "sched_setattr", "sched_setscheduler"):
             rules.append(Rule(call, _DENY, [Argument(0, pid)]))
     return rules
+
+
+def _bound_capabilities(kept: int) -> None:
+    """Where this is not allowed, no_new_privs still keeps exec from bringing any back."""
+    try:
+        for bit in range(64):
+            if not kept >> bit & 1:
+                libc.prctl(_PR_CAPBSET_DROP, bit)
+    except OSError:
+        pass  # or past the last one that this kernel knows
+
+
+def _keep_capabilities(kept: int) -> None:
+    """`kept` is among the first 32. The ambient set empties along with the inheritable one."""
+    header = ctypes.create_string_buffer(struct.pack("Ii", _VERSION_3, 0))
+    sets = ctypes.create_string_buffer(24)
+    libc.call("capget", header, sets)
+    kept &= struct.unpack_from("3I", sets)[1]
+    libc.call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))

@@ -1,14 +1,17 @@
-"""The kernel's own file systems, as the `namespaces` seal shows them. All of this runs in init."""
+"""The kernel's own file systems and devices, as a sealed run may use them.
+
+The mounts are those of the `namespaces` seal, and are made in init.
+"""
 
 from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from sandbox_platform.linux.seal import devices
 from sandbox_platform.linux.sys import mountapi
-from sandbox_platform.linux.sys.mountapi import NO_DEVICES, READ_ONLY, Mount
+from sandbox_platform.linux.sys.mountapi import NO_DEVICES, READ_ONLY
+from sandbox_platform.linux.sys.procfs import Mount
 from sandbox_platform.posix.pathrules import is_within
 
 CGROUPS = ("cgroup", "cgroup2")
@@ -24,10 +27,14 @@ _PROC_SETTINGS = (
     *("dynamic_debug", "latency_stats"),
 )
 
+_PLAIN_DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "pts")
+_ACCELERATORS = ("dri", "kfd", "dxg", "accel", "kvm")
+_FIRST_USER_NAMESPACE = 0xEFFFFFFD
+
 
 def harden(mounts: list[Mount], for_root: bool) -> list[str]:
     """Returns notices. Copies that are made afterwards inherit the changes."""
-    if for_root and devices.can_be_made():
+    if for_root and can_make_devices():
         _replace_devices()
     top = "/sys" if for_root else "/sys/fs/cgroup"
     try:
@@ -92,7 +99,7 @@ def _cover(path: str) -> None:
 def _replace_devices() -> None:
     """A /dev with the usual devices only, and none to be opened anywhere else."""
     nodes, links, trees = {}, {}, {}
-    for path in (*devices.usual(), *(f"/dev/{name}" for name in _OTHERS_IN_DEV)):
+    for path in (*usual_devices(), *(f"/dev/{name}" for name in _OTHERS_IN_DEV)):
         try:
             found = os.lstat(path)
         except FileNotFoundError:
@@ -115,3 +122,29 @@ def _replace_devices() -> None:
     for path, tree in trees.items():
         mountapi.make_mount_point(path, stat.S_ISDIR(os.fstat(tree).st_mode))
         mountapi.attach(tree, path)
+
+
+def usual_devices() -> list[str]:
+    return [
+        f"/dev/{name}"
+        for name in os.listdir("/dev")
+        if name in _PLAIN_DEVICES or name in _ACCELERATORS or name.startswith("nvidia")
+    ]
+
+
+def can_make_devices() -> bool:
+    """Not in a user namespace, even by its root."""
+    return os.stat("/proc/self/ns/user").st_ino == _FIRST_USER_NAMESPACE
+
+
+def disks(uid: int) -> Iterator[str]:
+    """The block devices that this user might open, and so read or write any file through."""
+    # Root cannot ask on another's behalf, and so counts them all.
+    mode = os.R_OK if uid == os.geteuid() else os.F_OK
+    try:
+        names = os.listdir("/sys/class/block")
+    except OSError:
+        return
+    for name in names:
+        if os.access(path := f"/dev/{name.replace('!', '/')}", mode):
+            yield path

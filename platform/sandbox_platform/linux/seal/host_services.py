@@ -57,7 +57,7 @@ class HostServices:
         self._environ = request.environ
         self._account = account
         self.places = FileRules(WRITE)
-        self.services: dict[str, str] = {}  # real path -> what listens there
+        self.listeners: dict[str, str] = {}  # real path -> what listens there
         self.allowed = [_allowed_socket(path) for path in request.allow_socket]
         for service, paths in _SYSTEM.items():
             for path in paths:
@@ -81,7 +81,7 @@ class HostServices:
         ruled = {rule.path for rule in self.places.rules}
         return {
             path: service
-            for place, service in self.services.items()
+            for place, service in self.listeners.items()
             if self.places.access(place) == HIDE
             for path in _sockets_in(place, ruled, _SEARCH_DEPTH)
         }
@@ -97,7 +97,7 @@ class HostServices:
     def make_multiplexer_folders(self) -> None:
         """As their first use would. A mount then also covers a server that starts later."""
         for service, folder in self._own_multiplexer_folders():
-            if folder not in self.services and is_installed(service):
+            if folder not in self.listeners and is_installed(service):
                 try:
                     self._account.make_folder(folder)
                 except OSError:
@@ -156,7 +156,7 @@ class HostServices:
     def _shut(self, service: str, path: str) -> None:
         if os.path.isabs(path) and os.access(path, os.F_OK):
             self.places.add(rule := PathRule(path, HIDE))
-            self.services[rule.path] = service
+            self.listeners[rule.path] = service
 
     def _keep(self, path: str) -> None:
         if os.access(path, os.F_OK):

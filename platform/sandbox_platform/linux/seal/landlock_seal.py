@@ -5,13 +5,13 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
+from collections.abc import Collection
 
 from sandbox_platform.contract import Layer, Refused, Request, Unavailable
-from sandbox_platform.linux.seal import devices, filters, host_services, temporary
+from sandbox_platform.linux.seal import filters, hardening, host_services
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.linux.seal.grants import grant
-from sandbox_platform.linux.seal.sockets import Sockets
-from sandbox_platform.linux.sys import landlock, mountapi
+from sandbox_platform.linux.socketrules import SocketRules, file_id
+from sandbox_platform.linux.sys import landlock, procfs
 from sandbox_platform.linux.sys.landlock import (
     EXECUTE,
     MAKE_AND_REMOVE,
@@ -22,19 +22,23 @@ from sandbox_platform.linux.sys.landlock import (
     WRITE_FILE,
     Ruleset,
 )
-from sandbox_platform.posix import installation, pathrules
-from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
-from sandbox_platform.posix.temporary import redirect
+from sandbox_platform.posix import installation, pathrules, variables
+from sandbox_platform.posix.pathrules import (
+    HIDE,
+    READ,
+    WRITE,
+    FileRules,
+    PathRule,
+    is_within,
+    parents,
+)
 
 assert sys.platform == "linux"
 
 _NEWER = "use a newer kernel, or allow namespaces (see `sandbox doctor`)"
 _CHANGING = WRITE_FILE | TRUNCATE | MAKE_AND_REMOVE
 
-
-def layers_for(request: Request) -> list[Layer]:
-    seal = LandlockSeal(request)
-    return [seal, *seal.sockets.layers(seal)]
+_FOLDER_VARIABLES = {"tmux": b"TMUX_TMPDIR", "screen": b"SCREENDIR"}
 
 
 class LandlockSeal(Layer):
@@ -46,7 +50,7 @@ class LandlockSeal(Layer):
         self._supervisors = [os.getppid(), os.getpid()]
         self._variables: dict[bytes, bytes] = {}
         asked = pathrules.resolve(request)
-        self._temporary = temporary.make(request, self._account) if request.write else None
+        self._temporary = self._account.make_temporary_folder() if request.write else None
         if self._temporary:
             asked.add(PathRule(self._temporary, WRITE))
         if asked.access("/proc") == HIDE:
@@ -103,7 +107,7 @@ class LandlockSeal(Layer):
     def _guard_kernel(self) -> None:
         is_root = self._account.is_root
         try:
-            mounts = mountapi.table(("cgroup", "cgroup2", *(("sysfs", "proc") * is_root)))
+            mounts = procfs.mounts(("cgroup", "cgroup2", *(("sysfs", "proc") * is_root)))
         except OSError as error:
             raise Unavailable.of(error, "cannot read /proc") from None
         places = set()
@@ -117,10 +121,13 @@ class LandlockSeal(Layer):
     def _guard_devices(self) -> None:
         """Through a disk, any file could be read or written."""
         files, hides = self._files, bool(self._request.hide)
-        has_disks = (self._account.is_root or hides) and any(devices.disks(self._account.uid))
+        has_disks = (self._account.is_root or hides) and any(hardening.disks(self._account.uid))
         if not has_disks and not self._request.write:
             return
-        usual = [PathRule(path, WRITE) for path in ("/dev/shm", "/dev/mqueue", *devices.usual())]
+        usual = [
+            PathRule(path, WRITE)
+            for path in ("/dev/shm", "/dev/mqueue", *hardening.usual_devices())
+        ]
         for rule in usual:
             if (given := files.rule_for(rule.path)) is None or given.path == "/":
                 files.add(rule)
@@ -177,7 +184,9 @@ class LandlockSeal(Layer):
         self.sockets.redirect_multiplexers(environ)
         environ |= self._variables
         if self._temporary:
-            redirect(environ, self._temporary, lambda path: self._files.access(path) == WRITE)
+            variables.redirect_temporary_files(
+                environ, self._temporary, lambda path: self._files.access(path) == WRITE
+            )
 
     def _ruleset(self) -> Ruleset:
         files = self._files
@@ -191,10 +200,10 @@ class LandlockSeal(Layer):
         ruleset = Ruleset(handled, scopes if self._version >= landlock.WITH_SCOPES else 0)
         ruleset.grant("/", REFER)  # a move that would gain a file any right is still refused
         if handled & WRITE_FILE:
-            grant(ruleset, _CHANGING, files, (WRITE,))
+            _grant(ruleset, _CHANGING, files, (WRITE,))
         if handled & READ_FILE:
-            grant(ruleset, READ_FILE | EXECUTE, files, (WRITE, READ))
-            grant(ruleset, READ_FOLDER, files, (WRITE, READ), folders_only=True)
+            _grant(ruleset, READ_FILE | EXECUTE, files, (WRITE, READ))
+            _grant(ruleset, READ_FOLDER, files, (WRITE, READ), folders_only=True)
         if handled & landlock.CONNECT:
             self.sockets.grant(ruleset)
         for fd in self._request.fds.values():  # so that /dev/stdout and the like can be opened
@@ -215,3 +224,138 @@ def _require_landlock(request: Request) -> int:
     if version < landlock.WITH_TRUNCATE and request.confines_files:
         raise Unavailable("before Linux 6.2, Landlock lets any file be emptied", _NEWER)
     return version
+
+
+class Sockets:
+    """Shuts services' sockets without mounts: by Landlock from Linux 7.1, else by the broker."""
+
+    def __init__(self, request: Request, account: Account, files: FileRules, version: int) -> None:
+        self._request = request
+        self._account = account
+        self._files = files
+        self._version = version
+        self._host = services = host_services.HostServices(request, account)
+        self._allowed = {rule.path for rule in services.allowed}
+        self._sockets = services.sockets()
+        if version < landlock.WITH_SCOPES:
+            self._sockets |= dict.fromkeys(services.abstract_sockets(), "an abstract socket")
+        self._own_folders: dict[str, str] = {}
+        for rule in services.places.rules:
+            service = services.listeners.get(rule.path)
+            if service in host_services.STARTED_ON_DEMAND and service not in self._sockets.values():
+                rule.access = WRITE  # no server is there, so one that appears is the run's own
+        if request.state_folder:
+            services.places.add(PathRule(f"{request.state_folder}/open", HIDE))
+        self.rules = SocketRules(
+            allowed=sorted(self._allowed),
+            services={rule.path: rule.access for rule in services.places.rules},
+            files={rule.path: rule.access for rule in files.rules},
+            has_private_tmp=bool(request.write),
+            identities=[list(found) for path in self._sockets if (found := file_id(path))],
+            abstract=None if version >= landlock.WITH_SCOPES else list(self._sockets),
+            shut_folders=[],
+        )
+
+    def need_broker(self) -> bool:
+        """Whether there is something to shut that Landlock cannot."""
+        has_work = bool(self._sockets) or self._request.confines_files
+        return has_work and self._version < landlock.WITH_CONNECT
+
+    def settle(self, seal: Layer, has_broker: bool) -> None:
+        """Finish the plan, and add to `seal` whatever stays open."""
+        seal.open_ways += self._host.opened()
+        if has_broker or self._version >= landlock.WITH_CONNECT:
+            self._plan_multiplexers()
+        else:
+            self._admit(seal)
+
+    def grant(self, ruleset: landlock.Ruleset) -> None:
+        """The run's own sockets need no grant.
+
+        Outside /run each socket gets its own, since a file cannot be moved into a folder that
+        has a right which its old folder lacks.
+        """
+        hidden = [rule for rule in self._files.rules if rule.access == HIDE]
+        places = FileRules(WRITE, [*self._host.places.rules, *hidden])
+        for rule in places.rules:
+            if rule.access != HIDE and self._files.access(rule.path) == HIDE:
+                places.add(PathRule(rule.path, HIDE))
+        _grant(ruleset, landlock.CONNECT, places, (WRITE,), top="/run")
+        named = {self._request.environ.get("SSH_AUTH_SOCK", ""), *self._allowed}
+        for name in host_services.bound_sockets() | named:
+            if name in named or (name.startswith("/") and not name.startswith("/run/")):
+                path = os.path.realpath(name)
+                if host_services.is_socket(path) and not self.rules.is_shut(path):
+                    ruleset.grant(path, landlock.CONNECT)
+
+    def redirect_multiplexers(self, environ: dict[bytes, bytes]) -> None:
+        for service, folder in self._own_folders.items():
+            environ[_FOLDER_VARIABLES[service]] = os.fsencode(folder)
+            environ.pop(b"TMUX" if service == "tmux" else b"STY", None)
+
+    def _plan_multiplexers(self) -> None:
+        """Where the host's server has the usual socket, the run's own needs another folder."""
+        for service in host_services.MULTIPLEXERS:
+            places = [place for place, each in self._host.listeners.items() if each == service]
+            opened = any(is_within(path, place) for path in self._allowed for place in places)
+            is_confined = self._request.write and host_services.is_installed(service)
+            if not opened and (service in self._sockets.values() or is_confined):
+                folder = self._account.make_temporary_folder()
+                self._own_folders[service] = folder
+
+    def _admit(self, seal: Layer) -> None:
+        services = sorted(set(self._sockets.values()))
+        for service in services:
+            paths = sorted(path for path, each in self._sockets.items() if each == service)
+            seal.open_ways.append(f"{service}: {', '.join(paths)}")
+        if services:
+            seal.notices.append(
+                f'"clean" does not cover work started through {", ".join(services)}'
+            )
+        hidden = [rule.path for rule in self._files.rules if rule.access == HIDE]
+        names = host_services.bound_sockets() | set(filter(host_services.is_socket, hidden))
+        if any(name.startswith("/") and self._files.access(name) == HIDE for name in names):
+            seal.notices.append("before Linux 7.1, Landlock cannot hide a socket")
+        if self._request.state_folder and self._account.uid == os.geteuid():
+            seal.open_ways.append(f"the control sockets in {self._request.state_folder}")
+
+
+def _grant(
+    ruleset: Ruleset,
+    rights: int,
+    rules: FileRules,
+    allowing: Collection[str],
+    top: str = "/",
+    folders_only: bool = False,
+) -> None:
+    """Give `rights` beneath `top`, wherever the rules' access is one of `allowing`.
+
+    A grant covers all beneath a folder, and nothing can be taken back further down. So the folders
+    above an exception get no grant, and each of their other entries gets its own.
+    """
+    within = [rule for rule in rules.rules if rule.exists and is_within(rule.path, top)]
+    denied = [rule for rule in within if _denies(rule, allowing, folders_only)]
+    split = {folder for rule in denied for folder in parents(rule.path)}
+    named = {top, *(rule.path for rule in rules.rules if is_within(rule.path, top))}
+    places = {path for path in named if rules.access(path) in allowing}
+    for folder in split:
+        if is_within(folder, top) and rules.access(folder) in allowing:
+            places |= _entries(folder, folders_only) - named
+    for place in places - split:
+        ruleset.grant(place, rights)
+
+
+def _denies(rule: PathRule, allowing: Collection[str], folders_only: bool) -> bool:
+    return rule.access not in allowing and (rule.is_folder or not folders_only)
+
+
+def _entries(folder: str, folders_only: bool) -> set[str]:
+    try:
+        with os.scandir(folder) as entries:
+            return {
+                entry.path
+                for entry in entries
+                if not entry.is_symlink() and (not folders_only or entry.is_dir())
+            }
+    except OSError:
+        return set()

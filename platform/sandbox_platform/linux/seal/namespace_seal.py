@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Backend, Layer, Refused, Request, Service, Unavailable
-from sandbox_platform.linux.seal import (
-    descriptors,
-    devices,
-    filters,
-    hardening,
-    host_services,
-    sshconfig,
-    temporary,
-)
+from sandbox_platform.contract import Layer, Refused, Request, Service, Unavailable
+from sandbox_platform.linux.seal import filters, hardening, host_services, view
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.view import PRIVATE, View
-from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi
-from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi, procfs
+from sandbox_platform.posix import installation, pathrules, variables
 from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, PathRule
-from sandbox_platform.posix.temporary import redirect
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.seal.lapses import Lapses
@@ -31,17 +23,17 @@ _STATE_ENTRIES = {"tag", "open", "done"}
 
 
 class NamespaceSeal(Layer):
-    def __init__(self, request: Request, backend: Backend) -> None:
+    def __init__(self, request: Request, has_own_cgroup: bool) -> None:
         super().__init__()
         self._request = request
         self._account = Account(request)
         self._ids = (os.geteuid(), os.getegid())
         self._has_user_namespace = os.geteuid() != 0
-        self._has_own_cgroup = getattr(backend, "leaf", None) is not None
+        self._has_own_cgroup = has_own_cgroup
         self.clone_flags = filters.NEW_PIDS | filters.NEW_MOUNTS
         self.clone_flags |= filters.NEW_USER if self._has_user_namespace else 0
         try:
-            self._mounts = mountapi.table(hardening.KINDS)
+            self._mounts = procfs.mounts(hardening.KINDS)
         except OSError as error:
             raise Unavailable.of(error, "cannot read /proc") from None
         self._cwd = _current_folder()
@@ -52,25 +44,24 @@ class NamespaceSeal(Layer):
         installation.protect(self._files, request)
         if self._files.access("/") == HIDE:
             raise Unavailable("a mount cannot hide /")
-        ways = host_services.HostServices(request, self._account)
-        self._guards = ways.places
+        services = host_services.HostServices(request, self._account)
+        self._guards = services.places
         self._view = View(self._files, self._guards, self._account)
         self._pinned: set[str] = set()
-        self._guard(ways)
+        self._guard(services)
         self._plan_file_rules()
-        self._plan_own_folders(ways)
-        self._scopes = self._plan_abstract_sockets(ways)
-        self.open_ways += ways.opened()
+        self._plan_own_folders(services)
+        self._scopes = self._plan_abstract_sockets(services)
+        self.open_ways += services.opened()
         self._describe()
         self._placeholders: Placeholders | None = None
         self._lapses: Lapses | None = None
-        try:
+        with ExitStack() as undo:
+            undo.callback(self.release)
             if soft := [rule for rule in self._files.rules if rule.soft]:
                 self._hold_absent_paths(soft)
             self._watch_for_lapses()
-        except BaseException:
-            self.release()
-            raise
+            undo.pop_all()
 
     # In the keeper
 
@@ -83,19 +74,22 @@ class NamespaceSeal(Layer):
         except Unavailable:
             return False
 
-    def _guard(self, ways: host_services.HostServices) -> None:
-        ways.make_multiplexer_folders()
+    def _guard(self, services: host_services.HostServices) -> None:
+        services.make_multiplexer_folders()
         for rule in self._guards.rules:
-            if rule.is_folder and ways.services.get(rule.path) in host_services.STARTED_ON_DEMAND:
+            if (
+                rule.is_folder
+                and services.listeners.get(rule.path) in host_services.STARTED_ON_DEMAND
+            ):
                 rule.access = PRIVATE  # so that the run can have a server of its own
         if self._account.is_root:
             for path in filter(os.path.exists, host_services.SCHEDULER_PATHS):
                 self._guards.add(PathRule(path, READ))
-            covers_disks = not devices.can_be_made()  # or else it gets a /dev without them
+            covers_disks = not hardening.can_make_devices()  # or else it gets a /dev without them
         else:
             covers_disks = self._request.confines_files
         if covers_disks:
-            for path in devices.disks(self._account.uid):
+            for path in hardening.disks(self._account.uid):
                 self._guards.add(PathRule(path, HIDE))
         if self._request.state_folder:
             self._guard_records(self._request.state_folder)
@@ -191,7 +185,7 @@ class NamespaceSeal(Layer):
             if is_there and self._account.may_change(os.path.dirname(path)):
                 self._pinned.add(path)
 
-    def _plan_own_folders(self, ways: host_services.HostServices) -> None:
+    def _plan_own_folders(self, services: host_services.HostServices) -> None:
         files = self._files
         if self._request.write:
             if pathrules.is_within(self._cwd, "/tmp") and self._is_unnamed(self._cwd):
@@ -200,7 +194,7 @@ class NamespaceSeal(Layer):
                 if self._is_unnamed(path):
                     files.add(PathRule(path, access))
             self._plan_temporary_folder()
-        for allowed in ways.allowed:
+        for allowed in services.allowed:
             if files.access(allowed.path) in (HIDE, PRIVATE):
                 files.add(PathRule(allowed.named, READ))
 
@@ -216,21 +210,21 @@ class NamespaceSeal(Layer):
         if given and given.access == WRITE:
             return
         if given and (given.access, given.path) == (READ, rule.path):
-            self._temporary = temporary.make(self._request, self._account)
+            self._temporary = self._account.make_temporary_folder()
             self._files.add(PathRule(self._temporary, WRITE))
         else:
-            backing = temporary.make(self._request, self._account, is_mounted=True)
+            backing = self._account.make_temporary_folder(is_mounted=True)
             self._view.backing[rule.path] = backing
             self._files.add(rule)
 
-    def _plan_abstract_sockets(self, ways: host_services.HostServices) -> int:
+    def _plan_abstract_sockets(self, services: host_services.HostServices) -> int:
         if self._request.confines_network:
             return 0  # they belong to the network namespace
         version = landlock.version()
         if version > landlock.WITH_SCOPES:
             return landlock.ABSTRACT_SOCKETS
         # In version 6, a scope breaks renames under any Landlock rules that the run then adds.
-        names = ways.abstract_sockets()
+        names = services.abstract_sockets()
         if names and version == landlock.WITH_SCOPES:
             return landlock.ABSTRACT_SOCKETS
         if names:
@@ -242,7 +236,7 @@ class NamespaceSeal(Layer):
         kinds = "user, PID and mount" if self._has_user_namespace else "PID and mount"
         self.enforcement["seal"] = f"{kinds} namespaces, read-only cgroups and seccomp"
         self.enforcement |= self._account.describe() | self._files.enforcement
-        ways = {
+        means = {
             "write": "all other mounts are read-only, and /tmp is private",
             "read": "read-only mounts",
             "hide": "empty mounts on top",
@@ -250,7 +244,7 @@ class NamespaceSeal(Layer):
             "allow_socket": "mounted through",
         }
         self.enforcement |= {
-            name: how for name, how in ways.items() if getattr(self._request, name)
+            name: how for name, how in means.items() if getattr(self._request, name)
         }
 
     # In init
@@ -264,9 +258,9 @@ class NamespaceSeal(Layer):
         except OSError as error:  # not `Unavailable`: odd files must not win a weaker seal
             raise Refused.of(error, "cannot hold the protected paths in place") from None
         self._try_namespaces(self._mount_proc)
-        descriptors.make_files_read_only(self._request.fds, self._files)
+        view.make_files_read_only(self._request.fds, self._files)
         self._view.build()
-        descriptors.reopen_folders(self._request.fds)
+        view.reopen_folders(self._request.fds)
         self._enter_folder()
 
     def _try_namespaces(self, step: Callable[[], None]) -> None:
@@ -290,7 +284,7 @@ class NamespaceSeal(Layer):
         # It also holds what has to be mounted somewhere, but out of the run's sight.
         mountapi.mount_tmpfs("/proc", "mode=0")
         if self._has_user_namespace:
-            sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
+            view.own_ssh_config(spare_folder="/proc")
 
     def _mount_proc(self) -> None:
         hosts = [mount.options for mount in self._mounts if mount.point == "/proc"]
@@ -331,7 +325,7 @@ class NamespaceSeal(Layer):
             landlock.Ruleset(0, self._scopes).enforce()
         filters.finish(self._account, environ, self._rules)
         if self._temporary:
-            redirect(environ, self._temporary, self._is_writable)
+            variables.redirect_temporary_files(environ, self._temporary, self._is_writable)
 
     def _is_writable(self, path: str) -> bool:
         """A private folder starts out empty, so what the host has in it does not count."""

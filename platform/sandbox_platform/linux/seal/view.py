@@ -1,25 +1,36 @@
-"""The files as a run sees them under the `namespaces` seal.
-
-Two sets of rules apply, the user's and the seal's own guards, and the stricter wins at each path.
-Wherever the answer differs from that for the folder above, there is a mount.
-"""
+"""The files as a run sees them under the `namespaces` seal, by path and by inherited descriptor."""
 
 from __future__ import annotations
 
+import fcntl
+import glob
 import os
+import stat
+import sys
 
 from sandbox_platform.contract import Refused
+from sandbox_platform.contract.causes import shortage_advice
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.linux.sys import mountapi
+from sandbox_platform.linux.sys import mountapi, procfs
 from sandbox_platform.linux.sys.mountapi import NO_DEVICES, READ_ONLY
 from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+
+assert sys.platform == "linux"
 
 PRIVATE = "private"  # one more kind of access: an empty folder that is the run's own
 
 _COVERED = (HIDE, PRIVATE)
 
+_MOST_SSH_FILES = 64
+
 
 class View:
+    """The mounts that enforce two sets of rules, the user's and the seal's own guards.
+
+    The stricter wins at each path. Wherever the answer differs from that for the folder above,
+    there is a mount.
+    """
+
     def __init__(self, files: FileRules, guards: FileRules, account: Account) -> None:
         self._files = files
         self._guards = guards
@@ -112,3 +123,99 @@ class View:
         for folder in reversed(list(parents(path))):
             if self.is_covered(folder) and not os.path.isdir(folder):
                 os.mkdir(folder, 0o755)
+
+
+def make_files_read_only(fds: dict[int, int], files: FileRules) -> None:
+    """Replace each inherited descriptor that is open for reading on a file that is not writable.
+
+    It still leads to the host's mount, where /proc/self/fd could open it again for writing. Call
+    this before the rules are mounted, since they may hide the file.
+    """
+    for number, fd in fds.items():
+        found = os.fstat(fd)
+        is_named_file = stat.S_ISREG(found.st_mode) and found.st_nlink
+        if not is_named_file or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE:
+            continue
+        path = os.readlink(f"/proc/self/fd/{fd}")
+        if files.access(path) != WRITE and (found.st_uid == os.geteuid() or _is_writable(fd)):
+            try:
+                tree = mountapi.copy(path, mountapi.READ_ONLY)
+                _replace(fd, f"/proc/self/fd/{tree}")
+                os.close(tree)
+            except OSError as error:
+                raise _refusal(number, path, error, "pass it through a pipe") from None
+
+
+def reopen_folders(fds: dict[int, int]) -> None:
+    """Replace each inherited descriptor of a folder, once the rules are mounted.
+
+    It still leads to the host's mount, from where `..` would reach every file.
+    """
+    for number, fd in fds.items():
+        if stat.S_ISDIR(os.fstat(fd).st_mode):
+            path = os.readlink(f"/proc/self/fd/{fd}")
+            try:
+                _replace(fd, path)
+            except OSError as error:
+                raise _refusal(number, path, error, f"close it with {number}<&-") from None
+
+
+def _is_writable(fd: int) -> bool:
+    return os.access(f"/proc/self/fd/{fd}", os.W_OK)
+
+
+def _replace(fd: int, path: str) -> None:
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL) & (os.O_PATH | os.O_NONBLOCK)
+    fresh = os.open(path, flags)
+    try:
+        if not os.path.samestat(os.fstat(fd), os.fstat(fresh)):
+            raise OSError(0, "the run sees something else there")
+        if not flags & os.O_PATH:
+            os.lseek(fresh, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(fresh, fd, inheritable=False)
+    finally:
+        os.close(fresh)
+
+
+def _refusal(number: int, path: str, error: OSError, way_out: str) -> Refused:
+    return Refused(
+        f"descriptor {number}, open on {path}, would lead round the seal "
+        f"({error.strerror}); {shortage_advice(error.errno) or way_out}"
+    )
+
+
+def _included_by_ssh() -> dict[str, bytes]:
+    """The contents of each such file, by its real path."""
+    found: dict[str, bytes] = {}
+    pending = [main := os.path.realpath("/etc/ssh/ssh_config")]
+    while pending and len(found) < _MOST_SSH_FILES:
+        if (path := pending.pop()) not in found:
+            try:
+                found[path] = procfs.read(path)
+            except OSError:
+                continue
+            pending += [os.path.realpath(each) for each in _ssh_includes(found[path])]
+    found.pop(main, None)
+    return found
+
+
+def own_ssh_config(spare_folder: str) -> None:
+    """Lay copies that are the user's over the files that ssh's configuration includes.
+
+    In a user namespace root's files seem to be nobody's, and ssh stops at an included file that
+    is neither root's nor the user's.
+    """
+    for number, (path, text) in enumerate(_included_by_ssh().items()):
+        fd = os.open(copy := f"{spare_folder}/ssh{number}", os.O_WRONLY | os.O_CREAT, 0o444)
+        os.write(fd, text)
+        os.close(fd)
+        mountapi.attach(mountapi.copy(copy, mountapi.READ_ONLY), path)
+
+
+def _ssh_includes(text: bytes) -> list[str]:
+    paths = []
+    for line in text.splitlines():
+        if line.lstrip()[:7].lower() == b"include":
+            for pattern in os.fsdecode(line).replace("=", " ").split()[1:]:
+                paths += glob.glob(os.path.join("/etc/ssh", pattern.strip('"')))
+    return [path for path in paths if os.path.isfile(path)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -24,12 +24,11 @@ def own_path() -> str:
     """The folder of this process's cgroup, wherever v2 is mounted: hybrid hosts differ."""
     lines = os.fsdecode(procfs.read("/proc/self/cgroup")).splitlines()
     own = next((line[3:] for line in lines if line.startswith("0::")), None)
-    for line in reversed(procfs.read("/proc/self/mountinfo").splitlines()):
-        if own is not None and b" - cgroup2 " in line:
-            root, mount_point = map(_unescape, line.split(b" ")[3:5])
-            inside = os.path.relpath(own, root)
-            path = os.path.normpath(f"{mount_point}/{inside}")
-            visible = ".." not in f"{root}/{own}/{inside}".split("/")
+    for mount in reversed(procfs.mounts(("cgroup2",))):
+        if own is not None:
+            inside = os.path.relpath(own, mount.root)
+            path = os.path.normpath(f"{mount.point}/{inside}")
+            visible = ".." not in f"{mount.root}/{own}/{inside}".split("/")
             if visible and os.path.exists(f"{path}/cgroup.controllers"):
                 return path
     raise Unavailable(
@@ -50,12 +49,6 @@ def parse_counters(text: str) -> dict[str, int]:
     return {key: int(value) for key, value in map(str.split, text.splitlines())}
 
 
-def _unescape(field: bytes) -> str:
-    if b"\\" in field:
-        field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
-    return os.fsdecode(field)
-
-
 class Cgroup:
     """One cgroup, held open: a run may rename mounts or change modes under us."""
 
@@ -66,12 +59,12 @@ class Cgroup:
     @classmethod
     def make(cls, path: str) -> Cgroup:
         os.mkdir(path, 0o755)
-        try:
+        with ExitStack() as undo:
+            undo.callback(os.rmdir, path)
             os.chmod(path, 0o755)  # whatever the umask
-            return cls(path)
-        except OSError:
-            os.rmdir(path)
-            raise
+            made = cls(path)
+            undo.pop_all()
+        return made
 
     def read(self, name: str) -> str:
         return _insist(self.fd, name, lambda: procfs.read(name, dir_fd=self.fd)).decode()

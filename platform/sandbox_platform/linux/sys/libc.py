@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 import sys
@@ -12,6 +13,7 @@ assert sys.platform == "linux"
 # PyDLL keeps the interpreter's lock over a call, which a child of `clone` must be born holding.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
+_waiting_libc = ctypes.CDLL(None, use_errno=True)  # lets other threads run meanwhile
 
 MACHINE = os.uname().machine
 
@@ -37,11 +39,24 @@ _NUMBERS = _TABLES.get(MACHINE, {}) if sys.maxsize > 1 << 32 else {}
 
 def call(name: str, *arguments: object) -> int:
     """Call a libc function that reports failure as -1. Integers are passed as longs."""
+    return _call(_libc, name, arguments)
+
+
+def waiting_call(name: str, *arguments: object) -> int:
+    """Like `call`, for a function that may block."""
+    return _call(_waiting_libc, name, arguments)
+
+
+def failure(code: int) -> OSError:
+    """The error that `os` would raise for this errno."""
+    return OSError(code, os.strerror(code))
+
+
+def _call(library: ctypes.CDLL, name: str, arguments: tuple[object, ...]) -> int:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = getattr(_libc, name)(*words)
+    result: int = getattr(library, name)(*words)
     if result == -1:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        raise failure(ctypes.get_errno())
     return result
 
 
@@ -91,5 +106,5 @@ def _timespec(seconds: float) -> tuple[int, int]:
 
 def _number(name: str) -> int:
     if name not in _NUMBERS:
-        raise OSError(38, f"the number of the {name} call is not known for {MACHINE}")
+        raise OSError(errno.ENOSYS, f"the number of the {name} call is not known for {MACHINE}")
     return _NUMBERS[name]

@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from sandbox_platform.linux.sys import libc, procfs
+from sandbox_platform.linux.sys import libc
 
 assert sys.platform == "linux"
 
@@ -20,36 +20,6 @@ _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _CLONE = 1
 _BOTH_BY_DESCRIPTOR = 0x04 | 0x40
 _NO_LINKS = struct.pack("3Q", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, 0x04)
-
-
-class Mount:
-    """A line of /proc/self/mountinfo."""
-
-    def __init__(self, line: bytes) -> None:
-        before, _, after = line.partition(b" - ")
-        fields = before.split(b" ")
-        point = fields[4]
-        for escaped, plain in ((b"040", b" "), (b"011", b"\t"), (b"012", b"\n"), (b"134", b"\\")):
-            point = point.replace(b"\\" + escaped, plain)
-        self.point = os.fsdecode(point)
-        self.options = fields[5].decode().split(",")
-        self.kind = os.fsdecode(after.partition(b" ")[0])
-        self.is_writable = "rw" in self.options
-        self.device = os.makedev(*map(int, fields[2].split(b":")))
-
-    def is_in_sight(self) -> bool:
-        """False if a later mount, there or further up, lies over it."""
-        try:
-            return os.stat(self.point).st_dev == self.device
-        except OSError:
-            return False
-
-
-def table(kinds: tuple[str, ...]) -> list[Mount]:
-    """The mounts of these kinds. A host may have thousands of others."""
-    wanted = {kind.encode() for kind in kinds}
-    lines = procfs.read("/proc/self/mountinfo").split(b"\n")
-    return [Mount(line) for line in lines if line.partition(b" - ")[2].split(b" ")[0] in wanted]
 
 
 def locate(path: str) -> int:

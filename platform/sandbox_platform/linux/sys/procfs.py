@@ -112,3 +112,37 @@ def is_ours() -> bool:
         return os.readlink("/proc/self") == str(os.getpid())
     except OSError:
         return False
+
+
+class Mount:
+    """A line of /proc/self/mountinfo."""
+
+    def __init__(self, line: bytes) -> None:
+        before, _, after = line.partition(b" - ")
+        fields = before.split(b" ")
+        self.root, self.point = map(_unescape, fields[3:5])
+        self.options = fields[5].decode().split(",")
+        self.kind = os.fsdecode(after.partition(b" ")[0])
+        self.kind_options = os.fsdecode(after.rpartition(b" ")[2]).split(",")
+        self.is_writable = "rw" in self.options
+        self.device = os.makedev(*map(int, fields[2].split(b":")))
+
+    def is_in_sight(self) -> bool:
+        """False if a later mount, there or further up, lies over it."""
+        try:
+            return os.stat(self.point).st_dev == self.device
+        except OSError:
+            return False
+
+
+def mounts(kinds: tuple[str, ...]) -> list[Mount]:
+    """The mounts of these kinds. A host may have thousands of others."""
+    wanted = {kind.encode() for kind in kinds}
+    lines = read("/proc/self/mountinfo").split(b"\n")
+    return [Mount(line) for line in lines if line.partition(b" - ")[2].split(b" ")[0] in wanted]
+
+
+def _unescape(field: bytes) -> str:
+    for escaped, plain in ((b"040", b" "), (b"011", b"\t"), (b"012", b"\n"), (b"134", b"\\")):
+        field = field.replace(b"\\" + escaped, plain)
+    return os.fsdecode(field)

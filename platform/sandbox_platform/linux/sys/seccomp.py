@@ -141,7 +141,8 @@ def install(
 
 def assemble(rules: Sequence[Rule], with_32_bit: bool = False) -> bytes:
     program = _step(_LOAD, _ARCH_AT)
-    for abi in _abis()[: 1 + with_32_bit]:
+    native, compat = _abis()
+    for abi in (native, compat) if with_32_bit else (native,):
         section = _section(rules, abi)
         program += _step(_IF_EQUAL, _AUDIT_ARCH[abi], 1, 0) + _step(_JUMP, len(section) // 8)
         program += section

@@ -11,6 +11,7 @@ import os
 import select
 import signal
 import sys
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -90,10 +91,10 @@ class Bus:
             finally:
                 os.close(writing)
             try:
-                said = self._listen(child, reading)
-            except BaseException:
-                os.kill(child, signal.SIGKILL)
-                raise
+                with ExitStack() as undo:
+                    undo.callback(os.kill, child, signal.SIGKILL)
+                    said = self._listen(child, reading)
+                    undo.pop_all()
             finally:
                 _, status = os.waitpid(child, 0)
         except OSError as error:

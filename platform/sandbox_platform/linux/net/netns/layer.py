@@ -15,11 +15,10 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sandbox_platform import gateway
 from sandbox_platform.contract import Layer, Request, Service, Unavailable
 from sandbox_platform.linux.net import filters, parcels, resolver
 from sandbox_platform.linux.sys import seccomp
-from sandbox_platform.posix import hostrules
+from sandbox_platform.posix import hostrules, variables
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.net.netns.listeners import Listeners
@@ -40,6 +39,7 @@ class NamespaceLayer(Layer):
         self._request = request
         self._folders = resolver.daemon_folders(request.allow_socket)
         self.fields["network"] = hostrules.empty_account("namespace")
+        self.notices += hostrules.inherited_socket_notices(request.fds)
         self.enforcement["net"] = "a network namespace with no uplink"
         if request.allow_host:
             self.enforcement["allow_host"] = "stand-in addresses, which the gateway forwards"
@@ -72,7 +72,7 @@ class NamespaceLayer(Layer):
             ).start()
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
-        gateway.forget_proxy(environ, self._request.environ)
+        variables.forget_proxy(environ, self._request.environ)
         seccomp.install(filters.for_namespace(), with_32_bit=True)
 
     def services(self) -> list[Service]:

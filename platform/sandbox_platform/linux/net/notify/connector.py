@@ -12,11 +12,13 @@ from collections.abc import Callable
 from functools import partial
 
 from sandbox_platform.gateway.workers import Workers
-from sandbox_platform.linux.net import IsShut, parcels, sockdiag
+from sandbox_platform.linux.net import parcels, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
-from sandbox_platform.linux.net.notify.credentials import Identity, failure
-from sandbox_platform.linux.net.notify.notification import Listener
-from sandbox_platform.linux.net.notify.reader import Connect
+from sandbox_platform.linux.net.notify.credentials import Identity
+from sandbox_platform.linux.net.notify.reader import Connect, Listener
+from sandbox_platform.linux.socketrules import SocketRules
+from sandbox_platform.linux.sys import libc
+from sandbox_platform.linux.sys.libc import failure
 from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
@@ -28,26 +30,26 @@ _ERESTARTSYS = 512
 _UNIX_TYPES = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_DGRAM)
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 
-Router = Callable[[Connect, socket.socket], None]
+Route = Callable[[Connect, socket.socket], None]
 
 
 def connect(own: socket.socket, address: bytes) -> None:
-    credentials.waiting_call("connect", own.fileno(), address, len(address))
+    libc.waiting_call("connect", own.fileno(), address, len(address))
 
 
 class Connector:
     def __init__(
         self,
-        intake_end: socket.socket,
+        reader_end: socket.socket,
         ownership: sockdiag.Ownership,
-        is_shut: IsShut,
-        route: Router | None,
+        socket_rules: SocketRules,
+        route: Route | None,
     ) -> None:
         """`route` connects a TCP socket. Without one, the network is not confined."""
-        self._intake = intake_end
-        self._listener = Listener(parcels.receive(intake_end)[1][0])
+        self._reader_end = reader_end
+        self._listener = Listener(parcels.receive(reader_end)[1][0])
         self._ownership = ownership
-        self._is_shut = is_shut
+        self._socket_rules = socket_rules
         self._route = route
         self._own = Identity.read(credentials.status_of("self"))
         self._workers = Workers(_CALL_LIMIT)
@@ -57,19 +59,19 @@ class Connector:
     def run(self, keeper: Channel | None = None) -> None:
         """Until `keeper` has its say; without one, for ever."""
         poller = select.poll()
-        for fd in (self._intake.fileno(), *([keeper.fd] if keeper else [])):
+        for fd in (self._reader_end.fileno(), *([keeper.fd] if keeper else [])):
             poller.register(fd, select.POLLIN)
         due = 0.0
         while not keeper or (keeper.receive() is None and not keeper.ended):
             ready = dict(poller.poll(1000 * _SIGNAL_DELAY if self._waiting else None))
-            if self._intake.fileno() in ready and not self._take_call():
-                poller.unregister(self._intake.fileno())
+            if self._reader_end.fileno() in ready and not self._take_call():
+                poller.unregister(self._reader_end.fileno())
             if time.monotonic() >= due:
                 due = time.monotonic() + _SIGNAL_DELAY
                 self._let_signals_in()
 
     def _take_call(self) -> bool:
-        data, fds = parcels.receive(self._intake)
+        data, fds = parcels.receive(self._reader_end)
         if not data:
             return False
         call = Connect.unpack(data)
@@ -181,7 +183,7 @@ class Connector:
         # Through the descriptor, so that the file that was judged is the one that is reached.
         pinned = f"/proc/self/fd/{files[0]}"
         path, found = os.readlink(pinned), os.fstat(files[0])
-        if self._is_shut(path, (found.st_dev, found.st_ino)):
+        if self._socket_rules.is_shut(path, (found.st_dev, found.st_ino)):
             raise failure(errno.EACCES)
         call.identity.assume(self._own)
         # Init may have got there through another process's root, or a folder closed to the caller.
@@ -191,7 +193,7 @@ class Connector:
 
     def _abstract_types(self, call: Connect, kinds: tuple[int, ...]) -> list[int]:
         name = call.address[2:]
-        if not self._route and not self._is_shut("@" + os.fsdecode(name[1:]), None):
+        if not self._route and not self._socket_rules.is_shut("@" + os.fsdecode(name[1:])):
             return list(kinds)
         bound = sockdiag.at_abstract_name(name)
         is_the_runs = partial(self._ownership.is_the_runs, asker=call.identity)

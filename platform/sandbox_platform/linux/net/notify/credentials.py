@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 import struct
 import sys
 from collections.abc import Callable
@@ -21,20 +19,6 @@ _SETGROUPS, _SETRESUID, _SETRESGID, _CAPSET = (
 )
 _PR_SET_KEEPCAPS = 8
 _CAPABILITY_VERSION_3 = 0x20080522
-
-_waiting_libc = ctypes.CDLL(None, use_errno=True)  # unlike `libc`, it lets other threads run
-
-
-def waiting_call(name: str, *arguments: object) -> int:
-    """Like `libc.call`, for a function that may block."""
-    result: int = getattr(_waiting_libc, name)(*arguments)
-    if result == -1:
-        raise failure(ctypes.get_errno())
-    return result
-
-
-def failure(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
 
 
 def status_of(thread: int | str) -> dict[bytes, list[bytes]]:

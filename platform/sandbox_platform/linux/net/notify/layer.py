@@ -15,17 +15,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sandbox_platform import gateway
 from sandbox_platform.contract import Layer, Request, Service, Unavailable
 from sandbox_platform.linux.net import filters, parcels, resolver, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
 from sandbox_platform.linux.net.notify.connector import Connector
+from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import procfs, seccomp
-from sandbox_platform.posix import forking, hostrules
+from sandbox_platform.posix import forking, hostrules, variables
 from sandbox_platform.posix.channel import Channel
 
 if TYPE_CHECKING:
-    from sandbox_platform.linux.net import IsShut
     from sandbox_platform.linux.net.notify.router import Router
 
 assert sys.platform == "linux"
@@ -35,13 +34,12 @@ _WAY_OUT = "allow namespaces (see `sandbox doctor`), or use `sudo sandbox run --
 
 
 class BrokerLayer(Layer):
-    def __init__(self, request: Request, is_shut: IsShut) -> None:
+    def __init__(self, request: Request, socket_rules: SocketRules) -> None:
         super().__init__()
         _check_access(request)
         _check_listener_is_free()
         self._request = request
-        self._is_shut_by_seal = is_shut
-        self._resolver_folders: list[str] = []
+        self._socket_rules = socket_rules
         self._router: Router | None = None
         if request.confines_network:
             self._confine(request)
@@ -51,8 +49,10 @@ class BrokerLayer(Layer):
         from sandbox_platform.linux.net.notify import router
 
         self._router = router.Router(request)
-        self._resolver_folders = resolver.daemon_folders(request.allow_socket)
+        daemons = resolver.daemon_folders(request.allow_socket)
+        self._socket_rules = self._socket_rules._replace(shut_folders=daemons)
         self.fields["network"] = hostrules.empty_account("seccomp")
+        self.notices += hostrules.inherited_socket_notices(request.fds)
         self.enforcement["net"] = "seccomp: the gateway makes each connection; no UDP"
         if request.allow_host:
             self.enforcement["allow_host"] = "stand-in addresses and a proxy, at the gateway"
@@ -62,10 +62,6 @@ class BrokerLayer(Layer):
             sockdiag.at_port("127.0.0.1", 1)
         except OSError:
             self.notices.append("the run cannot reach loopback, since this kernel lacks sock_diag")
-
-    def _is_shut(self, path: str, identity: tuple[int, int] | None) -> bool:
-        is_resolver = any(path.startswith(folder + "/") for folder in self._resolver_folders)
-        return is_resolver or self._is_shut_by_seal(path, identity)
 
     def adopt(self, init: int) -> None:
         self._ownership = sockdiag.Ownership(init)
@@ -80,7 +76,7 @@ class BrokerLayer(Layer):
         if self._router and self._request.allow_host:
             self._router.prepare(environ)
         elif self._router:
-            gateway.forget_proxy(environ, self._request.environ)
+            variables.forget_proxy(environ, self._request.environ)
         listener = _install(filters.for_confining() if self._router else filters.for_shutting())
         try:
             for end in (self._gateway_end, self._init_end):  # each arrives at the other
@@ -94,7 +90,7 @@ class BrokerLayer(Layer):
 
     def _serve(self, keeper: Channel) -> None:
         route = partial(self._router.route, self._ownership) if self._router else None
-        connector = Connector(self._gateway_end, self._ownership, self._is_shut, route)
+        connector = Connector(self._gateway_end, self._ownership, self._socket_rules, route)
         if self._router:
             self._router.serve(keeper, connector.run)
         else:

@@ -7,6 +7,7 @@ The address is read once, and only that copy is judged and used.
 from __future__ import annotations
 
 import errno
+import fcntl
 import json
 import os
 import select
@@ -18,9 +19,9 @@ from typing import NamedTuple
 
 from sandbox_platform.linux.net import parcels
 from sandbox_platform.linux.net.notify import credentials
-from sandbox_platform.linux.net.notify.credentials import Identity, failure
-from sandbox_platform.linux.net.notify.notification import Call, Listener
+from sandbox_platform.linux.net.notify.credentials import Identity
 from sandbox_platform.linux.sys import libc, procfs, seccomp
+from sandbox_platform.linux.sys.libc import failure
 
 assert sys.platform == "linux"
 
@@ -28,6 +29,11 @@ _ADDRESS_LIMIT = 128
 _UNIX_ADDRESS_LIMIT = 110
 _PIDFD_THREAD = os.O_EXCL  # Linux 6.9
 _OWN_FOLDERS = (b"/proc/self/", b"/proc/thread-self/")
+
+
+_RECEIVE, _SEND, _ID_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_ADD_FD_AT_NUMBER = 1
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
 
 
 class Connect(NamedTuple):
@@ -77,7 +83,7 @@ def take_descriptor(thread: int, process: int, fd: int) -> int:
     except OSError:
         handle = libc.pidfd_open(process)
     try:
-        return credentials.waiting_call("syscall", seccomp.number("pidfd_getfd"), handle, fd, 0)
+        return libc.waiting_call("syscall", seccomp.number("pidfd_getfd"), handle, fd, 0)
     finally:
         os.close(handle)
 
@@ -205,3 +211,42 @@ class _Reader:
             if not os.path.samestat(theirs, ours):
                 return self._identity._replace(capabilities=0)
         return self._identity
+
+
+class Call(NamedTuple):
+    id: int
+    thread: int
+    number: int
+    arguments: tuple[int, ...]
+
+
+class Listener:
+    """A seccomp listener, which receives the run's calls and answers them.
+
+    No call is ever told to continue: its memory could have changed by then.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def receive(self) -> Call:
+        """Raises `FileNotFoundError` if the caller has been interrupted meanwhile."""
+        fcntl.ioctl(self.fd, _RECEIVE, buffer := bytearray(_NOTIFICATION.size))
+        call, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
+        return Call(call, thread, number, tuple(arguments))
+
+    def check(self, call: int) -> None:
+        """Raises unless it still waits. Only then was what we read under its pid really its own."""
+        fcntl.ioctl(self.fd, _ID_VALID, struct.pack("Q", call))
+
+    def answer(self, call: int, value: int = 0, error: int = 0) -> None:
+        try:
+            fcntl.ioctl(self.fd, _SEND, struct.pack("QqiI", call, value, -error, 0))
+        except OSError:
+            pass  # it has died, or been answered
+
+    def give(self, call: int, fd: int, flags: int, number: int | None = None) -> int:
+        """Copy `fd` into the caller: in place of `number`, or else to a free one."""
+        how = 0 if number is None else _ADD_FD_AT_NUMBER
+        request = bytearray(struct.pack("QIIII", call, how, fd, number or 0, flags))
+        return int(fcntl.ioctl(self.fd, _ADD_FD, request))

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform import gateway
 from sandbox_platform.contract import Request
 from sandbox_platform.gateway import proxy
 from sandbox_platform.gateway.core import Gateway, Handler
@@ -20,9 +19,9 @@ from sandbox_platform.gateway.pump import is_connected
 from sandbox_platform.gateway.traffic import not_allowed
 from sandbox_platform.linux.net import sockdiag
 from sandbox_platform.linux.net.notify.connector import connect
-from sandbox_platform.linux.net.notify.credentials import failure
 from sandbox_platform.linux.net.notify.reader import Connect
-from sandbox_platform.posix import hostrules
+from sandbox_platform.linux.sys.libc import failure
+from sandbox_platform.posix import hostrules, variables
 from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
@@ -46,7 +45,7 @@ class Router:
         # The GNU C library then sends its queries over TCP, and asks for each name only once.
         environ[b"RES_OPTIONS"] = b"use-vc"
         environ[b"LOCALDOMAIN"] = b"."
-        gateway.point_at_proxy(environ, *_PROXY)
+        variables.point_at_proxy(environ, *_PROXY)
 
     def serve(self, keeper: Channel, take_calls: Callable[[], None]) -> None:
         self._gateway.open()

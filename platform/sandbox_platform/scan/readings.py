@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from sandbox_platform.contract import RUN_ID_VARIABLE
 from sandbox_platform.posix import forking
 from sandbox_platform.scan import table
 
@@ -78,3 +79,23 @@ def _next(waiting: deque[int]) -> int | None:
         return waiting.popleft()  # in one step, since a thread that has woken takes from it too
     except IndexError:
         return None
+
+
+class Environments:
+    def __init__(self) -> None:
+        self._reader = BoundedReader(_run_id)
+
+    def run_ids(self, pids: Iterable[int]) -> dict[int, str | None]:
+        """The id, or "" for none. None where no environment can be seen, which may be only for
+        now, as in an exec. A process that is stuck is left out."""
+        return self._reader(pids)
+
+
+def carried_run_ids() -> dict[int, str]:
+    """Pid -> run id, for every process that carries one and that we may read."""
+    return {pid: found for pid, found in Environments().run_ids(table.pids()).items() if found}
+
+
+def _run_id(pid: int) -> str | None:
+    environ = table.environ(pid)
+    return environ.get(RUN_ID_VARIABLE, "") if environ else None

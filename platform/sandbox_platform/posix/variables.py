@@ -1,0 +1,56 @@
+"""Edits of the command's environment, which point its programs at what the run may use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+def redirect_temporary_files(
+    environ: dict[bytes, bytes], own: str, is_writable: Callable[[str], bool]
+) -> None:
+    """Point programs at `own`, the run's temporary folder, where the usual one is read-only.
+
+    A variable that names a writable place is left alone.
+    """
+
+    def works(folder: bytes | None) -> bool:
+        return is_writable(os.path.realpath(os.fsdecode(folder or b"/tmp")))
+
+    if not works(environ.get(b"TMPDIR")):
+        environ[b"TMPDIR"] = os.fsencode(own)
+    for name in (b"TMP", b"TEMP", b"TEMPDIR"):
+        if name in environ and not works(environ[name]):
+            environ[name] = os.fsencode(own)
+    # Neither zsh nor Java reads TMPDIR. zsh empties `f` in `cat >f <<EOF` before it finds out.
+    if not works(os.path.dirname(environ.get(b"TMPPREFIX", b""))):
+        environ[b"TMPPREFIX"] = os.fsencode(f"{own}/zsh")
+    if not works(b"/tmp"):
+        theirs = environ.get(b"JAVA_TOOL_OPTIONS", b"")  # last, so that their choice counts
+        ours = os.fsencode(f"-Djava.io.tmpdir={_quoted_for_java(own)}")
+        environ[b"JAVA_TOOL_OPTIONS"] = b" ".join(filter(None, (ours, theirs)))
+
+
+def _quoted_for_java(path: str) -> str:
+    if not any(each.isspace() or each in "\"'" for each in path):
+        return path
+    return '"' + path.replace('"', '"\'"\'"') + '"'
+
+
+def point_at_proxy(environ: dict[bytes, bytes], address: str, port: int) -> None:
+    """Have the command's programs use our proxy for all but loopback."""
+    values = dict.fromkeys(PROXY_VARIABLES, f"http://{address}:{port}")
+    values["no_proxy"] = "localhost,127.0.0.1,::1"
+    for name, value in values.items():
+        environ[name.encode()] = environ[name.upper().encode()] = value.encode()
+    environ[b"NODE_USE_ENV_PROXY"] = b"1"
+
+
+def forget_proxy(environ: dict[bytes, bytes], callers: dict[str, str]) -> None:
+    """Drop the caller's proxy, which the run cannot reach. One that --env set stays."""
+    for name in (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES)):
+        value = callers.get(name, "").encode(errors="surrogateescape")
+        if environ.get(name.encode()) == value:
+            del environ[name.encode()]
