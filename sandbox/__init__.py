@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 # The command line imports this package too, and must not pay for the library.
 _HOMES = {
     "sandbox.errors": (
+        "ClosedError",
         "CommandError",
         "LeakError",
         "NotStartedError",
@@ -21,14 +22,16 @@ _HOMES = {
         "TimeoutExpired",
         "UnverifiedError",
     ),
+    "sandbox.library.box": ("Sandbox",),
     "sandbox.library.calls": ("run", "run_async", "start"),
     "sandbox.library.handle": ("Run",),
     "sandbox.policy.options": ("Policy",),
-    "sandbox.result": ("Cleanup", "CommandExit", "Process", "Result", "Usage"),
+    "sandbox.report.result": ("Cleanup", "CommandExit", "Process", "Result", "Usage"),
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from sandbox.errors import ClosedError as ClosedError
     from sandbox.errors import CommandError as CommandError
     from sandbox.errors import LeakError as LeakError
     from sandbox.errors import NotStartedError as NotStartedError
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
     from sandbox.errors import SandboxWarning as SandboxWarning
     from sandbox.errors import TimeoutExpired as TimeoutExpired
     from sandbox.errors import UnverifiedError as UnverifiedError
+    from sandbox.library.box import Sandbox as Sandbox
     from sandbox.library.calls import run as run
     from sandbox.library.calls import run_async as run_async
     from sandbox.library.calls import start as start

@@ -16,6 +16,10 @@ class PolicyError(SandboxError, ValueError):
     """An option or argument is wrong. Nothing was started."""
 
 
+class ClosedError(SandboxError):
+    """The open sandbox has ended, and takes no more commands. Its `result` says why."""
+
+
 class RunError(SandboxError):
     """The base of the errors that carry a `result`."""
 

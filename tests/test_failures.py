@@ -103,9 +103,9 @@ main()
 @pytest.mark.parametrize(
     "step",
     [
-        "sandbox.supervisor.ledger.Ledger.claim",
+        "sandbox.supervisor.record.RunRecord.claim",
         "sandbox.supervisor.init.Init.run",
-        "sandbox.supervisor.ledger.Ledger.close",
+        "sandbox.supervisor.record.RunRecord.close",
     ],
 )
 def test_a_part_that_is_stopped_with_nobody_left_to_continue_it_goes_on(cli, folder, step):

@@ -1,7 +1,7 @@
 """What `--protect` could not prevent is at least told: a path made or changed during the run.
 
-Each protected path is summed up in a digest before the launch. The digests go into the run's site,
-so that whoever finishes the run can compare them: keeper, client or `gc`.
+Each protected path is summed up in a digest before the launch. The digests go into the run's
+location, so that whoever finishes the run can compare them: keeper, client or `gc`.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _CLOCK_LAG = 20_000_000  # nanoseconds by which a file's times may trail the clo
 
 
 def survey(request: Request, bookkeeping: Mapping[str, str]) -> RunLocation:
-    """For the site. `bookkeeping` is the profiles' table of that name."""
+    """For the location. `bookkeeping` is the profiles' table of that name."""
     try:
         rules = pathrules.resolve(request).rules
     except Refused:  # a path has gone since the seal was set up
@@ -35,9 +35,9 @@ def survey(request: Request, bookkeeping: Mapping[str, str]) -> RunLocation:
     return {"protected": [digests, lifted, dict(bookkeeping), time.time_ns()]}
 
 
-def changes(site: RunLocation, when: str = "during the run") -> str | None:
+def changes(location: RunLocation, when: str = "during the run") -> str | None:
     """The alert, if a protected path is not as it was. Ask once the tree has been verified."""
-    match site.get("protected"):
+    match location.get("protected"):
         case [dict(digests), list(lifted), dict(bookkeeping), int(began)]:
             pass
         case _:

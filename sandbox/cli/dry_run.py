@@ -13,7 +13,7 @@ from sandbox.policy import environment, merge
 from sandbox.policy.options import OPTIONS, Policy
 from sandbox.report import messages
 from sandbox.report.model import EXIT_FAILED, Report, redacted
-from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.spec import Launch, current_folder
 from sandbox.text import printable
 from sandbox.units import format_duration, format_size, signal_name
 
@@ -23,7 +23,7 @@ _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 
 def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
-    policy, missing = merge.plan(Policy(**options), _current_folder(), os.environ)
+    policy, missing = merge.plan(Policy(**options), current_folder(), os.environ)
     merge.check_creation(policy, missing, os.environ)
     argv = [os.fsencode(word) for word in command]
     argv = merge.adapt_command(policy, argv) if argv else argv
@@ -33,7 +33,10 @@ def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
         if advice := merge.notices(policy, argv) if argv else []:
             report["notices"] += advice
             if policy.strict and not report["exit_code"]:
-                report.update(exit_code=EXIT_FAILED, reason=f"--strict: {'; '.join(advice)}")
+                report["exit_code"], report["reason"] = (
+                    EXIT_FAILED,
+                    f"--strict: {'; '.join(advice)}",
+                )
         sections = {
             "Command": _command(argv, launch),
             "Policy": _options(policy, launch),
@@ -48,13 +51,6 @@ def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
     raise SystemExit(report["exit_code"])
 
 
-def _current_folder() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""
-
-
 def _what_can_be_tried(policy: Policy, missing: Mapping[str, str]) -> dict[str, object]:
     """The policy without what a real start would make first, and with nothing left to expand."""
     given = {name: v for name, v in policy.given.items() if name not in ("profile", "policy")}
@@ -65,7 +61,7 @@ def _what_can_be_tried(policy: Policy, missing: Mapping[str, str]) -> dict[str, 
 
 
 def _command(argv: Sequence[bytes], launch: Launch) -> list[str]:
-    return [shlex.join(redacted(map(os.fsdecode, argv), launch.secrets))] if argv else []
+    return [shlex.join(redacted(map(os.fsdecode, argv), launch.sandbox.secrets))] if argv else []
 
 
 def _options(policy: Policy, launch: Launch) -> Iterator[str]:
@@ -92,7 +88,7 @@ def _options(policy: Policy, launch: Launch) -> Iterator[str]:
 
 def _variables(policy: Policy, launch: Launch) -> list[str]:
     """Names only."""
-    present = dict.fromkeys(entry.partition(b"=")[0] for entry in launch.environ)
+    present = dict.fromkeys(entry.partition(b"=")[0] for entry in launch.sandbox.environ)
     wanted = (item.partition("=")[0] for item in policy.env)
     found = {name: environment.names_for(os.fsencode(name), present) for name in wanted}
     shown = dict.fromkeys(os.fsdecode(name) for names in found.values() for name in names)
@@ -102,10 +98,10 @@ def _variables(policy: Policy, launch: Launch) -> list[str]:
 
 def _enforcement(report: Report) -> Iterator[str]:
     route = f" ({report['backend_route']})" if report["backend_route"] else ""
-    yield from _rows("backend", [report["backend"] + route])
+    yield from _rows("backend", [f"{report['backend']}{route}"])
     yield from _rows("guarantee", [report["cleanup"]["guarantee"].replace("_", " ")])
-    parts = {"seal": None} | report["enforcement"]
-    parts["seal"] = report["seal"] + (f" ({parts['seal']})" if parts["seal"] else "")
+    parts = {"seal": ""} | report["enforcement"]
+    parts["seal"] = f"{report['seal']}" + (f" ({parts['seal']})" if parts["seal"] else "")
     for name, how in parts.items():
         yield from _rows(name.replace("_", "-"), [how])
     yield from _rows("passed over", messages.passed_over(report))

@@ -15,12 +15,14 @@ from sandbox.streams import terminal
 from sandbox.supervisor import client
 from sandbox.supervisor.client import Client
 from sandbox.supervisor.keeper import CANCELLING_SIGNALS, become_keeper
+from sandbox.supervisor.protocol import Crashed
 from sandbox.supervisor.spec import Launch
 from sandbox_platform import host
 from sandbox_platform.contract.causes import in_words, shortage_advice
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
+from sandbox_platform.posix.reaping import reap
 
 if TYPE_CHECKING:
     from sandbox.cli.terminal_bridge import Bridge
@@ -29,6 +31,8 @@ PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
 
 class Foreground:
+    """One run of the command line, with its signals and its terminal."""
+
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._loop = Loop()
@@ -43,7 +47,7 @@ class Foreground:
     def run(self) -> Report:
         # Handlers come before the fork, and act only from the loop, so no signal is lost.
         for number in CANCELLING_SIGNALS:
-            if number not in self._launch.ignored_signals:  # as under nohup
+            if number not in self._launch.sandbox.inherited.ignored_signals:  # as under nohup
                 self._loop.on_signal(number, partial(self._cancel, number))
         for number in PASSED_ON:
             self._loop.on_signal(number, partial(self._pass_on, number))
@@ -66,12 +70,12 @@ class Foreground:
 
     def _make_bridge(self) -> Bridge | None:
         launch = self._launch
-        if launch.dry_run or not terminal.is_in_reach(launch.fds.values()):
+        if launch.sandbox.dry_run or not terminal.is_in_reach(launch.descriptors.fds.values()):
             return None
         from sandbox.cli.terminal_bridge import Bridge
         from sandbox.streams.terminal.real import RealTerminal
 
-        real = RealTerminal.find(launch.fds)
+        real = RealTerminal.find(launch.descriptors.fds)
         try:
             return Bridge(real, launch, self._loop) if real else None
         except OSError as error:
@@ -99,12 +103,12 @@ class Foreground:
                 partial(become_keeper, self._launch, keeper_end, init_end)
             )
         except OSError as error:
-            keeper_end.send("crashed", error=f"cannot fork: {error.strerror}")
+            keeper_end.send(Crashed(f"cannot fork: {error.strerror}"))
         forking.forbid_imports()
         keeper_end.close()
         init_end.close()
         # Only the run may hold the caller's pipes, or their ends would be seen late.
-        self._launch.close(keep=["report"])
+        self._launch.descriptors.close(keep=["report"])
         forking.silence([0, 1])
         return Client(self._launch, self._loop, to_keeper, to_init)
 
@@ -139,12 +143,9 @@ class Foreground:
 
     def _reap(self) -> None:
         """Any child: as pid 1 of a container we inherit every orphan."""
-        try:
-            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if found[0] == self._keeper_pid:
-                    if os.WIFSTOPPED(found[1]):
-                        os.kill(found[0], signal.SIGCONT)
-                    else:
-                        self._keeper_pid = None
-        except ChildProcessError:
-            pass
+
+        def on_exit(pid: int, status: int) -> None:
+            if pid == self._keeper_pid:
+                self._keeper_pid = None
+
+        reap(on_exit, lambda pid: pid == self._keeper_pid)

@@ -35,7 +35,7 @@ class Jobs:
         self._job_missed_interrupt = False
         loop = client.loop
         on_signal_with_origin(loop, _TYPED, self._on_signal)
-        if signal.SIGTSTP not in client.launch.ignored_signals:
+        if signal.SIGTSTP not in client.launch.sandbox.inherited.ignored_signals:
             loop.on_signal(signal.SIGTSTP, lambda: client.send_signal(signal.SIGTSTP, group=True))
         client.init.on_stop = self._on_command_stop
 
@@ -78,7 +78,7 @@ class Jobs:
         if typed and self.command_is_running:
             self._typed.add(number)
             self._client.send_signal(number, group=True)
-        elif number not in self._client.launch.ignored_signals:
+        elif number not in self._client.launch.sandbox.inherited.ignored_signals:
             self._cancel(number)
 
     def _on_command_stop(self, number: int) -> None:

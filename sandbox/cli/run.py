@@ -60,7 +60,7 @@ def gather(options: Mapping[str, object], command: Sequence[str], dry_run: bool 
     for fd in fds:
         if fd > 2:
             os.close(fd)
-    return launch._replace(open_files_limit=limit)
+    return launch.with_sandbox(inherited=launch.sandbox.inherited._replace(open_files_limit=limit))
 
 
 def _in_github_step() -> bool:
@@ -74,6 +74,7 @@ def _exit_as(report: Report, cancelled_by: int | None) -> NoReturn:
     One that came after the verdict has cancelled nothing, and is not in the report's exit code.
     """
     code = report["exit_code"]
+    assert code is not None
     if cancelled_by and code == 128 + cancelled_by:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(cancelled_by, signal.SIG_DFL)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,11 +12,15 @@ from sandbox.cli.output import tell
 from sandbox.errors import SandboxError
 from sandbox.policy.options import Policy
 from sandbox.report import messages
-from sandbox.report.model import EXIT_FAILED, VERDICT_EXIT_CODES
+from sandbox.report.model import EXIT_FAILED, VERDICT_EXIT_CODES, Process
 from sandbox.state.records import Record, Runs
-from sandbox.supervisor.teardown import KILL_LIMIT
+from sandbox.supervisor import control, protocol
+from sandbox.supervisor.timing import KILL_LIMIT
 from sandbox.text import command_line, count
 from sandbox.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from sandbox.supervisor.collector import Finding
 
 
 def _complain(text: str) -> None:
@@ -40,7 +44,7 @@ def ps(everything: bool, as_json: bool) -> None:
     runs = Runs(_complain)
     finished = list(runs.finished())[::-1] if everything else []
     unsettled = runs.open()
-    rows = [_row(record, runs.processes(record)) for record in finished + unsettled]
+    rows = [_row(record, _processes(runs, record)) for record in finished + unsettled]
     if as_json:
         print_json(rows)
         return
@@ -52,7 +56,13 @@ def ps(everything: bool, as_json: bool) -> None:
         )
 
 
-def _row(record: Record, processes: list[dict[str, Any]] | None) -> dict[str, Any]:
+def _processes(runs: Runs, record: Record) -> list[Process] | None:
+    if record.state != "live" or not runs.folder:
+        return None
+    return control.ask_for_processes(runs.folder.open, record.id, record.location)
+
+
+def _row(record: Record, processes: list[Process] | None) -> dict[str, Any]:
     report, began, timeout = record.report, record.number("began"), record.number("timeout")
     age = max(time.time() - began, 0) if began else None
     live = record.state == "live"
@@ -60,7 +70,10 @@ def _row(record: Record, processes: list[dict[str, Any]] | None) -> dict[str, An
         entry["memory_bytes"] for entry in processes or () if entry["memory_bytes"] is not None
     ]
     return {
-        **{key: report[key] for key in ("id", "name", "command", "backend", "seal", "started_at")},
+        **{
+            key: report.get(key)
+            for key in ("id", "name", "command", "backend", "seal", "started_at")
+        },
         "state": record.state,
         "age_s": age,
         "time_left_s": max(timeout - age, 0) if live and timeout and age is not None else None,
@@ -105,7 +118,7 @@ def tree(wanted: str, as_json: bool) -> None:
     if record.state != "live":
         advice = "gc --dry-run" if record.state == "lost" else f"show {record.id}"
         raise SandboxError(f"run {record.id} is {record.state}; see `sandbox {advice}`")
-    if (processes := runs.processes(record)) is None:
+    if (processes := _processes(runs, record)) is None:
         raise SandboxError(f"the keeper of run {record.id} does not answer; try again")
     if as_json:
         print_json({"id": record.id, "processes": messages.in_tree_order(processes)})
@@ -126,7 +139,7 @@ def show(wanted: str, as_json: bool) -> None:
     record = Runs(_complain).find(wanted)
     report = record.report
     if as_json:
-        print_json(report | {"state": record.state})
+        print_json({**report, "state": record.state})
         return
     usage = report["usage"]
     facts = [
@@ -150,8 +163,9 @@ def show(wanted: str, as_json: bool) -> None:
         *(("passed over", text) for text in messages.passed_over(report)),
     ]
     print_table([(label, str(value)) for label, value in facts if value is not None])
-    for kind in ("ended", "survivors"):
-        if entries := report["cleanup"][kind]:
+    cleanup = report["cleanup"]
+    for kind, entries in (("ended", cleanup["ended"]), ("survivors", cleanup["survivors"])):
+        if entries:
             print_lines([f"{kind}:", *messages.tree(entries, ids=True)])
 
 
@@ -188,7 +202,8 @@ def kill(wanted: str, grace: str | None, as_json: bool) -> int:
 
 
 def _cancel(runs: Runs, record: Record, grace: float | None) -> None:
-    channel = runs.connect(record, "cancel", grace=grace)
+    assert runs.folder
+    channel = control.ask(runs.folder.open, record.id, protocol.Cancel(grace=grace))
     if channel:
         channel.wait((record.number("grace") or 0) + 2 * KILL_LIMIT)  # until it has reported
         channel.close()
@@ -222,13 +237,15 @@ def gc(dry_run: bool, as_json: bool) -> int:
             print_lines([_headline(finding), *messages.tree(finding["found"])])
         removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
         print_lines([removed] if stale else [] if findings or has_failed else ["nothing to do"])
-    unsettled = [each["cleanup"]["verdict"] for each in findings if each.get("settled") is False]
+    unsettled = [
+        each["cleanup"]["verdict"] for each in findings if each["cleanup"] and not each["settled"]
+    ]
     return max(
         (VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=EXIT_FAILED * has_failed
     )
 
 
-def _headline(finding: dict[str, Any]) -> str:
+def _headline(finding: Finding) -> str:
     if not (cleanup := finding["cleanup"]):
         return f"run {finding['id']}: would end {count(len(finding['found']), 'process')}"
     lost = finding["settled"] and cleanup["verdict"] == "unknown"

@@ -38,8 +38,8 @@ class Bridge:
         self._initial = self._modes = Modes.of(self._slave)
         self._copy_size()
         for number in real.numbers:
-            os.dup2(self._slave, launch.fds[number], inheritable=False)
-        launch.handles["terminal"] = os.dup(self._slave)
+            os.dup2(self._slave, launch.descriptors.fds[number], inheritable=False)
+        launch.descriptors.handles["terminal"] = os.dup(self._slave)
         source = self._output_source(launch)
         self._display = Display(loop, real, source, self._before_output, self._guard)
         self.keyboard = Keyboard(loop, real, self._master, self._slave, self._display.echoes)
@@ -66,8 +66,8 @@ class Bridge:
             return os.dup(self._master)
         from sandbox.streams.relay import TERMINAL_SINK, TERMINAL_SOURCE
 
-        source, launch.handles[TERMINAL_SINK] = os.pipe()
-        launch.handles[TERMINAL_SOURCE] = os.dup(self._master)
+        source, launch.descriptors.handles[TERMINAL_SINK] = os.pipe()
+        launch.descriptors.handles[TERMINAL_SOURCE] = os.dup(self._master)
         return source
 
     def start(self, client: Client, cancel: Callable[[int], object]) -> None:
@@ -178,7 +178,7 @@ class Bridge:
         self._modes = modes
         if self._jobs.command_is_running and not self._has_jobs:
             # A shell in the run has jobs of its own: Ctrl-C and Ctrl-Z are for those alone.
-            self._has_jobs = os.tcgetpgrp(self._master) != self._client.site["leader"][0]
+            self._has_jobs = os.tcgetpgrp(self._master) != self._client.location["leader"][0]
         needed = self._has_jobs or not modes.is_like(self._initial)
         if needed:
             self._needed_at = host.now()
@@ -205,7 +205,7 @@ class Bridge:
             if self.real.is_taken:
                 self.keyboard.pass_keys(self._modes)
                 return
-            init = self._client.site["init"][0]
+            init = self._client.location["init"][0]
             if self._jobs.command_is_running and self.keyboard.offer_line(self._modes, init):
                 self._look_soon()
                 return

@@ -1,4 +1,4 @@
-"""The keywords of `run`, `start` and `run_async`, and their checks."""
+"""The library's keywords, and their checks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import locale
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from subprocess import PIPE
+from subprocess import DEVNULL, PIPE
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from sandbox.errors import PolicyError
@@ -25,10 +25,26 @@ Words = str | Iterable[str] | None
 DEFAULT_CAPTURE_LIMIT = 32 << 20
 
 
-class Keywords(TypedDict, total=False):
+class _Shared(TypedDict, total=False):
     """For type checkers. The options themselves are defined in `Policy`."""
 
     cwd: Path | None
+    timeout: Duration
+    grace: Duration
+    signal: int | str | None
+    idle_timeout: Duration
+    done_when: str | None
+    fail_when: str | None
+    max_output: int | str | None
+    name: str | None
+    report: Path | None
+    log: Path | None
+    quiet: bool | None
+    env: Mapping[str, str] | Words
+    clean_env: bool | None
+
+
+class _Streams(TypedDict, total=False):
     input: str | bytes | None
     capture_output: bool
     capture_limit: int | str
@@ -40,24 +56,17 @@ class Keywords(TypedDict, total=False):
     stderr: Stream
     pass_fds: Iterable[int]
 
-    timeout: Duration
-    grace: Duration
-    signal: int | str | None
-    idle_timeout: Duration
-    done_when: str | None
-    fail_when: str | None
+
+class SandboxKeywords(_Shared, total=False):
+    """Those of `Sandbox`."""
+
     backend: Literal["auto", "systemd", "cgroup", "subreaper", "session"] | None
     seal: Literal["auto", "namespaces", "landlock", "seatbelt", "off"] | None
     strict: bool | None
     user: str | None
-    name: str | None
-    report: Path | None
-    log: Path | None
-    quiet: bool | None
     memory: int | str | None
     cpus: float | None
     pids: int | None
-    max_output: int | str | None
     write: Paths
     read: Paths
     hide: Paths
@@ -66,18 +75,27 @@ class Keywords(TypedDict, total=False):
     allow_host: Words
     publish: int | Iterable[int] | None
     allow_socket: Paths
-    env: Mapping[str, str] | Words
-    clean_env: bool | None
     profile: Words
     policy: Policy | Paths
+
+
+class CommandKeywords(_Shared, _Streams, total=False):
+    """Those of a command in a `Sandbox`."""
+
+    keep: bool
+
+
+class Keywords(SandboxKeywords, _Streams, total=False):
+    """Those of `sandbox.run`."""
 
 
 class Call(NamedTuple):
     """One call's arguments, checked."""
 
-    argv: list[bytes]
+    argv: list[bytes] | None  # None opens a sandbox
     policy: Policy
     environ: list[bytes]
+    replaces_environ: bool  # it is not this program's own
     cwd: str | None
     streams: tuple[Stream, Stream, Stream]
     pass_fds: list[int]
@@ -87,13 +105,29 @@ class Call(NamedTuple):
     check: bool
 
 
-def check_call(command: Command, text: bool, keywords: Mapping[str, Any]) -> Call:
+def check_opening(keywords: Mapping[str, Any]) -> Call:
+    if (
+        wrong := keywords.keys()
+        & CommandKeywords.__annotations__.keys() - _Shared.__annotations__.keys()
+    ):
+        raise PolicyError(f"{min(wrong)}= concerns one command; give it to the sandbox's run()")
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), DEVNULL)
+    return check_call([], False, {**keywords, **streams})._replace(argv=None)
+
+
+def check_call(
+    command: Command, text: bool, keywords: Mapping[str, Any], for_open_sandbox: bool = False
+) -> Call:
+    """In an open sandbox, our own environment counts only for what `env` names."""
     options = dict(keywords)
     codec = _codec(text, options.pop("encoding", None), options.pop("errors", None))
     data = _input(options.pop("input", None), codec)
     streams = _streams(options, data)
     cwd = options.pop("cwd", None)
-    environ = options.pop("env") if isinstance(options.get("env"), Mapping) else os.environb
+    replaces_environ = isinstance(options.get("env"), Mapping)
+    environ = options.pop("env") if replaces_environ else os.environb
+    if for_open_sandbox and not (replaces_environ or options.get("env")):
+        environ = {}
     base = options.pop("policy") if isinstance(options.get("policy"), Policy) else None
     try:
         capture_limit = parse_size(options.pop("capture_limit", DEFAULT_CAPTURE_LIMIT))
@@ -102,6 +136,7 @@ def check_call(command: Command, text: bool, keywords: Mapping[str, Any]) -> Cal
     return Call(
         argv=_argv(command),
         environ=_entries(environ),
+        replaces_environ=replaces_environ,
         cwd=None if cwd is None else os.fsdecode(cwd),
         streams=streams,
         pass_fds=list(options.pop("pass_fds", ())),

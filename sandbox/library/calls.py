@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Unpack, overload
 
 from sandbox.errors import SandboxError
 from sandbox.library import loading
 from sandbox.library.arguments import Command, Keywords, check_call
 from sandbox.library.handle import Run
+from sandbox.library.jobs import WholeRun
 from sandbox.report import stale as stale_report
 from sandbox.report.result import Result
 from sandbox_platform.contract.causes import in_words
@@ -31,9 +33,7 @@ def run(command: Command, *, text: bool = False, **keywords: Unpack[Keywords]) -
     Raises `PolicyError` for bad input, `NotStartedError` if the command never ran, and, whatever
     `check` is, `LeakError` or `UnverifiedError` unless the tree is known to be gone.
     """
-    with _prepare(command, text, keywords) as started:
-        started._begin(until_launched=False)
-        return started.wait()
+    return see_through(_prepare(command, text, keywords))
 
 
 @overload
@@ -68,9 +68,24 @@ async def run_async(
     return await started.wait_async()
 
 
+def see_through(run: Run[Any]) -> Result[Any]:
+    with run:
+        run._begin(until_launched=False)
+        return run.wait()
+
+
 def _prepare(command: Command, text: bool, keywords: Keywords) -> Run[Any]:
+    def make() -> Run[Any]:
+        call = check_call(command, text, keywords)
+        return Run[Any](call, WholeRun(call))
+
+    return prepared(make, keywords)
+
+
+def prepared(make: Callable[[], Run[Any]], keywords: Mapping[str, object]) -> Run[Any]:
+    """After a mistake in the keywords, an earlier run's report must not pass for this one's."""
     try:
-        return Run[Any](check_call(command, text, keywords))
+        return make()
     except Exception as error:
         stale_report.remove_for_call(keywords.get("report"), keywords.get("policy"))
         if isinstance(error, OSError):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from sandbox import errors
 from sandbox.library.arguments import Call, Duration
+from sandbox.library.jobs import Job
 from sandbox.library.worker import Worker
 from sandbox.policy.options import Policy
-from sandbox.report import messages
+from sandbox.report import messages, model
 from sandbox.report.model import Report, notices_to_tell
 from sandbox.report.result import Output, Process, Result, process_from, result_from
 from sandbox.streams.capture import LineReader
@@ -22,22 +24,25 @@ Which = Literal["stdout", "stderr"]
 
 
 class Run(Generic[Output]):
-    """Made by `sandbox.start`. Leaving its `with` block ends the run, if it has not ended.
+    """A run, or a command in a `Sandbox`, that has been started. Leaving its `with` block ends it.
 
     Every method may be called from any thread.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, job: Job) -> None:
         self._codec = call.codec
         self._check = call.check
-        self._worker = Worker(call)
+        self._worker = Worker(call, job)
         self._result: Result[Output] | None = None
         self._warned: set[str] = set()
         self._raised = False
 
     @property
     def id(self) -> str:
-        """As `sandbox ps` shows it, and the command sees it in SANDBOX_RUN_ID."""
+        """As `sandbox ps` shows it, and the command sees it in SANDBOX_RUN_ID.
+
+        A command in an open sandbox has an id of its own, in SANDBOX_COMMAND_ID.
+        """
         report = self._worker.report or self._worker.launched
         assert report
         return str(report["id"])
@@ -74,9 +79,9 @@ class Run(Generic[Output]):
 
     def processes(self) -> list[Process]:
         """The run's processes at this moment, parents first; none once it has ended."""
-        answers: list[list[dict[str, Any]]] = []
+        answers: list[list[model.Process]] = []
 
-        def hear(entries: list[dict[str, Any]]) -> None:
+        def hear(entries: list[model.Process]) -> None:
             answers.append(entries)
             self._worker.announce()
 
@@ -113,14 +118,30 @@ class Run(Generic[Output]):
     def _begin(self, until_launched: bool) -> None:
         try:
             self._worker.start()
-            if until_launched:
-                self._block(lambda: self._worker.launched or self.finished)
-                if self._worker.launched:
-                    self._warn(self._worker.launched)  # which may be turned into an error
-                else:
-                    self._conclude(check=False)
+        except BaseException:
+            self._end()
+            raise
+        if until_launched:
+            self._await_launch()
+
+    def _await_launch(self) -> None:
+        try:
+            self._block(lambda: self._worker.launched or self.finished)
+            if self._worker.launched:
+                self._warn(self._worker.launched)  # which may be turned into an error
+            else:
+                self._conclude(check=False)
         except BaseException:  # the caller is getting no handle to end the run by
             self._end()
+            raise
+
+    async def _await_launch_async(self) -> None:
+        import asyncio
+
+        try:
+            await self._until(lambda: self._worker.launched or self.finished)
+        except asyncio.CancelledError:
+            await self._end_async()
             raise
 
     def _block(self, condition: Callable[[], _T], timeout: float | None = None) -> _T:
@@ -189,7 +210,7 @@ class Run(Generic[Output]):
     def _after_ending(self, interruption: BaseException | None) -> None:
         """A leak outranks whatever interrupted us, unless the caller has been told of it."""
         report = self._worker.report
-        unsound = self._worker.failure or (report and report["cleanup"]["verdict"] != "clean")
+        unsound = self._worker.failure or (report and messages.is_unsound(report["cleanup"]))
         if unsound and not self._raised:
             self._conclude(check=False)
         elif report and not self._raised:
@@ -203,13 +224,17 @@ class Run(Generic[Output]):
             assert worker.failure
             self._raised = True
             raise worker.failure
-        with worker.changed:
-            result = self._result = self._result or self._build_result(worker.report)
+        result = self._result_of(worker.report)
         if kind := _error_for(result, check):
             self._raised = True
-            raise kind(_error_message(worker.report), result)
+            raise kind(error_message(worker.report), result)
         self._warn(worker.report)
         return result
+
+    def _result_of(self, report: Report) -> Result[Output]:
+        with self._worker.changed:
+            self._result = self._result or self._build_result(report)
+            return self._result
 
     def _build_result(self, report: Report) -> Result[Output]:
         captured: dict[str, Any] = {}
@@ -219,13 +244,15 @@ class Run(Generic[Output]):
         return result_from(report, **captured)
 
     def _warn(self, report: Report, alerts_only: bool = False) -> None:
-        quiet: bool = alerts_only or self._worker.launch.policy.quiet
+        quiet: bool = alerts_only or self._worker.job.policy.quiet
         for text in [*notices_to_tell(report, quiet), None if quiet else report["error"]]:
             if text and text not in self._warned:
                 self._warned.add(text)
                 # Python shows the same words from the same line only once.
                 shown = f"{text} (run {report['id']})" if text in report["alerts"] else text
-                warnings.warn(printable(shown), errors.SandboxWarning, stacklevel=5)
+                warnings.warn(
+                    printable(shown), errors.SandboxWarning, stacklevel=_levels_to_caller()
+                )
 
     def _line_taker(self, stream: Which) -> Callable[[], list[bytes]]:
         """It gives no lines when there are none yet, and one empty line at the end."""
@@ -241,14 +268,22 @@ class Run(Generic[Output]):
         return data.decode(*self._codec).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _error_message(report: Report) -> str:
+def _levels_to_caller() -> int:
+    """For a warning, which is to name the program's own line."""
+    frame, levels = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, levels = frame.f_back, levels + 1
+    return levels
+
+
+def error_message(report: Report) -> str:
     fallback = messages.summary(report) or f"the exit code is {report['exit_code']}"
     lines = messages.closing_lines(report, quiet=True) or [printable(fallback)]
     return "\n".join([*lines, *map(printable, report["alerts"])])
 
 
 def _error_for(result: Result[Any], check: bool) -> type[errors.RunError] | None:
-    if result.cleanup.verdict != "clean":
+    if result.cleanup.verdict not in ("clean", "kept"):
         return errors.LeakError if result.cleanup.verdict == "leaked" else errors.UnverifiedError
     if result.outcome == "not_started":
         return errors.NotStartedError

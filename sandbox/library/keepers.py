@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import array
 import atexit
 import fcntl
-import json
 import os
 import resource
 import select
@@ -20,16 +18,23 @@ from typing import Protocol
 from sandbox import forks
 from sandbox.errors import PolicyError, SandboxError
 from sandbox.forks import fork_lock
-from sandbox.library.server import MOST_DESCRIPTORS, READY
+from sandbox.library.server import READY
 from sandbox.supervisor import own_code
+from sandbox.supervisor.protocol import Assignment
 from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.timing import KEEPER_START
 from sandbox.text import shorten
 from sandbox_platform import host
 from sandbox_platform.contract.causes import in_words
-from sandbox_platform.posix.channel import MESSAGE_LIMIT, Channel
+from sandbox_platform.posix.channel import (
+    MESSAGE_LIMIT,
+    MOST_DESCRIPTORS,
+    Channel,
+    encode,
+    send_with_fds,
+)
 from sandbox_platform.posix.pathrules import is_within
 
-_START_LIMIT = 120.0
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 with open(os.path.join(os.path.dirname(__file__), "bootstrap.py"), "rb") as _file:
@@ -51,15 +56,17 @@ _exposed_since = 0  # when a run could first write to our code, in nanoseconds
 
 def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
     """Channels to a keeper that has been given the launch, and to its init."""
-    if len(launch.descriptors()) > MOST_DESCRIPTORS:
+    if len(launch.descriptors.all()) > MOST_DESCRIPTORS:
         raise PolicyError(f"a run can be given at most {MOST_DESCRIPTORS - 2} descriptors")
-    data = launch.to_data()
-    if len(json.dumps(data)) > MESSAGE_LIMIT - 100:
+    numbers, roles = list(launch.descriptors.fds), list(launch.descriptors.handles)
+    assignment = Assignment(launch.sandbox, launch.command, numbers, roles, 0)
+    if len(encode(assignment)) > MESSAGE_LIMIT - 100:
         raise PolicyError("the command, its options and the environment are too long; shorten them")
     for _ in range(3):  # the server may have been killed since its last use
         server, keeper, init = _send_request(launch)
-        keeper.send("launch", launch=data, exposed_since=_note_exposure(launch))
-        if keeper.wait(_START_LIMIT):  # it says that it is here before it reads anything
+        assignment.exposed_since = _note_exposure(launch)
+        keeper.send(assignment)
+        if keeper.wait(KEEPER_START):  # it says that it is here before it reads anything
             return keeper, init
         keeper.close()
         init.close()
@@ -81,7 +88,10 @@ def _note_exposure(launch: Launch) -> int:
 
 def _may_write_our_code(launch: Launch) -> bool:
     writable = [os.path.realpath(path) for path in launch.policy.write]
-    places = [os.path.realpath(os.path.join(launch.cwd, path)) for path in launch.installation]
+    places = [
+        os.path.realpath(os.path.join(launch.sandbox.cwd, path))
+        for path in launch.sandbox.installation
+    ]
     return not writable or any(is_within(a, b) or is_within(b, a) for a in writable for b in places)
 
 
@@ -97,14 +107,13 @@ def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
             keeper_end.close()
             raise
         not_for_forks.update((keeper, init))
-        fds = [keeper_end.fd, init_end.fd, *launch.descriptors()]
+        fds = [keeper_end.fd, init_end.fd, *launch.descriptors.all()]
         try:
-            extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))]
-            server.sendmsg([b"!"], extras, getattr(socket, "MSG_NOSIGNAL", 0))
+            send_with_fds(server, b"!", fds)
         except OSError:
             pass  # shows as the end of `keeper`
-        if sys.platform == "darwin":  # which may discard a socket that is closed while in flight
-            select.select([keeper.fd, server], [], [], _START_LIMIT)
+        if not host.KEEPS_SOCKETS_IN_FLIGHT:
+            select.select([keeper.fd, server], [], [], KEEPER_START)
         keeper_end.close()
         init_end.close()
     return server, keeper, init
@@ -166,7 +175,7 @@ def _run_bootstrap(requests: int) -> str | None:
         capture_output=True,
         pass_fds=[requests],
         start_new_session=True,
-        timeout=_START_LIMIT,
+        timeout=KEEPER_START,
     )
     if done.stdout == READY:  # its exit code is lost if the caller ignores SIGCHLD
         return None

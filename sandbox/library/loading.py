@@ -11,6 +11,7 @@ from sandbox.supervisor import client
 
 _MODULES = (
     *("sandbox.policy.user", "sandbox.policy.files", "sandbox.policy.profiles.expansion"),
+    "sandbox.library.box",
     *("difflib", "fnmatch", "unicodedata"),
     *("linecache", "tokenize"),  # for `warnings` to show a notice
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import signal
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -13,18 +12,21 @@ from typing import IO, Any
 from sandbox.errors import PolicyError
 from sandbox.forks import fork_lock
 from sandbox.library.keepers import not_for_forks
+from sandbox.streams.pump import unread
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.loop import Loop
 
 Stream = int | IO[Any] | None
 
 _CHUNK = 1 << 16
-_MOST_LEFT_IN_A_PIPE = 64 << 20  # a survivor may go on writing
 
 
 class Pipes:
+    """One command's, and our ends of those that are pipes."""
+
     def __init__(self) -> None:
         self.ours: dict[int, io.FileIO] = {}  # the command's descriptor -> our end of its pipe
+        self.numbers: set[int] = set()  # those that are such a pipe, also through STDOUT
         self.needs_relay = False
         self._theirs = ExitStack()
 
@@ -49,6 +51,7 @@ class Pipes:
                 fds[number] = self._pipe(number)
             else:
                 fds[number] = _fileno(stream)
+        self.numbers = {n for n in fds if any(fds[n] == fds[own] for own in self.ours)}
         return {fd: fd for fd in pass_fds} | fds
 
     def _pipe(self, number: int) -> int:
@@ -76,8 +79,6 @@ class Pipes:
                 loop.on_writable(file.fileno(), None)
                 file.close()
 
-        # In this thread alone: the caller may have given SIGPIPE its default action.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         os.set_blocking(file.fileno(), False)
         loop.on_writable(file.fileno(), write)
 
@@ -94,11 +95,11 @@ class Pipes:
         loop.on_readable(file.fileno(), read)
 
     def drain(self, number: int, keep: Callable[[bytes], None]) -> None:
-        """Take what is in the pipe, without waiting for an end that a leak would hold off."""
-        for _ in range(_MOST_LEFT_IN_A_PIPE // _CHUNK):
-            if not (data := self.ours[number].read(_CHUNK)):
-                return
+        """Take what is in the pipe, without waiting for an end that may never come."""
+        left = unread((file := self.ours[number]).fileno())
+        while left > 0 and (data := file.read(left)):
             keep(data)
+            left -= len(data)
 
     def close(self) -> None:
         self.close_theirs()

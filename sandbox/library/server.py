@@ -17,18 +17,17 @@ import gc
 import os
 import signal
 import socket
-import struct
 from collections.abc import Callable
 
 from sandbox.policy import profiles
 from sandbox.supervisor.keeper import become_keeper
-from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.protocol import Assignment, Here
+from sandbox.supervisor.spec import Descriptors, Launch
 from sandbox_platform import host
 from sandbox_platform.posix import forking
-from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.channel import Channel, receive_with_fds
 from sandbox_platform.posix.loop import Loop
-
-MOST_DESCRIPTORS = 250  # the kernel passes 253 in one message
+from sandbox_platform.posix.reaping import reap
 
 READY = b"ready"
 _MOST_SPARES_LOST = 8
@@ -39,8 +38,8 @@ def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
     """`distrust_changes` is that of `bootstrap`."""
     for name in (
         "sandbox.changes.protection",
-        "sandbox.streams.matching",
-        "sandbox.streams.relay",
+        "sandbox.supervisor.commands",
+        "sandbox.supervisor.runner",
         "sandbox_platform.posix.gitfolders",
     ):
         __import__(name)
@@ -73,7 +72,7 @@ class _Server:
     def run(self) -> None:
         loop = Loop(self_waking=True)
         loop.wake_on(self._news)
-        loop.on_signal(signal.SIGCHLD, self._reap)
+        loop.on_signal(signal.SIGCHLD, lambda: reap(self._on_exit, lambda pid: True))
         loop.on_readable(self._news, self._take_news)
         while self._wanted or self._children:
             if self._wanted and self._spare is None:
@@ -91,37 +90,30 @@ class _Server:
             return
         self._spare, self._spares_lost = None, 0
 
-    def _reap(self) -> None:
-        while self._children and (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-            pid, status = found
-            if os.WIFSTOPPED(status):
-                os.kill(pid, signal.SIGCONT)
-                continue
-            self._children.discard(pid)
-            if pid == self._spare:
-                self._spares_lost += 1
-                self._take_news()
-                self._spare = None
-                if self._spares_lost > _MOST_SPARES_LOST:  # the caller will start another server
-                    self._wanted = False
-                    forking.silence([self._requests])
+    def _on_exit(self, pid: int, status: int) -> None:
+        self._children.discard(pid)
+        if pid == self._spare:
+            self._spares_lost += 1
+            self._take_news()
+            self._spare = None
+            if self._spares_lost > _MOST_SPARES_LOST:  # the caller will start another server
+                self._wanted = False
+                forking.silence([self._requests])
 
     def _be_spare(self) -> None:
         requests = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, self._requests)
-        byte, extras, _, _ = requests.recvmsg(1, socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 2)))
+        byte, fds = receive_with_fds(requests, 1)
         requests.close()
         try:
             os.write(self._news_from_spare, _TAKEN if byte else _NO_MORE)
         except BrokenPipeError:
             pass
-        if not extras:
+        if not fds:
             return
-        fds = [fd for (fd,) in struct.iter_unpack("i", extras[0][2])]
-        for fd in fds:
-            os.set_inheritable(fd, False)
         client, client_to_init = Channel(fds[0]), Channel(fds[1])
-        client.send("here")
-        if message := client.wait():
-            self._distrust_changes(message["exposed_since"])
-            launch = Launch.from_data(message["launch"], fds[2:])
+        client.send(Here())
+        if isinstance(message := client.wait(), Assignment):
+            self._distrust_changes(message.exposed_since)
+            descriptors = Descriptors(message.numbers, message.roles, fds[2:])
+            launch = Launch(message.sandbox, message.command, descriptors)
             become_keeper(launch, client, client_to_init)

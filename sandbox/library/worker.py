@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from sandbox.errors import SandboxError
-from sandbox.library import keepers
 from sandbox.library.arguments import Call
+from sandbox.library.jobs import Job, Supervised
 from sandbox.library.pipes import Pipes
 from sandbox.report.model import Report
 from sandbox.streams.capture import Capture
-from sandbox.supervisor.client import Client
-from sandbox.supervisor.spec import Launch
 from sandbox_platform.contract.causes import in_words
-from sandbox_platform.posix import forking
 from sandbox_platform.posix.loop import Loop
 
 
 class Worker:
-    """Its public attributes are read, and its captures used, with `changed` held."""
+    """Serves one job and its pipes.
 
-    def __init__(self, call: Call) -> None:
-        if missing := forking.missing_basics():
-            raise SandboxError(missing)
+    Its public attributes are read, and its captures used, with `changed` held.
+    """
+
+    def __init__(self, call: Call, job: Job) -> None:
+        self.job = job
         self._input = call.input
         self._pipes = Pipes()
-        self._mail: list[Callable[[Client], object]] = []
+        self._mail: list[Callable[[Supervised], object]] = []
         self._bell: tuple[int, ...] = ()
         self._pid = os.getpid()
         self._taken = threading.Lock()  # by the thread, or by whoever gives up before it starts
@@ -38,14 +39,11 @@ class Worker:
         self.finished = False
         self.report: Report | None = None
         self.failure: BaseException | None = None
-        try:
+        with ExitStack() as undo:
+            undo.callback(self._pipes.close)
             fds = self._pipes.connect(call.streams, call.pass_fds)
-            self.launch: Launch = Launch.gather(
-                call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
-            )._replace(relayed=self._pipes.needs_relay)
-        except BaseException:
-            self._pipes.close()
-            raise
+            job.prepare(fds, self._pipes.numbers, self._pipes.needs_relay)
+            undo.pop_all()
         self._pipes.close_theirs()
         self.captures = {n: Capture(call.capture_limit) for n in (1, 2) if n in self._pipes.ours}
 
@@ -79,7 +77,7 @@ class Worker:
             self._pid = os.getpid()
             self.changed = threading.Condition()  # the old one may have been held
 
-    def post(self, action: Callable[[Client], object]) -> None:
+    def post(self, action: Callable[[Supervised], object]) -> None:
         """Have the thread call `action`, unless the run is over first."""
         self.require_own_process()
         with self.changed:
@@ -114,11 +112,11 @@ class Worker:
             self._bell = os.pipe()
             if self._mail:
                 os.write(self._bell[1], b"!")
-        keeper, init = keepers.request_keeper(self.launch)
-        self.launch.close(keep=["report"])
+        # In this thread alone: the caller may have given SIGPIPE its default action.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         loop = Loop()
-        client = Client(self.launch, loop, keeper, init)
         try:
+            client = self.job.start(loop)
             client.on_launch = self._on_launch
             self._open_mail(loop, client)
             if self._input is not None:
@@ -128,12 +126,13 @@ class Worker:
             report = client.wait()
             for number in self.captures:
                 self._pipes.drain(number, partial(self._keep, number))
+            self.job.leave([self._pipes.ours[number].fileno() for number in self.captures])
             return report
         finally:
-            client.close()
+            self.job.close()
             loop.close()
 
-    def _open_mail(self, loop: Loop, client: Client) -> None:
+    def _open_mail(self, loop: Loop, client: Supervised) -> None:
         def deliver() -> None:
             with self.changed:
                 os.read(self._bell[0], 16)
@@ -153,7 +152,7 @@ class Worker:
             self.announce()
 
     def _finish(self) -> None:
-        self.launch.close()
+        self.job.close()
         self._pipes.close()
         with self.changed:
             for fd in self._bell:

@@ -3,5 +3,3 @@
 from sandbox.policy.options import OPTIONS, Policy
 
 __all__ = ["OPTIONS", "Policy"]
-
-Policy.__module__ = __name__  # the name under which every release pickles it

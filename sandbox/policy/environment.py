@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 from sandbox.errors import PolicyError
 from sandbox.policy.options import Policy
@@ -31,6 +32,17 @@ def build(policy: Policy, inherited: list[bytes]) -> list[bytes]:
     """`NAME=VALUE` entries: the caller's, byte for byte, unless the policy says otherwise."""
     if not (policy.env or policy.clean_env):
         return inherited
+    named = named_entries(policy, inherited)
+    kept = [
+        entry
+        for entry in inherited
+        if _name(entry) not in named and (not policy.clean_env or _is_in_base(_name(entry)))
+    ]
+    return kept + list(named.values())
+
+
+def named_entries(policy: Policy, inherited: list[bytes]) -> dict[bytes, bytes]:
+    """Name -> `NAME=VALUE`, for what --env sets or takes from the caller."""
     callers = {_name(entry): entry for entry in reversed(inherited)}  # getenv takes the first
     named: dict[bytes, bytes] = {}
     for item in map(os.fsencode, policy.env):
@@ -40,12 +52,7 @@ def build(policy: Policy, inherited: list[bytes]) -> list[bytes]:
             named[_name(item)] = item
         else:
             named |= {name: callers[name] for name in names_for(item, reversed(callers))}
-    kept = [
-        entry
-        for entry in inherited
-        if _name(entry) not in named and (not policy.clean_env or _is_in_base(_name(entry)))
-    ]
-    return kept + list(named.values())
+    return named
 
 
 def names_for(item: bytes, names: Iterable[bytes]) -> list[bytes]:
@@ -53,8 +60,6 @@ def names_for(item: bytes, names: Iterable[bytes]) -> list[bytes]:
     wanted = _name(item)
     if not _is_pattern(os.fsdecode(wanted)):
         return [name for name in names if name == wanted]
-    from fnmatch import fnmatchcase
-
     return [name for name in names if fnmatchcase(name, wanted)]
 
 

@@ -14,6 +14,12 @@ from sandbox.units import parse_duration, parse_signal, parse_size
 _T = TypeVar("_T")
 
 OPTIONS: dict[str, Option[Any]] = {}
+# What ends a command by its output; and all that a command in an open sandbox can set for itself.
+WATCHERS = ("idle_timeout", "done_when", "fail_when", "max_output")
+COMMAND_OPTIONS = (
+    *("timeout", "grace", "signal", *WATCHERS),
+    *("name", "report", "log", "quiet", "env", "clean_env"),
+)
 FILE_RULES = ("write", "read", "hide", "protect")
 
 
@@ -275,6 +281,14 @@ class Policy:
         stacked = Policy(**merged)
         stacked.__dict__["_layers"] = (*layers_of(self), *layers_of(later))
         return stacked
+
+    def to_json(self) -> dict[str, Any]:
+        """For a message between our processes."""
+        return self.given
+
+    @classmethod
+    def from_json(cls, given: dict[str, Any]) -> Policy:
+        return cls(**given)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a Policy cannot be changed; use policy | Policy({name}=...)")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TypeVar
 
-from sandbox.report.model import Report
+from sandbox.report.model import Cleanup, Process, Report
 from sandbox.text import command_line, count, printable
 from sandbox.units import format_duration
 
-Entry = Mapping[str, Any]
+_Entry = TypeVar("_Entry", bound=Process)
 
 _MOST_SHOWN = 20
 _DEEPEST_INDENT = 12
@@ -36,7 +36,7 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
         from sandbox_platform.posix.hostrules import denial_lines
 
         lines += denial_lines(report["network"])
-    failed = report["outcome"] in ("not_started", "abandoned") or cleanup["verdict"] != "clean"
+    failed = report["outcome"] in ("not_started", "abandoned") or is_unsound(cleanup)
     if (failed or not quiet) and (line := summary(report)):
         lines.append(line)
     if not is_settled:
@@ -46,6 +46,11 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
     if report["error"]:
         lines.append(report["error"])
     return [printable(line) for line in lines]
+
+
+def is_unsound(cleanup: Cleanup) -> bool:
+    """Whether processes may be left that nobody asked to keep."""
+    return cleanup["verdict"] not in ("clean", "kept")
 
 
 def summary(report: Report) -> str | None:
@@ -66,16 +71,13 @@ def summary(report: Report) -> str | None:
 
 
 def passed_over(report: Report) -> list[str]:
-    """A line for each mechanism that was tried and not used. A stored report may not say."""
-    entries = report.get("passed_over")
-    return [
-        f"{entry.get('name')}: {entry.get('reason')}"
-        for entry in (entries if isinstance(entries, list) else ())
-        if isinstance(entry, dict)
-    ]
+    """A line for each mechanism that was tried and not used."""
+    return [f"{entry['name']}: {entry['reason']}" for entry in report.get("passed_over", ())]
 
 
-def verdict(cleanup: Entry) -> str:
+def verdict(cleanup: Cleanup) -> str:
+    if cleanup["verdict"] == "kept":
+        return f"{count(len(cleanup['survivors']), 'process')} kept running in the sandbox"
     if cleanup["verdict"] == "leaked":
         return f"LEAKED: {count(len(cleanup['survivors']), 'process')} still running"
     if cleanup["verdict"] == "unknown":
@@ -87,6 +89,8 @@ def verdict(cleanup: Entry) -> str:
 
 def _own_ending(report: Report) -> str:
     ended = report["command_exit"]
+    if report["outcome"] == "closed":
+        return "the sandbox was closed"
     if ended["signal"]:
         return f"the command died of {ended['signal']}"
     return f"the command exited with {ended['code']}"
@@ -96,7 +100,7 @@ def _leak_details(report: Report) -> list[str]:
     cleanup = report["cleanup"]
     if cleanup["verdict"] == "unknown":
         return ["`sandbox gc` looks again, and ends whatever it finds of this run"]
-    if not (survivors := cleanup["survivors"]):
+    if not (survivors := cleanup["survivors"]) or cleanup["verdict"] == "kept":
         return []
     lines = []
     for entry in survivors[:_MOST_SHOWN]:
@@ -116,7 +120,7 @@ def _leak_details(report: Report) -> list[str]:
     return [*lines, "then run `sandbox gc` to verify and tidy up"]
 
 
-def tree(entries: Sequence[Entry], most: int | None = None, ids: bool = False) -> list[str]:
+def tree(entries: Sequence[Process], most: int | None = None, ids: bool = False) -> list[str]:
     """One line a process, children under their parent. `ids` adds depth, group and session."""
     lines = []
     for entry in in_tree_order(entries)[:most]:
@@ -127,7 +131,7 @@ def tree(entries: Sequence[Entry], most: int | None = None, ids: bool = False) -
             facts.append(f"cpu {format_duration(entry['cpu_s'])}")
         if entry["waiting_on"]:
             facts.append(f"waiting on {entry['waiting_on']}")
-        facts += [text for mark, text in _MARKS.items() if entry[mark]]
+        facts += [text for mark, text in _MARKS.items() if entry.get(mark)]
         if entry["left_group"] and not entry["left_session"]:
             facts.append("left the group")
         branch = "  " * min(entry["depth"] - 2, _DEEPEST_INDENT) + "`- " * (entry["depth"] > 1)
@@ -138,8 +142,8 @@ def tree(entries: Sequence[Entry], most: int | None = None, ids: bool = False) -
     return lines
 
 
-def in_tree_order(entries: Sequence[Entry]) -> list[Entry]:
-    children: dict[int | None, list[Entry]] = {}
+def in_tree_order(entries: Sequence[_Entry]) -> list[_Entry]:
+    children: dict[int | None, list[_Entry]] = {}
     for entry in entries:
         children.setdefault(entry["ppid"] if entry["depth"] > 1 else None, []).append(entry)
     ordered = []

@@ -1,15 +1,18 @@
-"""The report of a run, as plain data, and its exit code. docs/report.md describes each field."""
+"""The one model of a run's report, and the steps that fill it in.
 
-from __future__ import annotations
+A report is plain data, as JSON has it. `Result` is built from it, and stored records are checked
+against it. docs/report.md describes each field. The annotations are read at run time.
+"""
 
 import os
+import signal
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from sandbox.text import well_formed
 from sandbox.units import signal_name
-from sandbox_platform.contract import Member, RunLocation
+from sandbox_platform.contract.messages import Measured, Network, Output, PassedOver, loader
 
 VERSION = 1
 
@@ -25,31 +28,144 @@ VERDICT_EXIT_CODES = {"leaked": EXIT_LEAKED, "unknown": EXIT_UNVERIFIED}  # thes
 
 MOST_LISTED = 2000  # processes in `ended`, and in `survivors`
 
-Report = dict[str, Any]
+Outcome = Literal[
+    "exited",
+    "signalled",
+    "timed_out",
+    "idle",
+    "done",
+    "limit",
+    "cancelled",
+    "abandoned",
+    "not_started",
+    "closed",
+]
+Verdict = Literal["clean", "leaked", "unknown", "kept"]
+Guarantee = Literal["kernel", "best_effort"]
+
+
+class Process(TypedDict):
+    pid: int
+    ppid: int
+    pgid: int
+    sid: int
+    depth: int
+    command: list[str]
+    state: str
+    cpu_s: float | None
+    memory_bytes: int | None
+    waiting_on: str | None
+    reparented: bool | None
+    left_group: bool | None
+    left_session: bool | None
+    holds_stdout: bool | None
+    reads_stdin: bool | None
+
+
+class EndedProcess(Process):
+    killed: bool
+
+
+class Survivor(Process):
+    why: str
+
+
+class Cleanup(TypedDict):
+    verdict: Verdict
+    guarantee: Guarantee
+    evidence: str
+    ended_count: int
+    ended: list[EndedProcess]
+    survivors: list[Survivor]
+
+
+class CommandExit(TypedDict):
+    code: int | None
+    signal: str | None
+
+
+class Usage(TypedDict):
+    cpu_s: float | None
+    peak_memory_bytes: int | None
+
+
+class Collection(TypedDict):
+    at: str
+    cleanup: Cleanup
+
+
+class Report(TypedDict):
+    """An earlier release's may lack the fields that are not required."""
+
+    version: int
+    id: str
+    name: str | None
+    command: list[str]
+    given_command: NotRequired[list[str]]
+    cwd: NotRequired[str | None]
+    profiles: NotRequired[list[str]]
+    sandbox_id: NotRequired[str | None]
+    backend: str | None
+    backend_route: str | None
+    seal: str | None
+    started_at: str
+    duration_s: float | None
+    outcome: Outcome | None
+    reason: str | None
+    limit: str | None
+    exit_code: int | None
+    command_exit: CommandExit
+    cleanup: Cleanup
+    usage: Usage
+    notices: list[str]
+    alerts: NotRequired[list[str]]
+    passed_over: NotRequired[list[PassedOver]]
+    open_ways: list[str]
+    enforcement: dict[str, str]
+    output: Output | None
+    network: Network | None
+    error: str | None
+    collected: NotRequired[Collection]
+
+
+def checked(data: object) -> Report:
+    """Parsed JSON that anyone may have written. Raises `ValueError` unless it fits the model."""
+    report: Report = loader(Report, True)(data)
+    return report
 
 
 class Ending(NamedTuple):
     """Why a run ended. `exit_code` holds if the tree then turns out to be gone."""
 
-    outcome: str
+    outcome: Outcome
     exit_code: int
     reason: str | None = None
     limit: str | None = None
 
     @classmethod
-    def by_itself(cls, status: int) -> Ending:
+    def by_itself(cls, status: int) -> "Ending":
         if os.WIFSIGNALED(status):
             return cls("signalled", 128 + os.WTERMSIG(status))
         return cls("exited", os.WEXITSTATUS(status))
 
+    def for_its_commands(self) -> "Ending":
+        """The ending of a command that was still running when its sandbox ended in this way."""
+        if self.outcome in ("timed_out", "limit", "abandoned"):
+            return self._replace(reason=f"its sandbox ended: {self.reason}")
+        return Ending("cancelled", 128 + signal.SIGTERM, "its sandbox was closed")
 
-def draft(run_id: str, name: str | None, command: Iterable[str]) -> Report:
+
+def draft(run_id: str, name: str | None, command: list[str]) -> Report:
     """The report of a run that has not ended."""
     return {
         "version": VERSION,
         "id": run_id,
         "name": name,
-        "command": list(command),
+        "command": command,
+        "given_command": command,
+        "cwd": None,
+        "profiles": [],
+        "sandbox_id": None,
         "backend": None,
         "backend_route": None,
         "seal": None,
@@ -73,13 +189,24 @@ def draft(run_id: str, name: str | None, command: Iterable[str]) -> Report:
     }
 
 
+def draft_in(sandbox: Report, command_id: str, name: str | None, cwd: str | None) -> Report:
+    """That of a command in an open sandbox. Limits, traffic and notices stay the sandbox's."""
+    report = draft(command_id, name, [])
+    report["sandbox_id"], report["profiles"] = sandbox["id"], list(sandbox["profiles"])
+    report["cwd"] = well_formed(os.path.join(sandbox["cwd"] or "", cwd)) if cwd else sandbox["cwd"]
+    report["backend"], report["backend_route"] = sandbox["backend"], sandbox["backend_route"]
+    report["seal"], report["enforcement"] = sandbox["seal"], dict(sandbox["enforcement"])
+    report["open_ways"] = list(sandbox["open_ways"])
+    return report
+
+
 def cleanup(
-    verdict: str,
-    guarantee: str,
+    verdict: Verdict,
+    guarantee: Guarantee,
     evidence: str,
-    ended: list[dict[str, Any]] | None = None,
-    survivors: list[dict[str, Any]] | None = None,
-) -> dict[str, Any]:
+    ended: list[EndedProcess] | None = None,
+    survivors: list[Survivor] | None = None,
+) -> Cleanup:
     return {
         "verdict": verdict,
         "guarantee": guarantee,
@@ -90,7 +217,15 @@ def cleanup(
     }
 
 
-def nothing_to_clean() -> dict[str, Any]:
+def usage(reaped_cpu_s: float | None, measured: Mapping[str, Any]) -> Usage:
+    """What the backend has `measured` also counts those who were not reaped in the run."""
+    return {
+        "cpu_s": measured.get("cpu_s", reaped_cpu_s),
+        "peak_memory_bytes": measured.get("peak_memory_bytes"),
+    }
+
+
+def nothing_to_clean() -> Cleanup:
     return cleanup("clean", "kernel", "nothing was started")
 
 
@@ -109,6 +244,11 @@ def conclude(report: Report, ending: Ending, status: int | None, duration: float
     _set_exit_code(report, ending.exit_code)
 
 
+def add_measurements(report: Report, news: Measured) -> None:
+    report["network"] = news.network or report["network"]
+    report["output"] = news.output or report["output"]
+
+
 def add_notice(report: Report, text: str, is_alert: bool = False) -> bool:
     """An alert is a notice that --quiet does not hide. False if the report has it already."""
     if text in report["notices"]:
@@ -120,7 +260,7 @@ def add_notice(report: Report, text: str, is_alert: bool = False) -> bool:
 
 
 def notices_to_tell(report: Report, quiet: bool) -> list[str]:
-    return list(report["alerts" if quiet else "notices"])
+    return list(report["alerts"] if quiet else report["notices"])
 
 
 def fail(report: Report, error: str) -> None:
@@ -137,60 +277,16 @@ def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
+def shown(argv: Iterable[bytes], secrets: Mapping[str, str]) -> list[str]:
+    return redacted(map(os.fsdecode, argv), secrets)
+
+
 def redacted(words: Iterable[str], secrets: Mapping[str, str]) -> list[str]:
     """A command line fit for a report: well-formed, and with `$NAME` for each secret value."""
-    shown = []
+    texts = []
     for word in words:
         text = word
         for value in sorted(secrets, key=len, reverse=True):
             text = text.replace(value, f"${secrets[value]}")
-        shown.append(well_formed(text))
-    return shown
-
-
-def describe(
-    members: Iterable[Member],
-    details: Mapping[int, Mapping[str, Any]],
-    site: RunLocation,
-) -> list[dict[str, Any]]:
-    """The report's entries for these processes."""
-    leader = (site["leader"][0], site["session"]) if "leader" in site else None
-    by_pid = {member.pid: member for member in members}
-    depths = _depths(by_pid)
-    entries = []
-    for pid, member in by_pid.items():
-        known = details.get(pid, {})
-        entries.append(
-            {
-                "pid": pid,
-                "ppid": member.ppid,
-                "pgid": member.pgid,
-                "sid": member.sid,
-                "depth": depths[pid],
-                "command": known.get("command") or [well_formed(member.name)],
-                "state": known.get("state", member.state),
-                "cpu_s": known.get("cpu_s"),
-                "memory_bytes": known.get("memory_bytes"),
-                "waiting_on": known.get("waiting_on"),
-                "reparented": leader and pid != leader[0] and member.ppid not in by_pid,
-                "left_group": leader and member.pgid != leader[0],
-                "left_session": leader and member.sid != leader[1],
-                "holds_stdout": known.get("holds_stdout"),
-                "reads_stdin": known.get("reads_stdin"),
-            }
-        )
-    return entries
-
-
-def _depths(by_pid: Mapping[int, Member]) -> dict[int, int]:
-    """The command is at depth 1, and so is a process whose parent has gone."""
-    depths: dict[int, int] = {}
-    for start in by_pid:
-        chain: dict[int, None] = {}
-        pid = start
-        while pid in by_pid and pid not in depths and pid not in chain:
-            chain[pid] = None
-            pid = by_pid[pid].ppid
-        for depth, link in enumerate(reversed(chain), depths.get(pid, 0) + 1):
-            depths[link] = depth
-    return depths
+        texts.append(well_formed(text))
+    return texts

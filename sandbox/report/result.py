@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
-Outcome = Literal[
-    "exited",
-    "signalled",
-    "timed_out",
-    "idle",
-    "done",
-    "limit",
-    "cancelled",
-    "abandoned",
-    "not_started",
-]
+from sandbox.report import model
+from sandbox.report.model import Guarantee, Outcome, Report, Verdict
+
 Output = TypeVar("Output", str, bytes)
 _T = TypeVar("_T")
 
@@ -42,13 +33,13 @@ class Process:
     holds_stdout: bool | None = None
     reads_stdin: bool | None = None
     killed: bool | None = None  # of one that was ended: whether it took KILL
-    why: str | None = None  # of a survivor: why it could not be ended
+    why: str | None = None  # of a survivor: why it is still there
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cleanup:
-    verdict: Literal["clean", "leaked", "unknown"]
-    guarantee: Literal["kernel", "best_effort"]
+    verdict: Verdict
+    guarantee: Guarantee
     evidence: str
     ended_count: int
     ended: list[Process]
@@ -95,6 +86,10 @@ class Result(Generic[Output]):
     enforcement: dict[str, str] = field(default_factory=dict)
     output: dict[str, Any] | None = None
     network: dict[str, Any] | None = None
+    given_command: list[str] = field(default_factory=list)
+    cwd: str | None = None
+    profiles: list[str] = field(default_factory=list)
+    sandbox_id: str | None = None
     stdout: Output | None = field(default=None, repr=False)
     stderr: Output | None = field(default=None, repr=False)
     stdout_cut: int = 0  # bytes left out of the middle of `stdout`
@@ -111,22 +106,25 @@ class Result(Generic[Output]):
         return self.exit_code
 
 
-def result_from(report: dict[str, Any], **captured: Any) -> Result[Any]:
-    cleanup = report["cleanup"]
-    lists = {key: [process_from(each) for each in cleanup[key]] for key in ("ended", "survivors")}
+def result_from(report: Report, **captured: Any) -> Result[Any]:
     nested = {
         "command_exit": _build(CommandExit, report["command_exit"]),
-        "cleanup": _build(Cleanup, cleanup | lists),
+        "cleanup": cleanup_from(report["cleanup"]),
         "usage": _build(Usage, report["usage"]),
         "report": report,
     }
-    return _build(Result, report | nested | captured)
+    return _build(Result, {**report, **nested, **captured})
 
 
-def process_from(entry: Mapping[str, Any]) -> Process:
+def cleanup_from(cleanup: model.Cleanup) -> Cleanup:
+    ended, survivors = map(process_from, cleanup["ended"]), map(process_from, cleanup["survivors"])
+    return _build(Cleanup, {**cleanup, "ended": list(ended), "survivors": list(survivors)})
+
+
+def process_from(entry: model.Process) -> Process:
     return _build(Process, entry)
 
 
 def _build(kind: type[_T], data: Mapping[str, Any]) -> _T:
-    names = [each.name for each in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    names = kind.__dataclass_fields__  # type: ignore[attr-defined]
     return kind(**{name: data[name] for name in names if name in data})

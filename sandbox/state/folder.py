@@ -225,24 +225,24 @@ class StateFolder:
             os.chmod(name, 0o600, dir_fd=self.open)  # a run that can write here may have changed it
             return os.open(name, flags, 0o600, dir_fd=self.open)
 
-    def save_open(self, site: RunLocation, report: Report) -> None:
-        atomic.write(self.open, f"{report['id']}.json", _encode(site, report), 0o600)
+    def save_open(self, location: RunLocation, report: Report) -> None:
+        atomic.write(self.open, f"{report['id']}.json", _encode(location, report), 0o600)
 
-    def update_live(self, site: RunLocation, report: Report) -> None:
+    def update_live(self, location: RunLocation, report: Report) -> None:
         """For a writer that may be killed: what it leaves goes with the run's other files."""
         atomic.remove(self.open, temporary := f"{report['id']}.tmp")
-        atomic.write(self.open, f"{report['id']}.json", _encode(site, report), 0o600, temporary)
+        atomic.write(self.open, f"{report['id']}.json", _encode(location, report), 0o600, temporary)
 
-    def save_final(self, site: RunLocation, report: Report) -> None:
+    def save_final(self, location: RunLocation, report: Report) -> None:
         """A run that was not shown to be clean stays open, for `gc` to come back to."""
         if report["cleanup"]["verdict"] == "clean":
-            self.settle(site, report)
+            self.settle(location, report)
         else:
-            self.save_open(site, report)
+            self.save_open(location, report)
 
-    def settle(self, site: RunLocation, report: Report) -> None:
+    def settle(self, location: RunLocation, report: Report) -> None:
         name = f"{time.time_ns() // 1_000_000:013d}-{report['id']}.json"
-        atomic.write(self.done, name, _encode(site, report), 0o600)
+        atomic.write(self.done, name, _encode(location, report), 0o600)
         self.forget(report["id"])
         # Listing a full folder takes milliseconds, so then only one run in 32 does it.
         if os.fstat(self.done).st_size <= _CHEAP_TO_LIST or report["id"][0] == "0":
@@ -268,8 +268,8 @@ class StateFolder:
             atomic.remove(self.done, name)
 
 
-def _encode(site: RunLocation, report: Report) -> bytes:
-    return json.dumps({"version": VERSION, "site": site, "report": report}).encode() + b"\n"
+def _encode(location: RunLocation, report: Report) -> bytes:
+    return json.dumps({"version": VERSION, "site": location, "report": report}).encode() + b"\n"
 
 
 def _try_lock(fd: int, kind: int, patient: bool) -> bool:

@@ -1,66 +1,27 @@
-"""Reading the state folder, and asking live keepers: what `ps`, `tree`, `show` and `kill` need."""
+"""Reading the records of runs, as `ps`, `show`, `kill` and `gc` do."""
 
 from __future__ import annotations
 
 import json
 import os
-import socket
 import stat
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from sandbox.errors import SandboxError
-from sandbox.report.model import Report
+from sandbox.report.model import Report, checked
 from sandbox.state import folder as state_folder
 from sandbox.state.folder import StateFolder
-from sandbox.supervisor.snapshot import LOOK_TIME_LIMIT, Snapshot
 from sandbox.text import printable, quoted
-from sandbox_platform import host
 from sandbox_platform.contract import RunLocation
 from sandbox_platform.contract.causes import in_words
-from sandbox_platform.posix.channel import Channel
 
 _LARGEST_RECORD = 64 << 20
-_NUMBER = (int, float, type(None))
-_TEXT = (str, type(None))
-_PROCESS = {
-    **dict.fromkeys(("pid", "ppid", "pgid", "sid", "depth"), int),
-    **dict.fromkeys(("reparented", "left_group", "left_session"), object),
-    **dict.fromkeys(("holds_stdout", "reads_stdin"), object),
-    "command": [str],
-    "state": str,
-    "cpu_s": _NUMBER,
-    "waiting_on": _TEXT,
-}
-# What we rely on when we show or settle a record.
-_SHAPE = {
-    "site": dict,
-    "report": {
-        **dict.fromkeys(("name", "backend", "seal", "outcome", "reason", "error"), _TEXT),
-        "id": str,
-        "command": [str],
-        "started_at": str,
-        "duration_s": _NUMBER,
-        "exit_code": _NUMBER,
-        "command_exit": {"code": _NUMBER, "signal": _TEXT},
-        "usage": {"cpu_s": _NUMBER, "peak_memory_bytes": _NUMBER},
-        "notices": [str],
-        "open_ways": [str],
-        "cleanup": {
-            "verdict": str,
-            "guarantee": str,
-            "evidence": str,
-            "ended_count": int,
-            "ended": [_PROCESS | {"killed": bool}],
-            "survivors": [_PROCESS | {"why": str}],
-        },
-    },
-}
 
 
 class Record(NamedTuple):
     state: str  # "live"; "finished"; or "lost": its keeper has gone without a last word
-    site: RunLocation
+    location: RunLocation
     report: Report
 
     @property
@@ -68,7 +29,7 @@ class Record(NamedTuple):
         return str(self.report["id"])
 
     def number(self, key: str) -> float | None:
-        value = self.site.get(key)
+        value = self.location.get(key)
         return value if isinstance(value, int | float) and 0 <= value < 1e12 else None
 
 
@@ -77,7 +38,7 @@ class Damaged(Exception):
 
 
 class Runs:
-    """A damaged record is told to `complain`, and skipped."""
+    """The runs that the state folder knows. A damaged record is told to `complain`, and skipped."""
 
     def __init__(self, complain: Callable[[str], object]) -> None:
         self._complain = complain
@@ -87,6 +48,13 @@ class Runs:
             self.folder = StateFolder(path, despite_damage=True)
             for error in self.folder.damage:
                 complain(f"cannot use all of the state folder {path}: {in_words(error)}")
+
+    def __enter__(self) -> Runs:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.folder:
+            self.folder.close()
 
     @property
     def is_damaged(self) -> bool:
@@ -166,7 +134,7 @@ class Runs:
             data = _load(self.folder.open if where == "open" else self.folder.done, name)
             if isinstance(version := data["version"], int) and version > state_folder.VERSION:
                 raise ValueError(f"it has version {version}; a newer sandbox can read it")
-            if not _fits(data, _SHAPE) or data["report"]["id"] != run_id:
+            if not _is_record_of(run_id, data):
                 raise KeyError
         except FileNotFoundError:
             return None  # it has just been settled or pruned
@@ -178,34 +146,10 @@ class Runs:
             return dict(data)
         raise Damaged(printable(f"{self.folder.path}/{where}/{name}: {cause}"))
 
-    def connect(self, record: Record, event: str, **fields: object) -> Channel | None:
-        """Send a live run's keeper a request. None if it is not there to hear."""
-        assert self.folder
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(LOOK_TIME_LIMIT)
-            try:
-                connection.connect(host.socket_address(self.folder.open, f"{record.id}.sock"))
-            except OSError:
-                return None
-            channel = Channel(connection.detach())
-        channel.send(event, **fields)
-        return channel
 
-    def processes(self, record: Record) -> list[dict[str, Any]] | None:
-        """The processes of a live run, from its keeper; None if that does not answer."""
-        if record.state != "live" or not (channel := self.connect(record, "look")):
-            return None
-        snapshot, answered = Snapshot(), False
-        while not snapshot.complete and (message := channel.wait(LOOK_TIME_LIMIT)):
-            snapshot.hear(message)
-            answered = True
-        channel.close()
-        return snapshot.entries(record.site) if answered else None
-
-
-def keeper_is_alive(run_id: str, site: RunLocation) -> bool:
+def keeper_is_alive(run_id: str, location: RunLocation) -> bool:
     """For a run whose lock has been removed or spoilt."""
-    match site.get("keeper"):
+    match location.get("keeper"):
         case [int(pid), _] if 0 < pid < 1 << 31:
             return state_folder.is_keeper_of(run_id, pid)
     return False
@@ -220,6 +164,13 @@ def _only(candidates: list[Record], wanted: str) -> Record:
     return candidates[0]
 
 
+def _is_record_of(run_id: str, data: dict[str, Any]) -> bool:
+    try:
+        return isinstance(data["site"], dict) and checked(data["report"])["id"] == run_id
+    except ValueError:
+        return False
+
+
 def _load(folder: int, name: str) -> Any:
     fd = os.open(name, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
     try:
@@ -229,13 +180,3 @@ def _load(folder: int, name: str) -> Any:
         return json.loads(os.read(fd, facts.st_size))
     finally:
         os.close(fd)
-
-
-def _fits(value: Any, shape: Any) -> bool:
-    if isinstance(shape, dict):
-        return isinstance(value, dict) and all(
-            key in value and _fits(value[key], inner) for key, inner in shape.items()
-        )
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_fits(each, shape[0]) for each in value)
-    return isinstance(value, shape) and not (isinstance(value, float) and not abs(value) < 1e18)

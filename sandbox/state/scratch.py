@@ -17,10 +17,10 @@ def path_for(run_id: str, environ: dict[str, str]) -> str:
     return os.path.join(os.path.realpath(base), f"sandbox-{run_id}")
 
 
-def remove(run_id: str, site: RunLocation, seconds: float | None = None) -> str | None:
+def remove(run_id: str, location: RunLocation, seconds: float | None = None) -> str | None:
     """Returns a notice if some of it stays. Only a folder named for the run is believed to be its
     own. Raises `TimeoutError` once `seconds` have passed; a later call goes on from there."""
-    path = site.get("scratch")
+    path = location.get("scratch")
     if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}" or "\0" in path:
         return None
     if failure := remove_tree(path, seconds):

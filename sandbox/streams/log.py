@@ -24,7 +24,10 @@ _CAUSES = {
 
 
 class Log:
-    def __init__(self, path: str, fd: int) -> None:
+    """An open log file, and what has gone wrong with it."""
+
+    def __init__(self, path: str, fd: int, is_empty: bool = False) -> None:
+        self._is_empty = is_empty
         self.path = path
         self.fd = fd
         self.problem: str | None = None
@@ -60,7 +63,8 @@ class Log:
             raise _refusal(path, error) from None
 
     def begin(self) -> None:
-        os.ftruncate(self.fd, 0)
+        if not self._is_empty:
+            os.ftruncate(self.fd, 0)
 
     def write(self, data: memoryview) -> None:
         """One thread at a time. After a failure the log stops, and so has no hole."""

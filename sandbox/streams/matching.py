@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from sandbox.policy.options import Policy
 from sandbox.streams.lines import Lines
 from sandbox_platform import host
+from sandbox_platform.contract import Peer
+from sandbox_platform.contract.messages import End, Message, Notice
 from sandbox_platform.posix import forking
-from sandbox_platform.posix.channel import Channel, Message
 from sandbox_platform.posix.loop import Loop
 
 _CHUNK = 1 << 16
@@ -49,7 +50,7 @@ class Pattern:
 
 
 class Judge:
-    def __init__(self, policy: Policy, keeper: Channel) -> None:
+    def __init__(self, policy: Policy, keeper: Peer) -> None:
         given = [("--fail-when", policy.fail_when, 1), ("--done-when", policy.done_when, 0)]
         self._patterns = [Pattern(flag, text, code) for flag, text, code in given if text]
         self._keeper = keeper
@@ -65,11 +66,12 @@ class Judge:
             if lines and self._matches(pattern, lines):
                 del self._patterns[rank:]  # only a stronger one can still change the ending
                 self._keeper.send(
-                    "end",
-                    outcome="done",
-                    exit_code=pattern.exit_code,
-                    reason=f"a line matched {pattern.flag}, and the command did not exit",
-                    after_grace=True,
+                    End(
+                        outcome="done",
+                        exit_code=pattern.exit_code,
+                        reason=f"a line matched {pattern.flag}, and the command did not exit",
+                        after_grace=True,
+                    )
                 )
                 return
 
@@ -98,10 +100,10 @@ class Judge:
         if not pattern.has_skipped:
             pattern.has_skipped = True
             text = f"{pattern.flag} is too slow on some lines, which it skips; simplify the pattern"
-            self._keeper.send("notice", text=text)
+            self._keeper.send(Notice(text=text))
 
 
-def serve(policy: Policy, sources: Sequence[int], keeper: Channel) -> None:
+def serve(policy: Policy, sources: Sequence[int], keeper: Peer) -> None:
     loop = Loop()
     judge = Judge(policy, keeper)
     reading = set(sources)

@@ -12,14 +12,15 @@ from sandbox.streams.log import Log
 from sandbox.streams.pump import Pump, Route
 from sandbox.units import format_duration, format_size
 from sandbox_platform import host
-from sandbox_platform.posix.channel import Channel
+from sandbox_platform.contract import Peer
+from sandbox_platform.contract.messages import End, Measured, Notice, Output, Unfinished
 from sandbox_platform.posix.loop import Loop
 
 _LONGEST_WAIT = 1.0  # the loop's timeout stands still in suspend, and our clock does not
 _SHORTEST_WAIT = 0.02
 
 
-class Watch:
+class Meter:
     def __init__(self, policy: Policy, routes: Sequence[Route], log: Log | None) -> None:
         self._policy = policy
         self._routes = routes
@@ -30,7 +31,7 @@ class Watch:
         self._finishing = False
         self._said: set[str] = set()
 
-    def serve(self, keeper: Channel) -> None:
+    def serve(self, keeper: Peer) -> None:
         self._keeper = keeper
         self._began = host.now()
         only_counts = not (self._log or self._policy.max_output)
@@ -52,6 +53,7 @@ class Watch:
             self._log.check()
         self._pass_on_news()
         self._report()
+        keeper.send(Unfinished([pump.route.source for pump in self._pumps if pump.is_unfinished]))
 
     # In the pumps' threads
 
@@ -115,18 +117,18 @@ class Watch:
     def _end(self, outcome: str, reason: str, limit: str | None = None) -> None:
         if reason not in self._said:
             self._said.add(reason)
-            self._keeper.send("end", outcome=outcome, reason=reason, limit=limit)
+            self._keeper.send(End(outcome=outcome, reason=reason, limit=limit))
 
     def _notice(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._keeper.send("notice", text=text)
+            self._keeper.send(Notice(text=text))
 
     def _report(self) -> None:
         total = self._total
-        output = {
+        output: Output = {
             "bytes": total,
             "dropped_bytes": total - min(total, self._policy.max_output or total),
-            "log_complete": self._log and not self._log.problem and not self._running,
+            "log_complete": not (self._log.problem or self._running) if self._log else None,
         }
-        self._keeper.send("report", fields={"output": output})
+        self._keeper.send(Measured(output=output))

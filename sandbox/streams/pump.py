@@ -23,6 +23,19 @@ _MOST_LEFT_BEHIND = 1 << 17  # in a PTY's buffers, of which FIONREAD counts only
 _READER_GONE = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN)
 
 
+def unread(fd: int) -> int:
+    """How many bytes wait in a pipe."""
+    try:
+        return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+    except OSError:
+        return 0
+
+
+def left_in(fd: int) -> int:
+    """The most that has been written to a pipe or a PTY so far, and not read."""
+    return unread(fd) + _MOST_LEFT_BEHIND * os.isatty(fd)
+
+
 class Route(NamedTuple):
     name: str
     source: int  # ours, and non-blocking
@@ -47,6 +60,7 @@ class Pump:
         self._sink_is_terminal = os.isatty(route.sink)
         self._open = True
         self._has_reader = True
+        self.is_unfinished = False  # it was stopped before the stream's end, and left `source` open
         self.failure: str | None = None
         # When it last took or finished with a piece, and whom that piece is waiting for.
         self.state: tuple[float, str | None] = (host.now(), None)
@@ -61,21 +75,19 @@ class Pump:
                 streams.widen(self.route.source, _CHUNK)
                 widened = True
         # End-of-file may never come: a process outside the run can hold the other end.
-        left = self.unread() + _MOST_LEFT_BEHIND * os.isatty(self.route.source)
+        left = left_in(self.route.source) if self._open else 0
         while left > 0 and (moved := self._move()):
             left -= moved
+        self.is_unfinished = self._open and self._has_reader
         self._open = False
-        for fd in (self.route.source, self.route.sink, self.route.copy):
+        source = None if self.is_unfinished else self.route.source
+        for fd in (source, self.route.sink, self.route.copy):
             if fd is not None:
                 os.close(fd)
 
     def unread(self) -> int:
         """Bytes that the command has written, and that we have yet to take."""
-        try:
-            answer = fcntl.ioctl(self.route.source, termios.FIONREAD, bytes(4))
-        except OSError:
-            return 0
-        return int.from_bytes(answer, sys.byteorder) if self._open else 0
+        return unread(self.route.source) if self._open else 0
 
     def _splice(self) -> int:
         """0 leaves the piece to `_move`, which also finds out about any trouble."""

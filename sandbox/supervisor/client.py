@@ -5,30 +5,28 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from math import inf
 
 from sandbox.policy.options import Policy
 from sandbox.report import model as report
-from sandbox.report.model import EXIT_FAILED, Ending, Report
+from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process, Report
 from sandbox.state import folder as state_folder
 from sandbox.state.folder import StateFolder
-from sandbox.supervisor import closing, rescue
-from sandbox.supervisor.init_link import InitLink
-from sandbox.supervisor.ledger import first_draft
-from sandbox.supervisor.rescue import Rescue
+from sandbox.supervisor import closing, protocol, recovery, timing
+from sandbox.supervisor.reaper import ReaperLink
+from sandbox.supervisor.record import first_draft
+from sandbox.supervisor.recovery import Recovery
 from sandbox.supervisor.spec import Launch
-from sandbox.supervisor.teardown import KILL_PATIENCE
-from sandbox.supervisor.watchdog import PATIENCE, Watchdog
 from sandbox_platform import host
 from sandbox_platform.contract import RunLocation
 from sandbox_platform.contract.causes import in_words
-from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.contract.messages import Measured, Message, Notice
+from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
 
-_SET_UP_LIMIT = 180.0
-# After these the keeper is left to remove the temporary folder by itself.
-_CLEARING_LIMIT, _CLEARING_AFTER_CANCEL = 60.0, 2.0
+_LOOKS = 50  # at an overdue keeper. One that is runnable at any of them gets its time anew.
 
 
 def preload(policy: Policy | None = None) -> None:
@@ -42,15 +40,18 @@ def preload(policy: Policy | None = None) -> None:
 
 
 class Client:
-    """It needs no signal handler and no child, so any thread can run it."""
+    """The caller's end of a run: it hears from the keeper, and takes over if that dies.
+
+    It needs no signal handler and no child, so any thread can run it.
+    """
 
     def __init__(self, launch: Launch, loop: Loop, keeper: Channel, init: Channel) -> None:
         self.launch = launch
         self.loop = loop
         self.keeper = keeper
-        self.init = InitLink(init)
+        self.init = ReaperLink(init)
         self.report = first_draft(launch, state_folder.unrecorded_id())
-        self.site: RunLocation = {}
+        self.location: RunLocation = {}
         self.launched = False
         self.on_launch: Callable[[Report], object] = lambda draft: None
         self.on_notice: Callable[[str, bool], object] = lambda text, is_alert: None
@@ -69,10 +70,10 @@ class Client:
         self._cancelled_at: float | None = None
         self._cancelling_signal: int | None = None
         self._on_cancel: Callable[[], object] = lambda: None
-        self._lookers: list[Callable[[list[dict[str, Any]]], object]] = []
+        self._lookers: list[Callable[[list[Process]], object]] = []
         loop.on_message(keeper, self._on_keeper)
         loop.on_message(init, self._on_init)
-        self._watchdog.expect_word_by(host.now() + _SET_UP_LIMIT)
+        self._watchdog.expect_word_by(host.now() + timing.LAUNCH)
 
     @property
     def is_ending(self) -> bool:
@@ -85,19 +86,25 @@ class Client:
         self._cancellation = self._cancellation or Ending("cancelled", exit_code, "cancelled")
         self._cancelled_at = self._cancelled_at or host.now()
         self._cancelling_signal = self._cancelling_signal or signal
-        self.keeper.send("cancel", signal=signal, grace=grace, at=self._cancelled_at)
+        self.keeper.send(protocol.Cancel(signal, grace, self._cancelled_at))
         self._on_cancel()
         if not self._published:
-            self._watchdog.expect_word_by(host.now() + self._grace + KILL_PATIENCE)
+            self._watchdog.expect_word_by(host.now() + self._grace + timing.KILL_PATIENCE)
+
+    def close_sandbox(self) -> None:
+        """End an open sandbox whose work is done."""
+        self.keeper.send(protocol.Close())
+        if not self._keeper_is_finishing:
+            self._watchdog.expect_word_by(host.now() + timing.KILL_PATIENCE)
 
     def send_signal(self, number: int, group: bool = False) -> None:
         """Pass a signal on to the command, or to its process group."""
-        self.init.channel.send("signal", number=int(number), group=group)
+        self.init.channel.send(protocol.Signal(int(number), group))
 
-    def look(self, answer: Callable[[list[dict[str, Any]]], object]) -> None:
+    def look(self, answer: Callable[[list[Process]], object]) -> None:
         """Have `answer` called with the run's processes, unless the run is over first."""
         if not self._lookers:
-            self.keeper.send("look")
+            self.keeper.send(protocol.Look())
         self._lookers.append(answer)
 
     def wait(self) -> Report:
@@ -116,108 +123,106 @@ class Client:
         for channel in (self.keeper, self.init.channel):
             self.loop.forget(channel)
             channel.close()
-        self.launch.close()
+        self.launch.descriptors.close()
 
     def _wait_for_clearing(self) -> None:
         def is_over() -> bool:
             return self.is_cleared or self.keeper.ended
 
-        self.loop.run_until(lambda: is_over() or self._cancellation, host.now() + _CLEARING_LIMIT)
-        self.loop.run_until(is_over, host.now() + _CLEARING_AFTER_CANCEL)
+        self.loop.run_until(lambda: is_over() or self._cancellation, host.now() + timing.CLEARING)
+        self.loop.run_until(is_over, host.now() + timing.FINISH)
 
     def _on_init(self, message: Message) -> None:
         self.init.hear(message)
-        if message["event"] == "exited" and not self._keeper_is_finishing:
-            self._watchdog.expect_word_by(host.now() + KILL_PATIENCE)
+        if isinstance(message, protocol.Exited) and not self._keeper_is_finishing:
+            self._watchdog.expect_word_by(host.now() + timing.KILL_PATIENCE)
 
     def _on_keeper(self, message: Message) -> None:
-        self._keeper_is_finishing |= message["event"] in ("ending", "alive", "verified")
-        match message["event"]:
-            case "draft":
-                self.site, self.report = message["site"], message["report"]
-                self._watchdog.keeper = self.site["keeper"]
-            case "notice":
-                report.add_notice(self.report, message["text"], message["is_alert"])
-                self.on_notice(message["text"], message["is_alert"])
-            case "report":
-                self.report.update(message["fields"])
-            case "starting":
-                self._began, self._deadline = message["began"], message["deadline"]
+        self._keeper_is_finishing |= isinstance(
+            message, protocol.TearingDown | protocol.Alive | protocol.Verified
+        )
+        match message:
+            case protocol.Draft(location, draft):
+                self.location, self.report = location, draft
+                self._watchdog.keeper = location["keeper"]
+            case Notice(text, is_alert):
+                report.add_notice(self.report, text, is_alert)
+                self.on_notice(text, is_alert)
+            case Measured():
+                report.add_measurements(self.report, message)
+            case protocol.Starting(began, deadline):
+                self._began, self._deadline = began, deadline
                 if self._cancellation is None:
-                    self._watchdog.expect_word_by(message["deadline"])
-            case "launched":
+                    self._watchdog.expect_word_by(deadline)
+            case protocol.Launched():
                 self.launched = True
                 self.on_launch(self.report)
-            case "ending":
-                self._ending, self._kill_at = Ending(*message["ending"]), message["kill_at"]
-                self._watchdog.expect_word_by(message["kill_at"] + 2 * KILL_PATIENCE)
-            case "seen":
+            case protocol.TearingDown(ending, kill_at):
+                self._ending, self._kill_at = ending, kill_at
+                self._watchdog.expect_word_by(kill_at + 2 * timing.KILL_PATIENCE)
+            case protocol.Seen(processes):
                 while self._lookers:
-                    self._lookers.pop()(message["processes"])
-            case "alive":
-                self._watchdog.expect_word_by(host.now() + KILL_PATIENCE)
-            case "verified":
-                self.report, self._verified = message["report"], True
+                    self._lookers.pop()(processes)
+            case protocol.Alive():
+                self._watchdog.expect_word_by(host.now() + timing.KILL_PATIENCE)
+            case protocol.Verified(final):
+                self.report, self._verified = final, True
                 self._watchdog.expect_word_by(
-                    None if self._published else host.now() + _CLEARING_LIMIT
+                    None if self._published else host.now() + timing.CLEARING
                 )
-            case "published":
-                self._published, self.is_cleared = True, message["is_cleared"]
-            case "crashed":
-                self._crash = message["error"]
+            case protocol.Published(is_cleared):
+                self._published, self.is_cleared = True, is_cleared
+            case protocol.Crashed(error):
+                self._crash = error
 
     def _stand_in(self) -> None:
         """Do what the keeper left undone."""
         if self._verified and self._watchdog.has_given_up:
             report.fail(self.report, "writing the report or the record hung")
             return
-        state, lock = self._take_over_record()
-        try:
+        with ExitStack() as held:
+            state = self._take_over_record(held)
             if not self._verified:
-                self._rescue()
-            elif backend := host.recover_backend(self.report["id"], self.site):
+                self._recover()
+            elif backend := host.recover_backend(self.report["id"], self.location):
                 backend.release()
-            closing.check_protected_paths(self.site, self.report)
+            closing.after_verify(self.location, self.report)
             if self.report["cleanup"]["verdict"] != "leaked":
-                host.clear_placeholders(self.site)
+                host.clear_placeholders(self.location)
 
             def publish(is_cleared: bool) -> None:
                 closing.write_report(self.launch, self.report)
-                closing.write_record(self.launch, state, self.site, self.report, is_cleared)
+                closing.write_record(self.launch, state, self.location, self.report, is_cleared)
 
             closing.clear_up(
-                self.report["id"], self.site, self.report, partial(publish, is_cleared=False)
+                self.report["id"], self.location, self.report, partial(publish, is_cleared=False)
             )
             publish(is_cleared=True)
             self.is_cleared = True
-        finally:
-            if state:
-                state.close()
-            if lock is not None:
-                os.close(lock)
 
-    def _take_over_record(self) -> tuple[StateFolder | None, int | None]:
-        state = None
+    def _take_over_record(self, held: ExitStack) -> StateFolder | None:
         try:
-            if self.launch.state_folder:
-                state = StateFolder(self.launch.state_folder)
+            if self.launch.sandbox.state_folder:
+                held.callback((state := StateFolder(self.launch.sandbox.state_folder)).close)
                 if self.report["id"].endswith(state.tag):
-                    return state, state.take_over(self.report["id"])
+                    if (lock := state.take_over(self.report["id"])) is not None:
+                        held.callback(os.close, lock)
+                    return state
         except OSError:
             pass
-        if state:
-            state.close()
-        return None, None
+        return None
 
-    def _rescue(self) -> None:
+    def _recover(self) -> None:
         init = self.init
         cause = "hung" if self._watchdog.has_given_up else "was killed"
         reason = f"sandbox's keeper process {f'failed: {self._crash}' if self._crash else cause}"
         ending = self._ending or self._own_ending() or self._cancellation
         ending = ending or Ending("abandoned", EXIT_FAILED, reason)
-        if "init" in self.site:
-            rescue.send(self.site["init"], signal.SIGCONT)
-        self.loop.run_until(lambda: init.started or init.channel.ended, host.now() + PATIENCE)
+        if "init" in self.location:
+            recovery.send(self.location["init"], signal.SIGCONT)
+        self.loop.run_until(
+            lambda: init.started or init.channel.ended, host.now() + timing.WATCHDOG
+        )
         has_started = init.started or not init.channel.ended
         if has_started:
             report.add_notice(self.report, f"{reason}, so the client finished the run")
@@ -232,7 +237,8 @@ class Client:
                 self.report["cleanup"] = report.cleanup("unknown", "best_effort", evidence)
         if self._cancelling_signal:
             ending = ending._replace(exit_code=128 + self._cancelling_signal)
-        report.conclude(self.report, ending, init.status, host.now() - self._began)
+        status = None if self.launch.sandbox.stays_open else init.status  # that is the spawner's
+        report.conclude(self.report, ending, status, host.now() - self._began)
 
     def _own_ending(self) -> Ending | None:
         """The command's, if that came first and only a hung keeper kept it from being reported.
@@ -241,6 +247,7 @@ class Client:
         """
         status, at = self.init.status, self.init.exited_at
         is_whole = not (self.launch.watches_output or self.report["network"])
+        is_whole &= not self.launch.sandbox.stays_open
         if (
             self._watchdog.has_given_up
             and self.launched
@@ -254,23 +261,58 @@ class Client:
         return None
 
     def _end_what_is_left(self, has_started: bool) -> None:
-        helper = Rescue(self.loop, self.report["id"], self.site, self.init)
+        # Not the first signal twice; but the keeper may have died with the tree stopped.
+        first_signal = signal.SIGCONT if self._kill_at else self.launch.policy.signal
+        rest = Recovery(
+            self.loop, self.report["id"], self.location, self.init, first_signal, self._grace
+        )
         try:
             if has_started:
-                self.report["cleanup"] = self._finish_teardown(helper)
-                self.report["usage"] |= {"cpu_s": self.init.cpu_s} | helper.remains.usage()
+                self.report["cleanup"] = self._finish_teardown(rest)
+                self.report["usage"] = report.usage(self.init.cpu_s, rest.remains.usage())
             else:  # the command's process, if there was one, exits without executing anything
-                self.loop.run_until(helper.remains.is_empty, host.now() + 1)
+                self.loop.run_until(rest.remains.is_empty, host.now() + timing.ABORT)
         finally:
-            helper.remains.release()
+            rest.remains.release()
 
-    def _finish_teardown(self, helper: Rescue) -> dict[str, Any]:
-        def shorten_grace() -> None:
-            helper.teardown.kill_at = min(helper.teardown.kill_at, host.now() + self._grace)
+    def _finish_teardown(self, rest: Recovery) -> Cleanup:
+        # The grace may have been cut by a cancellation that the keeper did not live to hear.
+        rest.lifecycle.kill_at = min(self._kill_at or inf, host.now() + self._grace)
+        self._on_cancel = lambda: rest.lifecycle.shorten_grace(self._grace)
+        self.init.channel.send(protocol.KillTime(rest.lifecycle.kill_at))
+        return rest.finish()
 
-        helper.teardown.kill_at = self._kill_at or float("inf")
-        shorten_grace()  # also by a cancellation that the keeper did not live to hear
-        self._on_cancel = shorten_grace
-        self.init.channel.send("ending", kill_at=helper.teardown.kill_at)
-        # Not the first signal twice; but the keeper may have died with the tree stopped.
-        return helper.finish(signal.SIGCONT if self._kill_at else self.launch.policy.signal)
+
+class Watchdog:
+    """The client's watch on its keeper. It tells one that hangs from one that only lacks a CPU."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self.keeper: list[int] | None = None  # its pid and birth, once it has told them
+        self._overdue_since = 0.0
+        self._idle_looks = 0
+        self.has_given_up = False
+
+    def expect_word_by(self, when: float | None) -> None:
+        self._loop.at(None, self._look)
+        self._loop.at(None if when is None else when + 1, self._nudge)
+
+    def _nudge(self) -> None:
+        self._signal(signal.SIGCONT)
+        self._overdue_since, self._idle_looks = host.now(), 0
+        self._loop.at(host.now() + timing.WATCHDOG / _LOOKS, self._look)
+
+    def _look(self) -> None:
+        """Looks are counted and not timed, as we may lack a CPU too."""
+        keeper = self.keeper
+        is_runnable = keeper and host.is_runnable(keeper[0]) and recovery.is_alive(keeper)
+        self._idle_looks = 0 if is_runnable else self._idle_looks + 1
+        if self._idle_looks < _LOOKS and host.now() < self._overdue_since + timing.STARVATION:
+            self._loop.at(host.now() + timing.WATCHDOG / _LOOKS, self._look)
+        else:
+            self._signal(signal.SIGKILL)
+            self.has_given_up = True
+
+    def _signal(self, number: int) -> None:
+        if self.keeper:
+            recovery.send(self.keeper, number)

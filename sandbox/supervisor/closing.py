@@ -17,45 +17,50 @@ from sandbox_platform.contract.causes import shortage_advice
 
 def write_report(launch: Launch, final: Report) -> None:
     """What goes wrong is added to `final`."""
-    path = None if launch.dry_run else launch.policy.report
-    if path and (error := report_file.write(launch.handles["report"], path, final)):
+    path = None if launch.sandbox.dry_run else launch.policy.report
+    if path and (error := report_file.write(launch.descriptors.handles["report"], path, final)):
         report.fail(final, error)
 
 
 def write_record(
-    launch: Launch, state: StateFolder | None, site: RunLocation, final: Report, is_cleared: bool
+    launch: Launch,
+    state: StateFolder | None,
+    location: RunLocation,
+    final: Report,
+    is_cleared: bool,
 ) -> None:
     """Until the run's temporary folder is cleared, it stays where `gc` would come to it."""
     try:
-        if state and launch.dry_run:
+        if state and launch.sandbox.dry_run:
             state.forget(final["id"])
         elif state:
-            (state.save_final if is_cleared else state.save_open)(site, final)
+            (state.save_final if is_cleared else state.save_open)(location, final)
     except OSError as failure:
         if final["cleanup"]["verdict"] == "clean":
             assert state
             state.forget(final["id"])  # or it would look like a run that was lost
-        report.add_notice(final, no_record(launch.state_folder, failure))
+        report.add_notice(final, no_record(launch.sandbox.state_folder, failure))
 
 
 def clear_up(
-    run_id: str, site: RunLocation, final: Report, publish_early: Callable[[], object]
+    run_id: str, location: RunLocation, final: Report, publish_early: Callable[[], object]
 ) -> None:
     """Remove the run's temporary folder. If that takes long, the report does not wait for it."""
     try:
-        problem = scratch.remove(run_id, site, scratch.AT_ONCE)
+        problem = scratch.remove(run_id, location, scratch.AT_ONCE)
     except TimeoutError:
         publish_early()
-        problem = scratch.remove(run_id, site)
+        problem = scratch.remove(run_id, location)
     if problem:
         report.add_notice(final, well_formed(problem))
 
 
-def check_protected_paths(site: RunLocation, final: Report) -> None:
-    if "protected" in site and final["outcome"] != "not_started":
+def after_verify(location: RunLocation, final: Report) -> None:
+    """What is true only once nothing of the run is writing, and may take the disk's time."""
+    if "protected" in location and final["outcome"] != "not_started":
         from sandbox.changes import protection  # loaded before the launch, for the survey
 
-        if alert := protection.changes(site):
+        if alert := protection.changes(location):
             report.add_notice(final, well_formed(alert), is_alert=True)
 
 

@@ -11,34 +11,43 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import psutil
 
 from sandbox import atomic
 from sandbox.changes import protection
 from sandbox.report import model as report
-from sandbox.report.model import EXIT_FAILED, Ending
+from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process
+from sandbox.report.processes import describe
 from sandbox.state import folder as state_folder
 from sandbox.state import scratch
 from sandbox.state.folder import StateFolder
 from sandbox.state.records import Damaged, Record, Runs, keeper_is_alive
-from sandbox.supervisor.rescue import Rescue
+from sandbox.supervisor import timing
+from sandbox.supervisor.recovery import Recovery
 from sandbox.text import well_formed
 from sandbox_platform import host
 from sandbox_platform.contract import RunLocation
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix.loop import Loop
-from sandbox_platform.scan import carried_run_ids
 
-_LONGEST_GRACE = 5.0
 _MOST_PASSES = 8
 _TEMPORARY_FILE_AGE = 600
 
-Finding = dict[str, Any]
+
+class Finding(TypedDict):
+    """What `gc` found of one run. A dry run has no `cleanup`, and settles nothing."""
+
+    id: str
+    found: list[Process]
+    cleanup: Cleanup | None
+    settled: NotRequired[bool]
 
 
 class Collector:
+    """One pass of `gc` over a state folder."""
+
     def __init__(self, runs: Runs, dry_run: bool, complain: Callable[[str], object]) -> None:
         assert runs.folder
         self._runs = runs
@@ -101,12 +110,12 @@ class Collector:
         self.has_failed = True
         self._complain(text)
 
-    def _remove_scratch(self, run_id: str, site: RunLocation, seconds: float | None) -> None:
+    def _remove_scratch(self, run_id: str, location: RunLocation, seconds: float | None) -> None:
         try:
-            if problem := scratch.remove(run_id, site, seconds):
+            if problem := scratch.remove(run_id, location, seconds):
                 self._fail(problem)
         except TimeoutError:
-            self._large[run_id] = site
+            self._large[run_id] = location
 
     def _finish_removals(self) -> None:
         while self._large:
@@ -134,7 +143,7 @@ class Collector:
         ours = _ancestors(os.getpid())
         marks = {
             pid: run_id
-            for pid, run_id in carried_run_ids().items()
+            for pid, run_id in host.carried_run_ids().items()
             if state_folder.is_run_id(run_id) and run_id.endswith(self._folder.tag)
         }
         # Someone may have removed a live run's lock. A keeper above a process still tells.
@@ -143,30 +152,30 @@ class Collector:
 
     def _collect_unowned(self, run_id: str) -> Finding | None:
         record = self._read(run_id)
-        if record and record.state != "finished" and keeper_is_alive(run_id, record.site):
+        if record and record.state != "finished" and keeper_is_alive(run_id, record.location):
             return None
         if record and record.state != "finished" and self._finished(run_id):
             record = None  # its keeper died between writing the last record and removing this
             if not self._dry_run:
                 atomic.remove(self._folder.open, f"{run_id}.json")
         loop = Loop()
-        rescue = Rescue(loop, run_id, record.site if record else {}, None)
+        grace = min((record and record.number("grace")) or timing.GC_GRACE, timing.GC_GRACE)
+        location = record.location if record else {}
+        recovery = Recovery(loop, run_id, location, None, signal.SIGTERM, grace)
         if self._dry_run:
-            found = report.describe(rescue.remains.members(), {}, {})
+            found = describe(recovery.remains.members(), {})
             return {"id": run_id, "found": found, "cleanup": None} if record or found else None
-        grace = record.number("grace") if record else None
-        rescue.teardown.kill_at = host.now() + min(grace or _LONGEST_GRACE, _LONGEST_GRACE)
         try:
-            cleanup = rescue.finish(signal.SIGTERM)
-            remains = cleanup["verdict"] == "leaked" or not rescue.remains.is_empty()
+            cleanup = recovery.finish()
+            remains = cleanup["verdict"] == "leaked" or not recovery.remains.is_empty()
         finally:
-            rescue.remains.release()
+            recovery.remains.release()
             loop.close()
-        found = cleanup["ended"] + cleanup["survivors"]
+        found = [*cleanup["ended"], *cleanup["survivors"]]
         if record:
             if not remains:
-                host.clear_placeholders(record.site)
-            self._remove_scratch(run_id, record.site, scratch.AT_ONCE)
+                host.clear_placeholders(record.location)
+            self._remove_scratch(run_id, record.location, scratch.AT_ONCE)
         if record := record or (self._finished(run_id) if found else None):
             try:
                 self._update(record, cleanup, remains)
@@ -186,25 +195,25 @@ class Collector:
     def _finished(self, run_id: str) -> Record | None:
         return next(self._runs.finished(run_id), None)
 
-    def _update(self, record: Record, cleanup: dict[str, Any], remains: bool) -> None:
+    def _update(self, record: Record, cleanup: Cleanup, remains: bool) -> None:
         """What a keeper reported stands. What we did is noted beside it."""
         final = record.report
         if final["outcome"] is None:
             final["cleanup"] = cleanup
             ending = Ending("abandoned", EXIT_FAILED, "its keeper and client died")
-            if "began" not in record.site and not (remains or cleanup["ended"]):
+            if "began" not in record.location and not (remains or cleanup["ended"]):
                 final["cleanup"] = report.nothing_to_clean()
                 ending = ending._replace(outcome="not_started")
             report.conclude(final, ending, None, None)
-            if alert := protection.changes(record.site, "since the run began"):
+            if alert := protection.changes(record.location, "since the run began"):
                 report.add_notice(final, well_formed(alert), is_alert=True)
                 self._complain(f"run {record.id}: {alert}")
         else:
             final["collected"] = {"at": report.timestamp(time.time()), "cleanup": cleanup}
         if remains:
-            self._folder.save_open(record.site, final)
+            self._folder.save_open(record.location, final)
         else:
-            self._folder.settle(record.site, final)
+            self._folder.settle(record.location, final)
 
 
 def _has_keeper(run_id: str, pid: int) -> bool:

@@ -1,30 +1,41 @@
-"""The keeper's socket in the state folder. `ps`, `tree` and `kill` ask here, and never signal.
+"""The keeper's socket in the state folder. `ps`, `tree`, `kill` and `exec` ask here, never signal.
 
-A connection sends one message: `look`, answered as `snapshot.Snapshot` expects, or `cancel`
-(with `grace`), answered by the connection's end when the keeper has finished.
+A connection begins with one message: `Look`, which a snapshot's messages answer; `Cancel`, which
+the connection's end answers once the keeper has finished; or `Join`.
 """
 
 from __future__ import annotations
 
+import os
+import signal
 import socket
 from collections.abc import Callable
 from functools import partial
 
-from sandbox.supervisor.sides import Sides
-from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera
+from sandbox.report.model import Process
+from sandbox.report.processes import describe_run
+from sandbox.supervisor import timing
+from sandbox.supervisor.helpers import Helpers
+from sandbox.supervisor.protocol import Cancel, Declined, Join, Look
+from sandbox.supervisor.snapshot import MOST_LOOKED_AT, Snapshot, send_snapshot
+from sandbox.supervisor.watch import Watch
 from sandbox_platform import host
-from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.contract import Backend, RunLocation
+from sandbox_platform.contract.messages import Message
+from sandbox_platform.posix.channel import MESSAGE_LIMIT, Channel
 from sandbox_platform.posix.loop import Loop
 
-_MOST_CONNECTIONS = 16
+_MOST_CONNECTIONS = 128  # that have not joined
 _MOST_LOOKING = 4
 
 
 class ControlSocket:
+    """The keeper's end."""
+
     def __init__(self, folder: int, run_id: str) -> None:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._listener.bind(host.socket_address(folder, f"{run_id}.sock"))
-        self._listener.listen(_MOST_CONNECTIONS)
+        self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
         self._connections: list[Channel] = []
         self._looking: set[int] = set()
@@ -38,36 +49,98 @@ class ControlSocket:
             channel.close()
 
     def serve(
-        self, loop: Loop, sides: Sides, camera: Camera, cancel: Callable[[float | None], None]
+        self, loop: Loop, helpers: Helpers, watch: Watch, join: Callable[[Channel], object] | None
     ) -> None:
-        def accept() -> None:
-            try:
-                channel = Channel(self._listener._accept()[0], limit=4096)  # type: ignore[attr-defined]
-            except OSError:
-                return
-            if len(self._connections) >= _MOST_CONNECTIONS:
-                drop(self._connections[0])
-            self._connections.append(channel)
-            loop.on_message(channel, partial(answer, channel), partial(drop, channel))
-
-        def answer(channel: Channel, message: Message) -> None:
-            loop.forget(channel)
-            if message["event"] == "cancel":
-                grace = message.get("grace")
-                cancel(grace if isinstance(grace, float) and grace >= 0 else None)
-                return
-            self._looking &= sides.pids
-            if len(self._looking) < _MOST_LOOKING and (
-                pid := camera.send(channel, LOOK_MOST_DESCRIBED)
-            ):
-                self._looking.add(pid)
-                loop.at(host.now() + LOOK_TIME_LIMIT, partial(sides.kill, pid))
-            drop(channel)
-
-        def drop(channel: Channel) -> None:
-            loop.forget(channel)
-            self._connections.remove(channel)
-            channel.close()
-
-        loop.on_readable(self._listener.fileno(), accept)
+        """`join` takes over a connection to an open sandbox."""
+        self._loop, self._helpers, self._watch, self._join = loop, helpers, watch, join
+        loop.on_readable(self._listener.fileno(), self._accept)
         loop.wake_on(self._listener.fileno())
+
+    def _accept(self) -> None:
+        try:
+            channel = Channel(self._listener.accept()[0].detach(), limit=4096)
+        except OSError:
+            return
+        if len(self._connections) >= _MOST_CONNECTIONS:
+            self._drop(self._connections[0])
+        self._connections.append(channel)
+        if self._join and not _is_outside(channel, self._watch.subject.tree):
+            channel.send(Declined("it takes no orders from inside a run"))
+            self._drop(channel)
+        else:
+            answer, drop = partial(self._answer, channel), partial(self._drop, channel)
+            self._loop.on_message(channel, answer, drop)
+
+    def _answer(self, channel: Channel, message: Message) -> None:
+        self._loop.forget(channel)
+        match message:
+            case Cancel():
+                self._watch.endings.cancel("`sandbox kill` ended it", 128 + signal.SIGTERM)
+                self._watch.shorten_grace(message.grace)
+                return
+            case Join() if self._join:
+                self._connections.remove(channel)
+                channel.limit = MESSAGE_LIMIT
+                self._join(channel)
+                return
+            case Join():
+                channel.send(Declined("it was started for one command alone"))
+            case Look():
+                self._show(channel)
+        self._drop(channel)
+
+    def _show(self, channel: Channel) -> None:
+        self._looking &= self._helpers.pids
+        if len(self._looking) < _MOST_LOOKING and (
+            pid := send_snapshot(self._helpers, self._watch.subject, MOST_LOOKED_AT, channel)
+        ):
+            self._looking.add(pid)
+            self._loop.at(host.now() + timing.LOOK, partial(self._helpers.kill, pid))
+
+    def _drop(self, channel: Channel) -> None:
+        self._loop.forget(channel)
+        self._connections.remove(channel)
+        channel.close()
+
+
+def _is_outside(channel: Channel, tree: Backend) -> bool:
+    """Whether the peer is in no run that we are not in ourselves.
+
+    Not every seal can hide the socket, and through it a command could start work in this sandbox,
+    or have its own processes spared.
+    """
+    try:
+        pid = host.peer_pid(channel.fd)
+        theirs, ours = (
+            host.ancestors_in_role(each, "sandbox-keeper") for each in (pid, os.getpid())
+        )
+        if theirs is None or not theirs <= (ours or set()):
+            return False
+        return tree.adopts_orphans or all(member.pid != pid for member in tree.members())
+    except OSError:
+        return False
+
+
+def ask(folder: int, run_id: str, request: Message) -> Channel | None:
+    """Send a live run's keeper a request. None if it is not there to hear."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(timing.LOOK)
+        try:
+            connection.connect(host.socket_address(folder, f"{run_id}.sock"))
+        except OSError:
+            return None
+        channel = Channel(connection.detach())
+    channel.send(request)
+    return channel
+
+
+def ask_for_processes(folder: int, run_id: str, location: RunLocation) -> list[Process] | None:
+    """Those of a live run; None if its keeper does not answer."""
+    if not (channel := ask(folder, run_id, Look())):
+        return None
+    snapshot, answered = Snapshot(), False
+    while not snapshot.complete and (message := channel.wait(timing.LOOK)):
+        snapshot.hear(message)
+        answered = not isinstance(message, Declined)
+    channel.close()
+    return describe_run(snapshot.members, snapshot.details, location) if answered else None

@@ -1,49 +1,42 @@
-"""The keeper: one thread that waits on events, and takes every run through the one lifecycle.
+"""The keeper: one thread that waits on events, and takes a sandbox from its set-up to its report.
 
-    prepare -> launch -> watch -> snapshot -> first signal and CONT -> grace
-            -> KILL until empty -> verify -> tell the client -> release -> report
-
-`preparation` has the first step, `watch` those from launch to verify, and this module the rest.
-
-It hears `cancel` (signal, grace, at) and `look` from the client, and tells the client:
-
-    draft      site, report     where the run lives; sent before anything is made
-    notice     text, is_alert
-    report     fields           news for the draft
-    starting   began, deadline
-    launched                    the command has been executed
-    seen       processes        the answer to `look`
-    ending     ending, kill_at  the teardown has begun
-    alive                       each second, from the run's ending until its verdict
-    verified   report           before any clearing up, and again if that adds to the report
-    published  is_cleared       the report and the record are written; twice, if the temporary
-                                folder takes long to remove
+set up -> launch -> (the lifecycle) -> tell the client -> after_verify -> release -> report
 """
 
 from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sandbox.report import model as report
-from sandbox.report.model import EXIT_FAILED, Ending
+from sandbox.report import processes
+from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process
+from sandbox.report.processes import Details
+from sandbox.supervisor import protocol, timing
 from sandbox.supervisor.endings import Endings
-from sandbox.supervisor.ledger import Ledger
-from sandbox.supervisor.preparation import Preparation
-from sandbox.supervisor.scribe import Scribe
-from sandbox.supervisor.services import Services
-from sandbox.supervisor.sides import Sides
+from sandbox.supervisor.helpers import Helpers
+from sandbox.supervisor.lifecycle import State
+from sandbox.supervisor.record import RunRecord, Scribe
+from sandbox.supervisor.setup import Interrupted, PreparedRun, Setup
+from sandbox.supervisor.snapshot import Subject
 from sandbox.supervisor.spec import Launch
-from sandbox.supervisor.staging import Interrupted, Stager, abort
 from sandbox.supervisor.watch import Watch
 from sandbox.units import signal_name
 from sandbox_platform import host
-from sandbox_platform.contract import Refused
+from sandbox_platform.contract import Lineage, Member, Refused
 from sandbox_platform.contract.causes import cannot_import, in_words
+from sandbox_platform.contract.messages import Measured, Message, Notice, Unfinished
 from sandbox_platform.posix import forking
-from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
+from sandbox_platform.posix.reaping import reap
+
+if TYPE_CHECKING:
+    from sandbox.supervisor.commands import Commands
 
 CANCELLING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -53,24 +46,24 @@ def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> N
     waker = host.Waker()
     os.setsid()  # before anything is made, so that a kill of the client's group leaves nothing
     host.take_role("sandbox-keeper")
-    os.umask(launch.umask & 0o077)
+    os.umask(launch.sandbox.inherited.umask & 0o077)
     forking.allow_many_descriptors()  # a teardown holds one for each process
     try:
-        forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors()])
-        if "cwd" in launch.handles:
-            os.fchdir(launch.handles["cwd"])
+        forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors.all()])
+        if "cwd" in launch.descriptors.handles:
+            os.fchdir(launch.descriptors.handles["cwd"])
         Keeper(launch, client, client_to_init, waker).run()
     except OSError as error:
-        client.send("crashed", error=in_words(error))
+        client.send(protocol.Crashed(in_words(error)))
     except Exception as error:
-        client.send("crashed", error=repr(error))
+        client.send(protocol.Crashed(repr(error)))
         raise
     finally:
         client.flush()
 
 
 class Keeper:
-    """What every run needs, whether or not its command starts."""
+    """What every sandbox needs, whether or not anything starts in it."""
 
     def __init__(
         self, launch: Launch, client: Channel, client_to_init: Channel, waker: host.Waker
@@ -81,12 +74,9 @@ class Keeper:
         self.client_to_init = client_to_init
         self.loop = Loop(self_waking=True)
         self.endings = Endings(self.loop, launch.policy.grace)
-        self.ledger = Ledger(launch, client)
-        self.sides = Sides()
-        self.scribe = Scribe(self.loop, self.sides, self.ledger)
-        self.services = Services(self.loop, self.sides, self._on_service, self.endings.abandon)
-        self._preparation = Preparation(launch, self.ledger)
-        self._watch: Watch | None = None
+        self.record = RunRecord(launch, client)
+        self.helpers = Helpers()
+        self._watch: SandboxWatch | None = None
 
     def run(self) -> None:
         orphaned = partial(self.endings.abandon, "the process that started the run died")
@@ -95,70 +85,250 @@ class Keeper:
             reason = f"the keeper got {signal_name(number)}"
             self.loop.on_signal(number, partial(self.endings.cancel, reason, 128 + number))
         self.loop.on_signal(signal.SIGCHLD, lambda: None)  # the caller may have ignored it
+        setup = Setup(self.launch, self.record, self.loop, self.client_to_init, self.endings)
         status, duration = None, 0.0
-        if watch := self._prepare():
+        if watch := self._set_up(setup):
             self._watch = watch
-            status, duration = watch.see_through(self._preparation.parts)
+            watch.lifecycle.launch()
+            self.loop.run_until(lambda: watch.lifecycle.state is State.VERIFIED)
+            status = watch.parent.status if watch.parent else None
+            duration = host.now() - watch.began
         else:
-            self.ledger.report["cleanup"] = report.nothing_to_clean()
-        report.conclude(self.ledger.report, self.endings.final(), status, duration)
-        self.ledger.tell_verdict()
-        for part in reversed(self._preparation.parts):
-            part.release()
-        self.ledger.close(self.loop)
+            self.record.report["cleanup"] = report.nothing_to_clean()
+        report.conclude(self.record.report, self.endings.final(), status, duration)
+        self.record.tell_verdict()
+        setup.resources.close()  # not if we crash: the client then needs the container
+        self.record.close(self.loop)
         if watch:
-            watch.reap_our_own()
+            watch.see_everyone_out()
 
-    def _prepare(self) -> Watch | None:
+    def _set_up(self, setup: Setup) -> SandboxWatch | None:
         """None, with the ending chosen, if the command is not to start."""
-        endings = self.endings
-        stager = Stager(self.launch, self.loop, self.client_to_init, lambda: bool(endings.chosen))
-        try:
-            backend, stage = self._preparation.run(stager)
-            self.loop.turn(0)  # a cancellation may be waiting
-            if self.launch.dry_run:
-                for part in self._preparation.parts:
-                    part.services()  # which may refuse
-                endings.end(Ending("not_started", 0, "dry run"))
-            elif not endings.chosen:
-                watch = Watch(self, backend, stage)
-                for part in self._preparation.parts:
-                    for service in part.services():
-                        self.services.start(service)
+        with ExitStack() as undo:
+            undo.callback(setup.abort)
+            undo.callback(self.helpers.kill_all)
+            try:
+                if watch := self._bring_to_the_brink(setup):
+                    undo.pop_all()
                 return watch
-        except Interrupted:
-            pass
-        except Refused as error:
-            endings.end(Ending("not_started", EXIT_FAILED, str(error)))
-        except OSError as error:
-            endings.end(
-                Ending("not_started", EXIT_FAILED, f"cannot set the run up: {in_words(error)}")
-            )
-        except ImportError as error:
-            endings.end(Ending("not_started", EXIT_FAILED, cannot_import(error)))
-        if self._preparation.stage:
-            self.sides.kill_all()
-            abort(self._preparation.stage.init_pid)
+            except Interrupted:
+                return None
+            except Refused as error:
+                reason = str(error)
+            except OSError as error:
+                reason = f"cannot set the run up: {in_words(error)}"
+            except ImportError as error:
+                reason = cannot_import(error)
+        self.endings.end(Ending("not_started", EXIT_FAILED, reason))
         return None
 
-    def _on_client(self, message: Message) -> None:
-        if message["event"] == "cancel":
-            number = message["signal"]
-            reason = f"cancelled by {signal_name(number)}" if number else "cancelled"
-            self.endings.cancel(reason, 128 + (number or signal.SIGTERM), number, message["at"])
-            if self._watch:
-                self._watch.shorten_grace(message["grace"])
-        elif self._watch:
-            self._watch.show_client()
+    def _bring_to_the_brink(self, setup: Setup) -> SandboxWatch | None:
+        prepared = setup.run()
+        self.loop.turn(0)  # a cancellation may be waiting
+        if self.launch.sandbox.dry_run:
+            for part in prepared.parts:
+                part.before_launch()  # which may refuse
+            self.endings.end(Ending("not_started", 0, "dry run"))
+        if self.endings.chosen:
+            return None
+        watch = SandboxWatch(self, prepared)
+        for part in prepared.parts:
+            for service in part.before_launch():
+                watch.services.start(service)
+        return watch
 
-    def _on_service(self, message: Message) -> None:
-        if message["event"] == "report":
-            self.ledger.update(message["fields"])
-            self.scribe.note_change()
-        elif message["event"] == "notice":
-            self.ledger.notice(message["text"], message.get("is_alert", False))
-            self.scribe.note_change()
-        elif message["event"] == "end":
-            self.endings.hear_service(message)
-            if message.get("at_once") and self._watch:
-                self._watch.kill_without_warning()
+    def _on_client(self, message: Message) -> None:
+        watch = self._watch
+        match message:
+            case protocol.Cancel():
+                self.endings.hear_cancel(message)
+                if watch:
+                    watch.shorten_grace(message.grace)
+            case protocol.Close():
+                self.endings.close()
+            case protocol.Look() if watch:
+                watch.look(lambda entries: self.client.send(protocol.Seen(entries)))
+            case protocol.Connect([fd]) if watch and watch.commands:
+                watch.commands.serve(Channel(fd))
+
+
+class SandboxWatch(Watch):
+    """The watch on all that runs in the sandbox. Its proof lies with init, or else with us."""
+
+    def __init__(self, keeper: Keeper, prepared: PreparedRun) -> None:
+        launch, backend = keeper.launch, prepared.backend
+        subject = Subject.of(backend, launch.sandbox.secrets, launch.descriptors.fds)
+        super().__init__(keeper.loop, keeper.helpers, launch.policy, keeper.endings, subject)
+        self._keeper, self._client, self._record = keeper, keeper.client, keeper.record
+        self._prepared, self._backend, self._init = prepared, backend, prepared.init
+        self._scribe = Scribe(keeper.loop, keeper.helpers, keeper.record)
+        self._init_is_reaped = False
+        self.commands: Commands | None = None
+        if launch.sandbox.stays_open:
+            from sandbox.supervisor import commands
+
+            self.commands = commands.Commands(
+                keeper.loop, keeper.helpers, launch, keeper.record.report, prepared, self
+            )
+        else:
+            self.parent = prepared.init
+        root = os.getpid() if backend.adopts_orphans else None
+        lineage = Lineage(root, prepared.init_pid, prepared.leader, keeper.helpers.pids)
+        backend.follow(lineage._replace(is_sealed=prepared.seal.name != "off"))
+
+    # The lifecycle's hooks, in their order
+
+    def before_launch(self) -> None:
+        keeper, loop = self._keeper, self._loop
+        forking.forbid_imports()
+        host.refuse_tracing()
+        self._backend.watch(loop)
+        self.start_clock()
+        self._client.send(protocol.Starting(self.began, self.deadline))
+        self._init.channel.send(protocol.Start(self.deadline))
+        loop.on_signal(signal.SIGCHLD, self._reap)
+        loop.on_message(self._prepared.command, self._on_leader, self._on_exec)
+        if control := self._record.control:
+            control.serve(loop, self._helpers, self, self.commands.serve if self.commands else None)
+        keeper.client_to_init.close()
+        keeper.launch.descriptors.close(keep=["report"])
+        for part in self._prepared.parts:
+            part.after_launch()
+        self._reap()
+        keeper.waker.rest()  # a waiting run uses no CPU
+
+    def has_ended(self) -> bool:
+        if self.commands:
+            is_broken = self._init.status is not None or self._prepared.command.ended
+            return super().has_ended() or is_broken or self._init.channel.ended
+        exited = self._init.status is not None and self._prepared.command.ended
+        return bool(self.endings.chosen) or exited or self._init.channel.ended
+
+    def _on_ending(self, is_before_deadline: bool) -> None:
+        self._keeper.waker.resume()
+        while message := self._prepared.command.receive():
+            self._on_leader(message)
+        super()._on_ending(is_before_deadline)
+
+    def end(self) -> None:
+        if not self.endings.chosen:
+            part = "spawner" if self.commands and not self._init.channel.ended else "init"
+            self.endings.lose_part(f"sandbox's {part} process was killed")
+        if self.commands:
+            self.commands.shut()
+        self._show_life()
+        super().end()
+
+    def descendants_are_gone(self) -> bool:
+        if self._init.empty or not self._backend.adopts_orphans:
+            return self._init.status is not None or self._init.channel.ended
+        return self._init_is_reaped and set(host.children(os.getpid())) <= self._helpers.pids
+
+    def describe(self, members: Iterable[Member], details: Details) -> list[Process]:
+        return processes.describe_run(members, details, self._record.location)
+
+    def on_kill_time(self, when: float) -> None:
+        assert self.endings.chosen
+        self._init.channel.send(protocol.KillTime(when))
+        self._client.send(protocol.TearingDown(self.endings.chosen, when))
+        if self.commands:
+            self.commands.runners.retire()
+
+    def last_resort(self, left: list[Member]) -> None:
+        """Without its pid 1 the kernel ends a namespace; and a stalled init is of no use."""
+        if self._prepared.seal.owns_pids or not left:
+            self._kill_init()
+
+    def settle(self, done: Callable[[], object]) -> None:
+        def dismiss_helpers() -> None:
+            self._scribe.stop()
+            self._helpers.kill_all()
+            if self._init.empty and not self._scribe.is_writing:
+                done()
+            else:
+                until = host.now() + timing.FINISH
+                self._loop.when(lambda: not self._helpers.pids, until, lambda _: done())
+
+        settle_own = partial(super().settle, dismiss_helpers)
+        if self.commands:
+            self.commands.settle(settle_own)
+        else:
+            settle_own()
+
+    def missing_proof(self) -> str | None:
+        """The proof is init's ECHILD or, if init has died, our own, once the helpers have gone."""
+        if self._init.empty or not self._backend.adopts_orphans or self._reap():
+            return None
+        return "a descendant is left, but it cannot be seen in /proc"
+
+    def after_verify(self, cleanup: Cleanup) -> None:
+        self._record.report["cleanup"] = cleanup
+        self._record.report["usage"] = report.usage(self._init.cpu_s, self._backend.usage())
+        if cleanup["verdict"] != "clean":
+            self._kill_init()
+        elif not self._init.empty:
+            self._init.channel.send(protocol.Release())
+        self._loop.at(None, self._show_life)
+        if self.commands:
+            self.commands.conclude(cleanup)
+
+    def see_everyone_out(self) -> None:
+        """After the report."""
+        if self.commands:
+            self.commands.hang_up()
+        if self._record.report["cleanup"]["verdict"] == "clean":  # else init may be stuck
+            until = host.now() + timing.FINISH
+            self._loop.run_until(lambda: self._init_is_reaped and not self._helpers.pids, until)
+
+    # News
+
+    def hear(self, news: Message) -> None:
+        match news:
+            case Measured():
+                self._record.add_measurements(news)
+            case Notice(text, is_alert):
+                self._record.notice(text, is_alert)
+            case Unfinished(fds):
+                forking.close_each(fds)
+        self._scribe.note_change()
+
+    def _on_leader(self, message: Message) -> None:
+        match message:
+            case protocol.ExecFailed(exit_code, reason):
+                self.endings.end(Ending("not_started", exit_code, reason))
+            case protocol.Serving() if self.commands:
+                self.commands.open(on_launch=partial(self._client.send, protocol.Launched()))
+
+    def _on_exec(self) -> None:
+        has_failed = self.endings.chosen and self.endings.chosen.outcome == "not_started"
+        if not has_failed and not self.commands:
+            self._client.send(protocol.Launched())
+
+    def _show_life(self) -> None:
+        """Every step from here on is bounded, so the client need only know that we are at it."""
+        if not self._client.backlog:
+            self._client.send(protocol.Alive())
+        self._loop.at(host.now() + timing.HEARTBEAT, self._show_life)
+
+    # Our children: init, the helpers, and any orphans of init's
+
+    def _reap(self) -> bool:
+        return reap(
+            self._on_child_exit, lambda pid: self._is_init(pid) or pid in self._helpers.pids
+        )
+
+    def _is_init(self, pid: int) -> bool:
+        return pid == self._prepared.init_pid and not self._init_is_reaped
+
+    def _on_child_exit(self, pid: int, status: int) -> None:
+        if self._is_init(pid):
+            self._init_is_reaped = True
+            self._backend.follow(self._backend.lineage._replace(init=None))
+        elif pid in self._helpers.pids:
+            self._helpers.pids.remove(pid)
+        elif pid == self._prepared.leader and self._init.status is None:
+            self._init.status = status  # we adopted it when init died
+
+    def _kill_init(self) -> None:
+        if not self._init_is_reaped:
+            os.kill(self._prepared.init_pid, signal.SIGKILL)

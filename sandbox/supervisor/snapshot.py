@@ -1,102 +1,100 @@
-"""A look at what each process of a run is doing. A stuck one can hang that, so a side does it."""
+"""A look at what each process of a run is doing. A stuck one can hang that, so a helper does it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from sandbox.report import model as report
-from sandbox.supervisor.sides import Sides
-from sandbox.supervisor.spec import Launch
+from sandbox.report.model import redacted
+from sandbox.supervisor.helpers import Helpers
+from sandbox.supervisor.protocol import Complete, Details, Members
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Member, RunLocation
-from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.contract import Backend, Member
+from sandbox_platform.contract.messages import Message
+from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
 
-TIME_LIMIT = 0.5  # the most that a snapshot can delay the first signal
-LOOK_TIME_LIMIT, LOOK_MOST_DESCRIBED = 5.0, 5000  # for `sandbox tree` and `Run.processes`
 MOST_DESCRIBED = 64  # before a kill. Further processes are listed by name alone.
+MOST_LOOKED_AT = 5000  # for `sandbox tree` and `Run.processes`
+
+
+class Subject(NamedTuple):
+    """What a snapshot is taken of."""
+
+    tree: Backend
+    secrets: Mapping[str, str]
+    stdin: tuple[int, int] | None  # the device and inode of the command's
+    stdout: tuple[int, int] | None
+
+    @classmethod
+    def of(cls, tree: Backend, secrets: Mapping[str, str], fds: Mapping[int, int]) -> Subject:
+        return cls(tree, secrets, _file_id(fds.get(0)), _file_id(fds.get(1)))
 
 
 class Snapshot:
-    """What a `Camera` sent."""
+    """As much as the helper has sent."""
 
     def __init__(self) -> None:
         self.members: list[Member] = []
         self.details: dict[int, dict[str, Any]] = {}
         self.complete = False
 
-    def entries(self, site: RunLocation) -> list[dict[str, Any]]:
-        return report.describe(self.members, self.details, site)
-
     def hear(self, message: Message) -> None:
-        if message["event"] == "members":
-            self.members = [Member(*fields) for fields in message["members"]]
-        elif message["event"] == "details":
-            self.details[message["pid"]] = message["details"]
-        elif message["event"] == "complete":
-            self.complete = True
+        match message:
+            case Members(members):
+                self.members = members
+            case Details(pid, details):
+                self.details[pid] = details
+            case Complete():
+                self.complete = True
 
 
-class Camera:
-    def __init__(self, loop: Loop, sides: Sides, backend: Backend, launch: Launch) -> None:
-        self._loop = loop
-        self._sides = sides
-        self._backend = backend
-        self._secrets = launch.secrets
-        self._stdin, self._stdout = (_file_id(launch.fds.get(number)) for number in (0, 1))
+def take_snapshot(
+    loop: Loop,
+    helpers: Helpers,
+    subject: Subject,
+    most: int,
+    seconds: float,
+    done: Callable[[Snapshot], object],
+) -> None:
+    """Call `done` within that time. The snapshot is empty if there is no room to fork."""
+    snapshot = Snapshot()
+    try:
+        ours, theirs = Channel.pair()
+    except OSError:
+        done(snapshot)
+        return
+    pid = send_snapshot(helpers, subject, most, theirs)
 
-    def take(self) -> Snapshot:
-        """Before a kill: whatever can be seen in the little time allowed."""
-        taken: list[Snapshot] = []
-        self.begin(MOST_DESCRIBED, TIME_LIMIT, taken.append)
-        self._loop.run_until(lambda: taken)
-        return taken[0]
+    def finish(is_whole: bool) -> None:
+        loop.forget(ours)
+        ours.close()
+        if pid is not None:
+            helpers.kill(pid)
+        done(snapshot)
 
-    def begin(self, most: int, seconds: float, done: Callable[[Snapshot], object]) -> None:
-        """Call `done` within that time. The snapshot is empty if there is no room to fork."""
-        snapshot = Snapshot()
-        try:
-            ours, theirs = Channel.pair()
-        except OSError:
-            done(snapshot)
-            return
-        pid = self.send(theirs, most)
+    loop.on_message(ours, snapshot.hear)
+    loop.when(lambda: snapshot.complete or ours.ended, host.now() + seconds, finish)
 
-        def hear(message: Message) -> None:
-            snapshot.hear(message)
-            if snapshot.complete:
-                finish()
 
-        def finish() -> None:
-            self._loop.at(None, finish)
-            self._loop.forget(ours)
-            ours.close()
-            if pid is not None:
-                self._sides.kill(pid)
-            done(snapshot)
+def send_snapshot(helpers: Helpers, subject: Subject, most: int, channel: Channel) -> int | None:
+    """Start a helper that answers on `channel`. Returns its pid."""
 
-        self._loop.on_message(ours, hear, finish)
-        self._loop.at(host.now() + seconds, finish)
+    def serve(channel: Channel) -> None:
+        members = subject.tree.first_members(most)
+        channel.send(Members(members))
+        for member in members:
+            details = host.describe(member.pid, subject.stdin, subject.stdout)
+            details["command"] = redacted(details.get("command", ()), subject.secrets)
+            channel.send(Details(member.pid, details | {"state": member.state}))
+            channel.flush()
+        channel.send(Complete())
 
-    def send(self, channel: Channel, most: int) -> int | None:
-        """Start a side that answers on `channel`. Returns its pid."""
-
-        def serve(channel: Channel) -> None:
-            members = self._backend.first_members(most)
-            channel.send("members", members=members)
-            for member in members:
-                details = host.describe(member.pid, self._stdin, self._stdout)
-                details["command"] = report.redacted(details.get("command", ()), self._secrets)
-                channel.send("details", pid=member.pid, details=details | {"state": member.state})
-                channel.flush()
-            channel.send("complete")
-
-        try:
-            return self._sides.spawn("look", serve, channel, self._backend.init_fds())
-        except OSError:
-            return None
+    try:
+        return helpers.spawn("look", serve, channel, subject.tree.init_fds())
+    except OSError:
+        return None
 
 
 def _file_id(fd: int | None) -> tuple[int, int] | None:

@@ -1,17 +1,19 @@
-"""All that a keeper needs to start one command, gathered from the caller."""
+"""What is to be run, gathered from the caller: a sandbox, a command, and their descriptors.
 
-from __future__ import annotations
+The specs travel in messages, so their annotations are read at run time.
+"""
 
 import fcntl
 import os
 import resource
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Literal, NamedTuple, Self
 
 from sandbox.errors import PolicyError
-from sandbox.policy import environment, merge
-from sandbox.policy.options import Policy
+from sandbox.policy import Policy, environment, merge
+from sandbox.policy.options import WATCHERS
 from sandbox.report import file as report_file
 from sandbox.state import folder as state_folder
 from sandbox.supervisor import own_code
@@ -26,142 +28,189 @@ _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _MOST_BYTES_TO_PASS = 8 << 20  # Linux takes at most 6M, and macOS 1M
 
 
-class Launch(NamedTuple):
-    """It owns its descriptors, which are close-on-exec copies numbered from 3 up."""
+class Inherited(NamedTuple):
+    """What a command gets from the caller, as it would without us."""
 
-    policy: Policy  # the effective one
-    argv: list[bytes]
-    environ: list[bytes]  # the command's
-    caller_environ: dict[str, str]
-    secrets: dict[str, str]
-    cwd: str
-    state_folder: str | None
-    installation: list[str]  # where our own code is loaded from
     ignored_signals: list[int]
     blocked_signals: list[int]
     umask: int
     open_files_limit: tuple[int, int]
-    fds: dict[int, int]  # the command's number -> ours; a number left out is closed there
-    # Descriptors for our own use, by role:
-    #   cwd         the folder to start in, if it is not the keeper's own
-    #   report      the folder of the report
-    #   terminal    the slave side of a PTY, to be the run's controlling terminal
-    #   any other   whatever the client hands to the relay
-    handles: dict[str, int]
+
+    @classmethod
+    def from_this_thread(cls) -> Self:
+        return cls(
+            [number for number in forking.ignored_signals() if number not in _IGNORED_BY_PYTHON],
+            list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
+            host.current_umask(),
+            resource.getrlimit(resource.RLIMIT_NOFILE),
+        )
+
+
+class SandboxSpec(NamedTuple):
+    """The container, the seal, the rules and the lifetime, which all of its commands share."""
+
+    policy: Policy  # the effective one
+    environ: list[bytes]  # the commands'
+    caller_environ: dict[str, str]
+    secrets: dict[str, str]  # value -> name, for what must not show in a recorded command line
+    cwd: str
+    state_folder: str | None
+    installation: list[str]  # where our own code is loaded from
+    inherited: Inherited
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
+    stays_open: bool = False  # it takes further commands
     relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
+
+
+class CommandSpec(NamedTuple):
+    """One command. With the defaults, it is as the sandbox's own options say."""
+
+    argv: list[bytes]  # as given; a profile may add to it
+    policy: Policy = Policy()  # its own deadline, and what else may end it
+    environ: list[bytes] | None = None  # in place of the sandbox's
+    assigned: list[bytes] | None = None  # on top of that
+    secrets: dict[str, str] | None = None
+    cwd: str | None = None  # from the sandbox's
+    keeps: bool = False  # what it leaves running when it exits may stay
+    terminal: int | None = None  # the descriptor of a PTY that is to control its session
+    # In place of a program: copy the file `argv[0]` to stdout, or stdin to it. The exit code is
+    # then an errno.
+    transfer: Literal["read", "write"] | None = None
+
+
+class Descriptors:
+    """A command's, and ours. They are close-on-exec copies numbered from 3 up, which it owns."""
+
+    def __init__(
+        self, numbers: Sequence[int] = (), roles: Sequence[str] = (), fds: Sequence[int] = ()
+    ) -> None:
+        """The arguments are as a message carries them."""
+        # The command's number -> ours. A number left out is closed there.
+        self.fds = dict(zip(numbers, fds[: len(numbers)], strict=True))
+        # By role:
+        #   cwd         the folder to start in, if it is not the keeper's own
+        #   report      the folder of the report
+        #   log         the log of a command in an open sandbox
+        #   terminal    the slave side of a PTY, to be the run's controlling terminal
+        #   any other   whatever the client hands to the relay
+        self.handles = dict(zip(roles, fds[len(numbers) :], strict=True))
+
+    def copy_from(self, fds: Mapping[int, int]) -> None:
+        """Raises `PolicyError`. `fds` stay the caller's."""
+        for number, fd in fds.items():
+            try:
+                self.fds[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+            except OSError as error:
+                raise PolicyError(f"cannot pass on descriptor {fd}: {_cause(error)}") from None
+
+    def all(self) -> list[int]:
+        return [*self.fds.values(), *self.handles.values()]
+
+    def close(self, keep: Sequence[str] = ()) -> None:
+        """Let go of them, so that only the command's copies hold its streams open."""
+        while self.fds:
+            os.close(self.fds.popitem()[1])
+        for role in self.handles.keys() - keep:
+            os.close(self.handles.pop(role))
+
+
+class Launch(NamedTuple):
+    """All that a keeper is started with. The sandbox ends with its `command`, if it has one."""
+
+    sandbox: SandboxSpec
+    command: CommandSpec | None
+    descriptors: Descriptors
 
     @classmethod
     def gather(
         cls,
         policy: Policy,
-        argv: Sequence[bytes],
+        argv: Sequence[bytes] | None,
         inherited: list[bytes],
         fds: Mapping[int, int],
         cwd: str | None = None,
         for_library: bool = False,
         dry_run: bool = False,
-    ) -> Launch:
-        """Raises `PolicyError`, with nothing started or changed. `fds` stay the caller's."""
-        if not argv:
-            raise PolicyError("no command given; put one after the options, as in: -- sleep 1")
-        if any(b"\0" in word for word in (*argv, *inherited)):
-            raise PolicyError("an argument or a variable holds a NUL, which exec cannot pass on")
+    ) -> Self:
+        """Raises `PolicyError`, with nothing started or changed. `fds` stay the caller's.
+
+        With None for `argv`, the sandbox stays open.
+        """
+        check_words(argv, inherited)
         caller_environ = {
             name: value for name, _, value in (os.fsdecode(e).partition("=") for e in inherited)
         }
         if for_library:  # `env=` with another HOME must not move `hide="~/.ssh"` elsewhere
             caller_environ |= os.environ
-        folder = _current_folder() if cwd is None else os.path.abspath(cwd)
+        folder = current_folder() if cwd is None else os.path.abspath(cwd)
         policy = merge.resolve(policy, folder, caller_environ)
         environ = environment.build(policy, inherited)
-        _check_size([*argv, *environ])
+        check_size([*(argv or ()), *environ])
         code = []
         if policy.write or policy.strict:
             code = own_code.places(for_library, with_unused=bool(policy.write))
-        launch = cls(
+        sandbox = SandboxSpec(
             policy=policy,
-            argv=merge.adapt_command(policy, list(argv)),
             environ=environ,
             caller_environ=caller_environ,
             secrets=environment.secrets(policy, environ),
             cwd=folder,
             state_folder=state_folder.default_folder(),
             installation=code,
-            ignored_signals=[n for n in forking.ignored_signals() if n not in _IGNORED_BY_PYTHON],
-            blocked_signals=list(map(int, signal.pthread_sigmask(signal.SIG_BLOCK, []))),
-            umask=host.current_umask(),
-            open_files_limit=resource.getrlimit(resource.RLIMIT_NOFILE),
-            fds={},
-            handles={},
+            inherited=Inherited.from_this_thread(),
             bookkeeping=merge.bookkeeping(policy),
+            stays_open=argv is None,
             dry_run=dry_run,
         )
-        try:
-            launch._open_descriptors(fds, "." if for_library and cwd is None else cwd)
-        except BaseException:
-            launch.close()
-            raise
+        with ExitStack() as undo:
+            undo.callback((descriptors := Descriptors()).close)
+            descriptors.copy_from(fds)
+            if cwd is not None or for_library:
+                descriptors.handles["cwd"] = _open_folder("." if cwd is None else cwd)
+            if policy.report:
+                descriptors.handles["report"] = report_file.open_folder(policy.report)
+            undo.pop_all()
         if policy.report and not dry_run:
-            report_file.clear(launch.handles["report"], policy.report)
-        return launch
+            report_file.clear(descriptors.handles["report"], policy.report)
+        return cls(sandbox, None if argv is None else CommandSpec(list(argv)), descriptors)
 
-    def _open_descriptors(self, fds: Mapping[int, int], cwd: str | None) -> None:
-        for number, fd in fds.items():
-            try:
-                self.fds[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
-            except OSError as error:
-                raise PolicyError(f"cannot pass on descriptor {fd}: {_cause(error)}") from None
-        if cwd is not None:
-            try:
-                self.handles["cwd"] = os.open(os.path.join(cwd, "."), host.OPEN_FOLDER)
-            except OSError as error:
-                raise PolicyError(f"cannot start in {quoted(cwd)}: {_cause(error)}") from None
-        if self.policy.report:
-            self.handles["report"] = report_file.open_folder(self.policy.report)
+    def with_sandbox(self, **changes: object) -> Self:
+        return self._replace(sandbox=self.sandbox._replace(**changes))  # type: ignore[arg-type]
+
+    @property
+    def policy(self) -> Policy:
+        return self.sandbox.policy
+
+    @property
+    def argv(self) -> list[bytes]:
+        """What is executed: the command, with whatever arguments its profile needs."""
+        return merge.adapt_command(self.policy, self.command.argv) if self.command else []
+
+    @property
+    def output_policy(self) -> Policy:
+        """What concerns the sandbox's own output. Without a command, the watchers do not: they
+        are then the defaults of the commands to come."""
+        return self.policy if self.command else Policy(log=self.policy.log)
 
     @property
     def watches_output(self) -> bool:
-        policy = self.policy
-        watched = (policy.idle_timeout, policy.done_when, policy.fail_when, policy.max_output)
-        return self.relayed or any(watched) or bool(policy.log)
-
-    def descriptors(self) -> list[int]:
-        return [*self.fds.values(), *self.handles.values()]
-
-    def close(self, keep: Sequence[str] = ()) -> None:
-        """Let go of the descriptors, so that only the command's copies hold its streams open."""
-        while self.fds:
-            os.close(self.fds.popitem()[1])
-        for role in self.handles.keys() - keep:
-            os.close(self.handles.pop(role))
-
-    def to_data(self) -> dict[str, Any]:
-        """Plain data, to travel beside `descriptors()`."""
-        return self._asdict() | {
-            "policy": self.policy.given,
-            "argv": [word.decode("latin-1") for word in self.argv],
-            "environ": [entry.decode("latin-1") for entry in self.environ],
-            "fds": list(self.fds),
-            "handles": list(self.handles),
-        }
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any], descriptors: Sequence[int]) -> Launch:
-        split = len(data["fds"])
-        fields = data | {
-            "policy": Policy(**data["policy"]),
-            "argv": [word.encode("latin-1") for word in data["argv"]],
-            "environ": [entry.encode("latin-1") for entry in data["environ"]],
-            "open_files_limit": tuple(data["open_files_limit"]),
-            "fds": dict(zip(data["fds"], descriptors[:split], strict=True)),
-            "handles": dict(zip(data["handles"], descriptors[split:], strict=True)),
-        }
-        return cls(**fields)
+        return self.sandbox.relayed or watches_output(self.output_policy)
 
 
-def _check_size(words: list[bytes]) -> None:
+def watches_output(policy: Policy) -> bool:
+    return any(policy.given.get(name) for name in (*WATCHERS, "log"))
+
+
+def check_words(argv: Sequence[bytes] | None, environ: Sequence[bytes]) -> None:
+    """Raises `PolicyError` unless exec could take them."""
+    if argv is not None and not argv:
+        raise PolicyError("no command given; put one after the options, as in: -- sleep 1")
+    if any(b"\0" in word for word in (*(argv or ()), *environ)):
+        raise PolicyError("an argument or a variable holds a NUL, which exec cannot pass on")
+
+
+def check_size(words: list[bytes]) -> None:
     """Below this limit, exec itself tells whether they are too long."""
     if (size := sum(map(len, words)) + len(words)) > _MOST_BYTES_TO_PASS:
         raise PolicyError(
@@ -170,12 +219,20 @@ def _check_size(words: list[bytes]) -> None:
         )
 
 
-def _cause(error: OSError) -> str:
-    return in_words(OSError(error.errno, error.strerror))
-
-
-def _current_folder() -> str:
+def current_folder() -> str:
+    """Empty if it has been removed."""
     try:
         return os.getcwd()
     except OSError:
         return ""
+
+
+def _open_folder(path: str) -> int:
+    try:
+        return os.open(os.path.join(path, "."), host.OPEN_FOLDER)
+    except OSError as error:
+        raise PolicyError(f"cannot start in {quoted(path)}: {_cause(error)}") from None
+
+
+def _cause(error: OSError) -> str:
+    return in_words(OSError(error.errno, error.strerror))

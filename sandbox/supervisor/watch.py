@@ -1,193 +1,122 @@
-"""The keeper's part from the launch to the verdict."""
+"""The keeper's watch on a command: what ends it, and its helpers' last words."""
 
 from __future__ import annotations
 
-import os
 import signal
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
-from sandbox.report.model import EXIT_TIMED_OUT, Ending
-from sandbox.supervisor.children import Children
-from sandbox.supervisor.snapshot import LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, Camera, Snapshot
-from sandbox.supervisor.staging import Stage
-from sandbox.supervisor.teardown import Teardown
+from sandbox.policy import Policy
+from sandbox.report.model import EXIT_TIMED_OUT, Ending, Process
+from sandbox.report.processes import Details
+from sandbox.supervisor import timing
+from sandbox.supervisor.endings import Endings
+from sandbox.supervisor.helpers import Helpers, Services
+from sandbox.supervisor.lifecycle import Hooks, Lifecycle, State
+from sandbox.supervisor.reaper import ReaperLink
+from sandbox.supervisor.snapshot import (
+    MOST_DESCRIBED,
+    MOST_LOOKED_AT,
+    Snapshot,
+    Subject,
+    take_snapshot,
+)
 from sandbox.units import format_duration
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Lineage, Member, Part
-from sandbox_platform.posix import forking
-from sandbox_platform.posix.channel import Message
-
-if TYPE_CHECKING:
-    from sandbox.supervisor.keeper import Keeper
-
-_FINISH_LIMIT = 2.0  # for services to say their last, and for our own processes to exit
-_MOST_EXTENSIONS = 10  # of that limit, for a service that lacks CPU time
-_HEARTBEAT = 1.0
+from sandbox_platform.contract.messages import End, Message, Notice
+from sandbox_platform.posix.loop import Loop
 
 
-class Watch:
-    def __init__(self, keeper: Keeper, backend: Backend, stage: Stage) -> None:
-        self._keeper = keeper
-        self._loop, self._client, self._endings = keeper.loop, keeper.client, keeper.endings
-        self._policy = keeper.launch.policy
-        self._first_signal: int = self._policy.signal
-        self._backend = backend
-        self._stage = stage
-        self._init = stage.init
-        self._children = Children(backend, stage, keeper.sides)
-        self._camera = Camera(keeper.loop, keeper.sides, backend, keeper.launch)
-        self._teardown = Teardown(keeper.loop, backend, self._children.descendants_are_gone)
-        self._deadline: float | None = None
-        root = os.getpid() if backend.adopts_orphans else None
-        lineage = Lineage(root, stage.init_pid, stage.leader, keeper.sides.pids)
-        backend.follow(lineage._replace(is_sealed=stage.enclosure.seal != "off"))
+class Watch(Hooks):
+    """Drives the lifecycle of the whole sandbox, or of one command in an open one."""
 
-    def see_through(self, parts: Sequence[Part]) -> tuple[int | None, float]:
-        """Returns the command's wait status, and the run's duration."""
-        began = self._launch(parts)
-        self._wait_for_an_ending()
-        self._show_life()
-        details = {} if self._teardown.is_over() else self._end_the_tree()
-        self._finish_services()
-        self._verify(details)
-        self._loop.at(None, self._show_life)
-        return self._init.status, host.now() - began
+    def __init__(
+        self, loop: Loop, helpers: Helpers, policy: Policy, endings: Endings, subject: Subject
+    ) -> None:
+        self.endings = endings
+        self.services = Services(loop, helpers, self._on_service, endings.abandon)
+        self.lifecycle = Lifecycle(loop, subject.tree, self, policy.signal, endings.grace)
+        self.subject = subject
+        self.parent: ReaperLink | None = None  # of the command whose exit ends this watch
+        self.began = host.now()
+        self.deadline: float | None = None
+        self._loop = loop
+        self._helpers = helpers
+        self._timeout = policy.timeout
 
-    def reap_our_own(self) -> None:
-        if self._keeper.ledger.report["cleanup"]["verdict"] == "clean":  # else init may be stuck
-            self._loop.run_until(self._children.ours_are_reaped, host.now() + _FINISH_LIMIT)
+    def start_clock(self) -> None:
+        self.began = host.now()
+        self.deadline = self.began + self._timeout if self._timeout else None
+        self._loop.when(self.has_ended, self.deadline, self._on_ending)
+
+    def has_ended(self) -> bool:
+        return bool(self.endings.chosen or (self.parent and self.parent.status is not None))
+
+    def end(self) -> None:
+        """Called once, when the ending has been chosen."""
+        self.lifecycle.end()
+
+    def hear(self, news: Message) -> None:
+        """A helper's, or our own, for the report."""
+        raise NotImplementedError
 
     def shorten_grace(self, grace: float | None) -> None:
-        if grace is not None:
-            self._endings.grace = min(self._endings.grace, grace)
-            if host.now() + grace < self._teardown.kill_at:
-                self._set_kill_time(host.now() + grace)
+        if grace is not None and grace >= 0:
+            self.endings.grace = min(self.endings.grace, grace)
+            self.lifecycle.shorten_grace(grace)
 
-    def kill_without_warning(self) -> None:
-        """Even with no grace, a signal that can be caught gives the run a moment to act."""
-        self._first_signal = signal.SIGKILL
-        self.shorten_grace(0)
+    def look(self, answer: Callable[[list[Process]], object]) -> None:
+        def done(snapshot: Snapshot) -> None:
+            answer(self.describe(snapshot.members, snapshot.details))
 
-    def show_client(self) -> None:
-        def show(snapshot: Snapshot) -> None:
-            self._client.send("seen", processes=snapshot.entries(self._keeper.ledger.site))
+        take_snapshot(self._loop, self._helpers, self.subject, MOST_LOOKED_AT, timing.LOOK, done)
 
-        self._camera.begin(LOOK_MOST_DESCRIBED, LOOK_TIME_LIMIT, show)
+    def take_snapshot(self, done: Callable[[Details], object]) -> None:
+        limits = MOST_DESCRIBED, timing.SNAPSHOT
+        take_snapshot(self._loop, self._helpers, self.subject, *limits, lambda it: done(it.details))
 
-    def _launch(self, parts: Sequence[Part]) -> float:
-        keeper = self._keeper
-        forking.forbid_imports()
-        host.refuse_tracing()
-        self._backend.watch(self._loop)
-        began = host.now()
-        self._deadline = began + self._policy.timeout if self._policy.timeout else None
-        self._client.send("starting", began=began, deadline=self._deadline)
-        self._init.channel.send("start", deadline=self._deadline)
-        self._loop.on_signal(signal.SIGCHLD, self._children.reap)
-        self._loop.on_message(self._stage.command, self._on_exec_failure, self._on_exec)
-        if keeper.ledger.control:
-            keeper.ledger.control.serve(self._loop, keeper.sides, self._camera, self._on_kill)
-        keeper.client_to_init.close()
-        keeper.launch.close(keep=["report"])
-        for part in parts:
-            part.launched()
-        self._children.reap()
-        return began
+    def settle(self, done: Callable[[], object]) -> None:
+        """Without us, a command that ends by itself would have waited for the reader of its
+        output, or for a host that it sent data to. So do we."""
+        services, endings = self.services, self.endings
 
-    def _wait_for_an_ending(self) -> None:
-        init, command = self._init, self._stage.command
+        def after_slow_peers(in_time: bool) -> None:
+            if not in_time and services.hold_output():
+                reason = "timed out while its last output was waiting for a reader"
+                endings.overrule(Ending("timed_out", EXIT_TIMED_OUT, reason))
+            services.hear_out(after_last_words)
 
-        def has_ended() -> bool:
-            exited = init.status is not None and command.ended
-            return bool(self._endings.chosen) or exited or init.channel.ended
+        def after_last_words() -> None:
+            if services.hold_output():
+                self.hear(Notice("some output was dropped, since nothing was reading it"))
+            services.kill()
+            done()
 
-        self._keeper.waker.rest()  # a waiting run uses no CPU
-        self._loop.run_until(has_ended, self._deadline)
-        self._keeper.waker.resume()
-        while message := command.receive():
-            self._on_exec_failure(message)
-        # Init's clock reading decides, since we may have been stopped for a while.
-        if self._deadline is not None and (init.exited_at or host.now()) >= self._deadline:
-            reason = f"timed out after {format_duration(self._policy.timeout)}"
-            self._endings.time_out(Ending("timed_out", EXIT_TIMED_OUT, reason))
-        elif init.exited_at is not None and init.status is not None:
-            self._endings.finish_by_itself(init.status, init.exited_at)
-        elif not self._endings.chosen:
-            self._endings.abandon("sandbox's init process was killed")
+        def are_served() -> bool:
+            return endings.hurried or not services.are_draining()
 
-    def _end_the_tree(self) -> dict[int, dict[str, Any]]:
-        details = self._camera.take().details
-        self._set_kill_time(host.now() + self._endings.grace)
-        self._teardown.terminate(self._first_signal)
-        self._teardown.kill(self._last_resort)
-        return details
-
-    def _set_kill_time(self, when: float) -> None:
-        self._teardown.kill_at = when
-        self._init.channel.send("ending", kill_at=when)
-        self._client.send("ending", ending=self._endings.chosen, kill_at=when)
-
-    def _last_resort(self, left: list[Member]) -> None:
-        """Without its pid 1 the kernel ends a namespace; and a stalled init is of no use."""
-        if self._stage.enclosure.owns_pids or not left:
-            self._children.kill_init()
-
-    def _show_life(self) -> None:
-        """Every step from here on is bounded, so the client need only know that we are at it."""
-        if not self._client.backlog:
-            self._client.send("alive")
-        self._loop.at(host.now() + _HEARTBEAT, self._show_life)
-
-    def _finish_services(self) -> None:
-        services, sides, scribe = self._keeper.services, self._keeper.sides, self._keeper.scribe
         services.finish()
-        finished = self._endings.has_finished_its_work
-        if finished and services.are_draining() and self._teardown.is_over():
-            self._wait_for_slow_peers()
-        services.give_up()
-        for _ in range(_MOST_EXTENSIONS):
-            self._loop.run_until(services.are_finished, host.now() + _FINISH_LIMIT)
-            if not services.lack_cpu():
-                break
-        if services.hold_output():
-            self._keeper.ledger.notice("some output was dropped, since nothing was reading it")
-        scribe.stop()
-        sides.kill_all()
-        if not self._init.empty or scribe.is_writing:
-            self._loop.run_until(lambda: not sides.pids, host.now() + _FINISH_LIMIT)
+        may_wait = endings.has_finished_its_work and services.are_draining()
+        if may_wait and (self.lifecycle.state is State.KEPT or self.lifecycle.is_empty()):
+            self._loop.when(are_served, self.deadline, after_slow_peers)
+        else:
+            after_slow_peers(True)
 
-    def _wait_for_slow_peers(self) -> None:
-        """The reader of its output, or a host that it sent data to. Without us the command would
-        have waited for them. So do we."""
-        services = self._keeper.services
+    def _on_ending(self, is_before_deadline: bool) -> None:
+        status = self.parent.status if self.parent else None
+        exited_at = self.parent.exited_at if self.parent else None
+        # The parent's clock reading decides, since we may have been stopped for a while.
+        if self.deadline is not None and (exited_at or host.now()) >= self.deadline:
+            reason = f"timed out after {format_duration(self._timeout)}"
+            self.endings.time_out(Ending("timed_out", EXIT_TIMED_OUT, reason))
+        elif exited_at is not None and status is not None:
+            self.endings.finish_by_itself(status, exited_at)
+        self.end()
 
-        def is_over() -> bool:
-            return self._endings.hurried or not services.are_draining()
-
-        if not self._loop.run_until(is_over, self._deadline) and services.hold_output():
-            reason = "timed out while its last output was waiting for a reader"
-            self._endings.overrule(Ending("timed_out", EXIT_TIMED_OUT, reason))
-
-    def _verify(self, details: dict[int, dict[str, Any]]) -> None:
-        ledger = self._keeper.ledger
-        verdict, evidence = self._teardown.verify(self._children.missing_proof())
-        if verdict == "leaked":
-            details |= self._camera.take().details
-        ledger.report["cleanup"] = self._teardown.account(verdict, evidence, details, ledger.site)
-        ledger.report["usage"] |= {"cpu_s": self._init.cpu_s} | self._backend.usage()
-        if verdict != "clean":
-            self._children.kill_init()
-        elif not self._init.empty:
-            self._init.channel.send("release")
-
-    def _on_exec(self) -> None:
-        if not self._endings.chosen or self._endings.chosen.outcome != "not_started":
-            self._client.send("launched")
-
-    def _on_exec_failure(self, message: Message) -> None:
-        self._endings.end(Ending("not_started", message["exit_code"], message["reason"]))
-
-    def _on_kill(self, grace: float | None) -> None:
-        self._endings.cancel("`sandbox kill` ended it", 128 + signal.SIGTERM)
-        self.shorten_grace(grace)
+    def _on_service(self, message: Message) -> None:
+        if not isinstance(message, End):
+            self.hear(message)
+            return
+        self.endings.hear_service(message)
+        if message.at_once:  # even with no grace, a signal that can be caught gives it a moment
+            self.lifecycle.first_signal = signal.SIGKILL
+            self.shorten_grace(0)

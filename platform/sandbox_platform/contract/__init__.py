@@ -1,19 +1,15 @@
 """What `sandbox` asks of a platform: a backend, some layers, and their services."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from sandbox_platform.contract.causes import PASSING, shortage_advice
-
-if TYPE_CHECKING:
-    from sandbox_platform.posix.channel import Channel
-    from sandbox_platform.posix.loop import Loop
+from sandbox_platform.contract.messages import Message, Network, PassedOver
 
 RUN_ID_VARIABLE = "SANDBOX_RUN_ID"
+COMMAND_ID_VARIABLE = "SANDBOX_COMMAND_ID"  # for a command in an open sandbox
 
 # Plain data that says where a run lives, so that another process can find it after the keeper
 # has died. It may come from a record that the run could write: check it before acting on it.
@@ -37,10 +33,10 @@ class Unavailable(Exception):
         self.is_passing = code in PASSING if is_passing is None else is_passing
 
     @classmethod
-    def of(cls, error: OSError, what: str, fix: str | None = None) -> Unavailable:
+    def of(cls, error: OSError, what: str, fix: str | None = None) -> Self:
         return cls(f"{what}: {error.strerror or error}", fix, error.errno)
 
-    def as_entry(self, kind: str, name: str) -> dict[str, Any]:
+    def as_entry(self, kind: str, name: str) -> PassedOver:
         """For the report's `passed_over`."""
         return {
             "kind": kind,
@@ -56,7 +52,7 @@ class Refused(Exception):
     """The request is wrong whatever the mechanism. The text names the cause and the way out."""
 
     @classmethod
-    def of(cls, error: OSError, what: str, way_out: str | None = None) -> Refused:
+    def of(cls, error: OSError, what: str, way_out: str | None = None) -> Self:
         """A shortage has a way out of its own."""
         way_out = shortage_advice(error.errno) or way_out
         return cls(f"{what}: {error.strerror or error}" + (f"; {way_out}" if way_out else ""))
@@ -118,28 +114,44 @@ class Lineage(NamedTuple):
     root: int | None  # a subreaper above the run, if one is alive; never signalled
     init: int | None  # ours: searched below, never signalled
     leader: int | None  # the command
-    aside: Collection[int] = ()  # side processes: neither searched nor signalled
+    aside: Collection[int] = ()  # helper processes: neither searched nor signalled
     root_birth: int | None = None  # to check the root by, if it is not the process that looks
     is_sealed: bool = False  # so no member can have left the container
 
 
+class Peer(Protocol):
+    """The line to another of our processes: `posix.channel.Channel`."""
+
+    fd: int
+    ended: bool
+
+    @property
+    def backlog(self) -> bool: ...
+    def send(self, message: Message) -> None: ...
+    def push(self) -> None: ...
+    def receive(self) -> Message | None: ...
+    def wait(self, timeout: float | None = None) -> Message | None: ...
+
+
+class Events(Protocol):
+    """What a backend may ask of the keeper's loop: `posix.loop.Loop`."""
+
+    def on_readable(self, fd: int, action: Callable[[], object] | None) -> None: ...
+    def at(self, when: float | None, action: Callable[[], object]) -> None: ...
+
+
 class Service(NamedTuple):
-    """Work that could block, which the keeper runs in a side process of its own.
+    """Work that could block, which the keeper runs in a helper process.
 
-    `serve` gets a channel to the keeper, and may send on it:
-
-        end     outcome, reason; optionally limit, exit_code, after_grace, at_once: end the run
-        report  fields: top-level fields for the report; a later message replaces them
-        notice  text; optionally is_alert, which --quiet does not hide: one line for the user
-
-    When the tree is gone the keeper sends `finish`, and `serve` sends its last words and
-    returns. It also returns when the channel closes. If it ends sooner, the run is ended.
+    `serve` gets a line to the keeper, on which it may send `End`, `Measured` and `Notice`. When
+    the tree is gone it is sent `Finish`, says its last words, and returns. It also returns when
+    the line closes. If it ends sooner, the run is ended.
     """
 
     name: str
-    serve: Callable[[Channel], None]
-    fds: Sequence[int] = ()  # stay open in the side process; all others are closed
-    # After a normal exit it may take until the deadline to finish. Then it is sent `give_up`.
+    serve: Callable[[Peer], None]
+    fds: Sequence[int] = ()  # stay open in the helper process; all others are closed
+    # After a normal exit it may take until the deadline to finish. Then it is sent `GiveUp`.
     drains: bool = False
     holds_output: bool = False  # what it drains is the command's output
 
@@ -151,18 +163,21 @@ class Part:
         self.notices: list[str] = []  # whatever falls short of the kernel's enforcement
         self.open_ways: list[str] = []  # ways to start work outside that stay open
         self.enforcement: dict[str, str] = {}  # policy option -> how it is enforced here
-        self.fields: dict[str, Any] = {}  # top-level fields that the report starts with
-        self.passed_over: list[dict[str, Any]] = []  # what it does without: `Unavailable.as_entry`
+        self.network: Network | None = None  # the report's, before any traffic
+        self.passed_over: list[PassedOver] = []  # what it does without
 
-    def services(self) -> list[Service]:
-        """In the keeper: what to start just before the command's first instruction.
+    def before_launch(self) -> list[Service]:
+        """In the keeper: take the last steps, and name the helpers that the run needs.
 
-        A dry run calls this too, and starts none of them.
+        It may raise `Refused`. A dry run calls this too, and starts none of them.
         """
         return []
 
-    def launched(self) -> None:
+    def after_launch(self) -> None:
         """In the keeper, once all have forked: close what only the others needed."""
+
+    def before_command(self, fds: Collection[int]) -> None:
+        """In the keeper of an open sandbox: make a further command's descriptors fit for it."""
 
     def release(self) -> None:
         """Give back whatever was taken. Never raises; safe to call twice."""
@@ -178,7 +193,7 @@ class Backend(Part):
     name: str
     proof: str  # how "clean" is known, for messages
     route: str | None = None
-    guarantee = "kernel"
+    guarantee: Literal["kernel", "best_effort"] = "kernel"
     adopts_orphans = True  # keeper and init are subreapers, and "clean" needs ECHILD too
     lineage = Lineage(None, None, None)
 
@@ -194,7 +209,12 @@ class Backend(Part):
         """Learn where to look from. Called in each process that may have to end the run."""
         self.lineage = lineage
 
-    def watch(self, loop: Loop) -> None:
+    def for_command(self, command_id: str, fds: dict[int, int]) -> "Backend":
+        """What finds and ends one command of an open sandbox, once it has been told to `follow`
+        that command's runner. It may add to the command's `fds`. Raises `OSError`."""
+        raise NotImplementedError
+
+    def watch(self, loop: Events) -> None:
         """In the keeper: register whatever must be noticed while the run goes on."""
 
     def init_fds(self) -> Sequence[int]:
@@ -253,14 +273,10 @@ class Layer(Part):
     def beside_command(self) -> None:
         """In init, once it has forked for the last time: may start a thread. Never raises."""
 
-    def wrap(self, argv: list[bytes]) -> list[bytes]:
-        """What to execute in place of `argv`."""
-        return argv
-
 
 class Seal(NamedTuple):
     """One way to seal and confine a run."""
 
-    seal: str  # as named in the report
+    name: str  # as named in the report
     layers: Sequence[Layer] = ()
     owns_pids: bool = False  # init is pid 1 of a namespace, so the tree cannot outlive it

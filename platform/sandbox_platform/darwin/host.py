@@ -6,9 +6,11 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import socket
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from sandbox_platform.contract import Backend, Refused, Request, RunLocation, Seal, Unavailable
@@ -29,9 +31,11 @@ now = poller.now
 BACKENDS = ("session",)
 SEALS = ("seatbelt",)
 WAIT_ALL = 0
+KEEPS_SOCKETS_IN_FLIGHT = False
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 _F_GETPATH = 50  # bsd/sys/fcntl.h
+_SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # bsd/sys/un.h
 _PATH_MAX = 1024  # bsd/sys/syslimits.h
 _PARENT_CHECK_PAUSE = 0.25
 _umask_lock = threading.Lock()
@@ -61,6 +65,20 @@ def _measure(pid: int) -> Use | None:
 
 def recover_backend(run_id: str, site: RunLocation) -> Backend | None:
     return None
+
+
+def recover_by_scan(run_id: str, site: RunLocation) -> Backend:
+    """What finds a run's processes when no ancestor of theirs is left."""
+    from sandbox_platform.scan import SessionBackend
+
+    return SessionBackend.recover(run_id, site)
+
+
+def carried_run_ids() -> dict[int, str]:
+    """Pid -> run id, for every process that carries one and that we may read."""
+    from sandbox_platform import scan
+
+    return scan.carried_run_ids()
 
 
 def create_seal(seal: str, request: Request, backend: Backend) -> Seal:
@@ -115,6 +133,28 @@ def take_role(name: str) -> None:
 
 def refuse_tracing() -> None:
     """Reading another process already takes a debugger's entitlement, and the user's consent."""
+
+
+def can_refuse_tracing() -> bool:
+    return True
+
+
+def forget_origin(name: str) -> None:
+    """Not done here: `ps` shows a run the command line of every process of its user anyway."""
+
+
+def outer_pid(inner: int, candidates: Iterable[int]) -> int | None:
+    return inner  # there are no PID namespaces
+
+
+def peer_pid(fd: int) -> int:
+    with socket.socket(fileno=os.dup(fd)) as connection:
+        return connection.getsockopt(_SOL_LOCAL, _LOCAL_PEERPID)
+
+
+def ancestors_in_role(pid: int, name: str) -> set[int] | None:
+    """Processes take no role here. Seatbelt keeps a sealed run from the control sockets."""
+    return set()
 
 
 def signal_when_parent_exits(number: int) -> None:

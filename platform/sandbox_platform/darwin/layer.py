@@ -46,7 +46,7 @@ class SeatbeltLayer(Layer):
             self.release()
             raise
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         return self._services
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
@@ -57,12 +57,12 @@ class SeatbeltLayer(Layer):
         except OSError as error:
             raise Unavailable.of(error, "the profile was refused") from None
 
-    def launched(self) -> None:
+    def after_launch(self) -> None:
         if self._listener:
             self._listener.close()
 
     def release(self) -> None:
-        self.launched()
+        self.after_launch()
         self._backend.trust_seatbelt_mark(False)
 
     def _enter(self) -> None:
@@ -86,7 +86,7 @@ class SeatbeltLayer(Layer):
             self.enforcement["allow_host"] = "a proxy on loopback"
         else:
             self._edits.append(lambda environ: gateway.forget_proxy(environ, request.environ))
-            self.fields["network"] = hostrules.empty_account("none")
+            self.network = hostrules.empty_account("none")
         self.enforcement["net"] = "Seatbelt"
         if request.publish:
             self.enforcement["publish"] = "the run's servers listen on the host's loopback"

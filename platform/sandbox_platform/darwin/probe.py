@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Mapping
 
 from sandbox_platform.contract import Unavailable
+from sandbox_platform.contract.messages import Failed, Ready
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel
 
@@ -38,8 +39,10 @@ def try_profile(
         theirs.close()
     try:
         word = ours.wait(_TIME_LIMIT)
-        if word is None or word["event"] == "failed":
-            reason = word["reason"] if word else "the probe of Seatbelt died or hung"
+        if not isinstance(word, Ready):
+            reason = (
+                word.reason if isinstance(word, Failed) else "the probe of Seatbelt died or hung"
+            )
             raise Unavailable(reason, is_passing=word is None)
         return is_marked(pid) and not is_marked(keeper)
     finally:
@@ -51,9 +54,9 @@ def try_profile(
 def _be_probe(enter: Callable[[], None], attempts: Attempts, keeper: Channel) -> None:
     forking.close_all_but([keeper.fd])
     if reason := _fault(enter, attempts):
-        keeper.send("failed", reason=reason)
+        keeper.send(Failed(reason))
     else:
-        keeper.send("ready")
+        keeper.send(Ready([]))
     keeper.wait(_TIME_LIMIT)
 
 

@@ -7,17 +7,13 @@ import os
 import select
 import sys
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
 import psutil
 
-from sandbox_platform.contract import Unavailable
+from sandbox_platform.contract import Events, Unavailable
 from sandbox_platform.darwin import libsystem, poller
 from sandbox_platform.darwin.mark import carries_mark
 from sandbox_platform.posix.process import Process
-
-if TYPE_CHECKING:
-    from sandbox_platform.posix.loop import Loop
 
 assert sys.platform == "darwin"
 
@@ -88,7 +84,7 @@ def is_thread_blocked(thread: int) -> bool:
     return False  # only time tells
 
 
-def cue_on_forks(loop: Loop, cue: Callable[[], object]) -> Callable[[int], object]:
+def cue_on_forks(loop: Events, cue: Callable[[], object]) -> Callable[[int], object]:
     """The event does not name the child (filt_procevent in bsd/kern/kern_event.c), and the kernel
     refuses NOTE_TRACK, so a fork is only a cue to look."""
     queue = poller.new_queue()

@@ -16,8 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform.contract import Request, Service
-from sandbox_platform.posix.channel import Channel
+from sandbox_platform.contract import Peer, Request, Service
 
 
 def proxy_service(request: Request, listener: int) -> Service:
@@ -34,7 +33,7 @@ def proxy_service(request: Request, listener: int) -> Service:
     gateway = Gateway(request, "proxy")
     handle: Callable[[socket.socket], None] = partial(proxy.serve, gateway)
 
-    def serve(keeper: Channel) -> None:
+    def serve(keeper: Peer) -> None:
         gateway.open()
         gateway.listen(socket.socket(fileno=listener), handle)
         gateway.run(keeper)

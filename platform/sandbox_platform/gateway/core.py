@@ -10,7 +10,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform.contract import Request
+from sandbox_platform.contract import Peer, Request
+from sandbox_platform.contract.messages import Measured, Notice
 from sandbox_platform.gateway.backlog import Backlog, Carried, Dial
 from sandbox_platform.gateway.dial import Dialler
 from sandbox_platform.gateway.pump import HasLeft, Pump, break_off
@@ -19,7 +20,6 @@ from sandbox_platform.gateway.traffic import ENTRY_LIMIT, Denied, Traffic, harml
 from sandbox_platform.gateway.upstream import Upstream
 from sandbox_platform.gateway.workers import Workers
 from sandbox_platform.posix import hostrules
-from sandbox_platform.posix.channel import Channel
 
 CONNECTION_LIMIT = 512
 _REPORT_EVERY = 1.0
@@ -63,7 +63,7 @@ class Gateway:
         listener.setblocking(False)
         self.watch(listener, partial(self._accept, listener, handle))
 
-    def run(self, keeper: Channel) -> None:
+    def run(self, keeper: Peer) -> None:
         """Serve until the keeper says `finish`, or has gone. Then deliver what the run has sent."""
         self.watch(keeper.fd, lambda: None)
         while keeper.receive() is None and not keeper.ended:
@@ -77,7 +77,7 @@ class Gateway:
         self._drain(keeper)
         self._report(keeper)
 
-    def _drain(self, keeper: Channel) -> None:
+    def _drain(self, keeper: Peer) -> None:
         """What is left afterwards is reset by this process's exit."""
         self._backlog.begin_draining()
         began, give_up = time.monotonic(), float("inf")
@@ -93,12 +93,12 @@ class Gateway:
         for dial in self._backlog.dials.copy():
             self._note_failure(dial, OSError("it had not answered when the run ended"))
 
-    def _report(self, keeper: Channel) -> None:
+    def _report(self, keeper: Peer) -> None:
         for text, is_alert in list(self._notices.copy().items())[self._told :]:
             self._told += 1
-            keeper.send("notice", text=text, is_alert=is_alert)
+            keeper.send(Notice(text=text, is_alert=is_alert))
         if (account := self.traffic.account()) != self._reported:
-            keeper.send("report", fields={"network": account})
+            keeper.send(Measured(network=account))
             self._reported = account
 
     def _turn(self, timeout: float) -> bool:

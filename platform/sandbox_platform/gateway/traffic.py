@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from sandbox_platform.contract.messages import Network
 from sandbox_platform.posix import hostrules
 
 ENTRY_LIMIT = 256  # in each list
@@ -49,11 +50,20 @@ class Traffic:
     def failed(self, host: str, port: int, error: OSError) -> None:
         self._count("failed", host, port, error=error.strerror or str(error))
 
-    def account(self) -> dict[str, Any]:
+    def account(self) -> Network:
         """The report's `network`."""
         with self._lock:
-            lists = {kind: [*map(dict, found.values())] for kind, found in self._lists.items()}
-            return hostrules.empty_account(self._route) | lists | {"omitted": self._omitted}
+            reached, denied, failed = (
+                [*map(dict, self._lists.get(kind, {}).values())]
+                for kind in ("reached", "denied", "failed")
+            )
+            return Network(
+                route=self._route,
+                reached=reached,
+                denied=denied,
+                failed=failed,
+                omitted=self._omitted,
+            )
 
     def _count(self, kind: str, host: str, port: int | None, **more: str | None) -> None:
         entry = {"host": harmless(host), "port": port, **more}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from sandbox_platform.contract import Backend, Request, RunLocation, Seal, Unavailable
@@ -20,6 +22,7 @@ __all__ = ["Handle", "Poller", "Waker", "birth", "now"]
 BACKENDS = ("systemd", "cgroup", "subreaper", "session")  # strongest first
 SEALS = ("namespaces", "landlock")
 WAIT_ALL = 0x40000000  # __WALL: also children that were cloned with another exit signal
+KEEPS_SOCKETS_IN_FLIGHT = True  # so a socket that has been passed on can be closed at once
 OPEN_FOLDER = os.O_PATH | os.O_DIRECTORY  # enough for fchdir, with no need to read it
 
 
@@ -63,6 +66,20 @@ def recover_backend(run_id: str, site: RunLocation) -> Backend | None:
     if site.get("backend") == "session":
         return None
     return CgroupBackend.recover(run_id, site) or SubreaperBackend()
+
+
+def recover_by_scan(run_id: str, site: RunLocation) -> Backend:
+    """What finds a run's processes when no ancestor of theirs is left."""
+    from sandbox_platform.scan import SessionBackend
+
+    return SessionBackend.recover(run_id, site)
+
+
+def carried_run_ids() -> dict[int, str]:
+    """Pid -> run id, for every process that carries one and that we may read."""
+    from sandbox_platform import scan
+
+    return scan.carried_run_ids()
 
 
 def create_seal(seal: str, request: Request, backend: Backend) -> Seal:
@@ -125,8 +142,72 @@ def refuse_tracing() -> None:
 
     Not under hidepid, where it would hide us, and so the whole tree, from each other.
     """
-    if os.geteuid() == 0 or b",hidepid=" not in procfs.read("/proc/self/mounts"):
+    if can_refuse_tracing():
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
+
+
+def can_refuse_tracing() -> bool:
+    return os.geteuid() == 0 or b",hidepid=" not in procfs.read("/proc/self/mounts")
+
+
+def forget_origin(name: str) -> None:
+    """Overwrite the command line and the environment that /proc shows of this process.
+
+    A fork has its ancestor's, and any process may read the former. Python has its own copies.
+    """
+    try:
+        start, end, environ_start, environ_end = map(int, procfs.stat_fields("self")[45:49])
+    except (OSError, ValueError):
+        return
+    if start and environ_start:  # gVisor does not tell where they are
+        ctypes.memset(environ_start, 0, environ_end - environ_start)
+        ctypes.memset(start, 0, end - start)
+        ctypes.memmove(start, name.encode(), min(len(name), end - start - 1))
+
+
+def outer_pid(inner: int, candidates: Iterable[int]) -> int | None:
+    """Our number for the process or session that a run's PID namespace knows as `inner`, if one
+    of the candidates is that process, or is in that session."""
+    for pid in candidates:
+        try:
+            text = procfs.read(f"/proc/{pid}/status")
+        except OSError:
+            continue
+        depth = procfs.numbers(procfs.read("/proc/self/status"), b"NSpid")
+        for label in (b"NSpid", b"NSsid"):
+            if (numbers := procfs.numbers(text, label))[len(depth) : len(depth) + 1] == [inner]:
+                return numbers[0]
+    return None
+
+
+def peer_pid(fd: int) -> int:
+    """Of the process that connected to our Unix socket; 0 if it is outside our PID namespace."""
+    with socket.socket(fileno=os.dup(fd)) as connection:
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[:4], sys.byteorder)
+
+
+def ancestors_in_role(pid: int, name: str) -> set[int] | None:
+    """Those above that process that took the role. None if its descent cannot be followed.
+
+    A process that is hidden from us ends the search: it is another user's, and so not our kind.
+    """
+    if (status := procfs.status(pid)) is None:
+        return None
+    found = set()
+    while parent := status.ppid:
+        above = procfs.status(parent)
+        if (again := procfs.status(pid)) is None:
+            return None
+        if again.ppid != parent:  # it has been adopted meanwhile
+            status = again
+            continue
+        if above is None:
+            break
+        if above.name == name:
+            found.add(parent)
+        pid, status = parent, above
+    return found
 
 
 def signal_when_parent_exits(number: int) -> None:

@@ -1,17 +1,50 @@
-"""Messages between our processes: one JSON object a line, over a Unix socket."""
+"""A conversation between two of our processes: one message a line, over a Unix socket."""
 
 from __future__ import annotations
 
 import json
+import os
 import select
 import socket
-from typing import Any
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-Message = dict[str, Any]
+from sandbox_platform.contract.messages import Message, to_json
+from sandbox_platform.posix.forking import close_each
 
 MESSAGE_LIMIT = 64 << 20
-_NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
+MOST_DESCRIPTORS = 250  # in one message; the kernel passes 253
+
+_NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_ROOM = socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 3))
+_encode = json.JSONEncoder(default=to_json, separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode
+
+
+def encode(message: Message) -> bytes:
+    fields = {"event": message.event, **vars(message)}
+    if "fds" in fields:
+        fields["fds"] = len(fields["fds"])
+    return _encode(fields).encode() + b"\n"
+
+
+def send_with_fds(end: socket.socket, data: bytes | memoryview, fds: Sequence[int]) -> int:
+    """Returns how many bytes went. The descriptors travel with the first."""
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+    return end.sendmsg([data], rights, _NO_SIGPIPE)
+
+
+def receive_with_fds(end: socket.socket, size: int) -> tuple[bytes, list[int]]:
+    """The descriptors are close-on-exec. The kernel drops those that we have no room for."""
+    data, rights, _, _ = end.recvmsg(size, _ROOM, _CLOSE_ON_EXEC)
+    fds = [fd for _, _, packed in rights for fd in array("i", packed)]
+    if not _CLOSE_ON_EXEC:
+        for fd in fds:
+            os.set_inheritable(fd, False)
+    return data, fds
 
 
 class Channel:
@@ -20,9 +53,10 @@ class Channel:
     def __init__(self, fd: int, limit: int = MESSAGE_LIMIT) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, fd)
         self._socket.setblocking(False)
-        self._limit = limit
         self._incoming = bytearray()
-        self.backlog = bytearray()  # sent by us, and not yet taken by the kernel
+        self._incoming_fds: list[int] = []
+        self._outgoing: deque[tuple[memoryview, list[int]]] = deque()  # with our own copies
+        self.limit = limit  # on the length of a message that we receive
         self.fd = fd
         self.ended = False  # the other side has gone, or broke the protocol
 
@@ -31,27 +65,39 @@ class Channel:
         one, other = socket.socketpair()
         return cls(one.detach()), cls(other.detach())
 
-    def send(self, event: str, **fields: Any) -> None:
+    @property
+    def backlog(self) -> bool:
+        """Whether the kernel has yet to take some of what we have sent."""
+        return bool(self._outgoing)
+
+    def send(self, message: Message) -> None:
         """Queue a message. One to a peer that has gone is dropped: reading tells of that."""
-        self.backlog += json.dumps({"event": event, **fields}).encode() + b"\n"
-        self.push()
+        data, fds = memoryview(encode(message)), getattr(message, "fds", [])
+        if not self._outgoing and (sent := self._write(data, fds)):
+            data, fds = data[sent:], []
+        if data:
+            with ExitStack() as undo:
+                copies = []
+                for fd in fds:
+                    copies.append(os.dup(fd))
+                    undo.callback(os.close, copies[-1])
+                undo.pop_all()
+            self._outgoing.append((data, copies))
 
     def push(self) -> None:
-        try:
-            while self.backlog:
-                del self.backlog[: self._socket.send(self.backlog, _NO_SIGPIPE)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.backlog.clear()
+        while self._outgoing and (sent := self._write(*self._outgoing[0])):
+            data, fds = self._outgoing.popleft()
+            close_each(fds)
+            if data[sent:]:
+                self._outgoing.appendleft((data[sent:], []))
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until the backlog is sent, or the peer has taken nothing for `timeout`."""
-        while self.backlog and self._ready(select.POLLOUT, timeout):
+        while self._outgoing and self._ready(select.POLLOUT, timeout):
             self.push()
 
     def receive(self) -> Message | None:
-        """The next message, if a whole one has arrived."""
+        """The next message, if a whole one has arrived. Its descriptors are then the caller's."""
         searched = 0
         while (end := self._incoming.find(b"\n", searched)) < 0:
             searched = len(self._incoming)
@@ -60,14 +106,11 @@ class Channel:
         line = self._incoming[:end]
         del self._incoming[: end + 1]
         try:
-            message = _decode(line.decode())[0]
+            return self._parse(line.decode())
         except (ValueError, RecursionError):
-            message = None
-        if isinstance(message, dict) and isinstance(message.get("event"), str):
-            return message
-        self._incoming.clear()
-        self.ended = True
-        return None
+            self._incoming.clear()
+            self.ended = True
+            return None
 
     def wait(self, timeout: float | None = None) -> Message | None:
         """The next message; None once the other side has gone or been silent for `timeout`."""
@@ -80,18 +123,50 @@ class Channel:
     def close(self) -> None:
         self.ended = True
         self._socket.close()
+        close_each(self._incoming_fds)
+        while self._outgoing:
+            close_each(self._outgoing.pop()[1])
+
+    def _parse(self, line: str) -> Message:
+        if not isinstance(fields := _decode(line)[0], dict):
+            raise ValueError("not an object")
+        count = fields.get("fds") or 0
+        if not isinstance(count, int) or not 0 <= count <= len(self._incoming_fds):
+            raise ValueError("its descriptors were lost")
+        message = Message.from_data(fields | {"fds": self._incoming_fds[:count]})
+        if hasattr(message, "fds"):
+            del self._incoming_fds[:count]
+        return message
+
+    def _write(self, data: memoryview, fds: Sequence[int]) -> int:
+        try:
+            return send_with_fds(self._socket, data, fds)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            if fds:  # the peer may be alive, and must not wait for a message that was lost
+                self._hang_up()
+            return len(data)
+
+    def _hang_up(self) -> None:
+        try:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
 
     def _read(self) -> bool:
         if self.ended:
             return False
         try:
-            data = self._socket.recv(1 << 16)
+            data, fds = receive_with_fds(self._socket, 1 << 16)
         except BlockingIOError:
             return False
         except OSError:
-            data = b""
+            data, fds = b"", []
         self._incoming += data
-        self.ended = not data or len(self._incoming) > self._limit
+        self._incoming_fds += fds
+        is_flooded = len(self._incoming_fds) > 4 * MOST_DESCRIPTORS
+        self.ended = not data or len(self._incoming) > self.limit or is_flooded
         return not self.ended
 
     def _ready(self, events: int, timeout: float | None) -> bool:

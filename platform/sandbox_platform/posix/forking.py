@@ -116,6 +116,12 @@ def is_open(fd: int) -> bool:
     return True
 
 
+def close_each(fds: list[int]) -> None:
+    """It empties the list."""
+    while fds:
+        os.close(fds.pop())
+
+
 def close_all_but(keep: Iterable[int]) -> None:
     """Close every other descriptor; the standard three are pointed at /dev/null instead."""
     kept = set(keep)

@@ -6,6 +6,8 @@ import socket
 from collections.abc import Iterable
 from typing import Any
 
+from sandbox_platform.contract.messages import Network
+
 DEFAULT_PORT = 443
 LOCALHOST = "localhost"
 LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
@@ -139,12 +141,12 @@ class Rules:
         return [(host, port) for host in literal for port in sorted(self._ports[host])]
 
 
-def empty_account(route: str) -> dict[str, Any]:
+def empty_account(route: str) -> Network:
     """The report's `network`, before any traffic."""
     return {"route": route, "reached": [], "denied": [], "failed": [], "omitted": 0}
 
 
-def denial_lines(network: dict[str, Any]) -> list[str]:
+def denial_lines(network: Network) -> list[str]:
     """From the report's `network`: what was denied, with the flag that would allow it."""
     lines = [_denial_line(entry) for entry in network["denied"]]
     lines += [f"could not reach {_subject(entry)}: {entry['error']}" for entry in network["failed"]]

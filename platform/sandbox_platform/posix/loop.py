@@ -9,10 +9,12 @@ from functools import partial
 from select import POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT
 
 from sandbox_platform import host
+from sandbox_platform.contract import Peer
+from sandbox_platform.contract.messages import Message
 from sandbox_platform.posix import forking
-from sandbox_platform.posix.channel import Channel, Message
 
 Action = Callable[[], object]
+Outcome = Callable[[bool], object]
 
 _TROUBLE = POLLERR | POLLHUP | POLLNVAL
 _MESSAGES_PER_TURN = 256  # a talkative peer must not keep the loop from its clock
@@ -29,9 +31,11 @@ class Loop:
         self._poller = host.Poller(self_waking)
         self._readers: dict[int, Action] = {}
         self._writers: dict[int, Action] = {}
-        self._channels: dict[int, Channel] = {}
+        self._channels: dict[int, Peer] = {}
         self._unread: list[Action] = []
         self._timers: dict[Action, float] = {}
+        self._waits: dict[Outcome, tuple[Callable[[], object], float | None]] = {}
+        self._has_new_waits = False
         self._handlers: dict[int, Action] = {}
         self._signal_pipe: tuple[int, ...] = ()
         if self_waking:
@@ -45,7 +49,7 @@ class Loop:
         self._register(self._writers, fd, action)
 
     def on_message(
-        self, channel: Channel, action: Callable[[Message], object], ended: Action = lambda: None
+        self, channel: Peer, action: Callable[[Message], object], ended: Action = lambda: None
     ) -> None:
         """Call `action` with each message, and `ended` once when the other side has gone."""
         read = partial(self._read, channel, action, ended)
@@ -54,7 +58,7 @@ class Loop:
         self.on_readable(channel.fd, read)
         self._unread.append(read)  # the channel may have buffered some already
 
-    def forget(self, channel: Channel) -> None:
+    def forget(self, channel: Peer) -> None:
         if self._channels.get(channel.fd) is channel:
             del self._channels[channel.fd]
             self.on_readable(channel.fd, None)
@@ -82,6 +86,17 @@ class Loop:
         else:
             self._timers[action] = when
 
+    def when(self, holds: Callable[[], object], deadline: float | None, action: Outcome) -> None:
+        """As `run_until`, but return at once, and later call `action` with its answer.
+
+        This replaces an earlier wait of that action's.
+        """
+        self._waits[action] = (holds, deadline)
+        self._has_new_waits = True
+
+    def stop_waiting(self, action: Outcome) -> None:
+        self._waits.pop(action, None)
+
     def run_until(self, done: Callable[[], object], deadline: float | None = None) -> bool:
         """Handle events until `done()` holds (True) or the deadline has passed (False)."""
         while not done():
@@ -97,7 +112,9 @@ class Loop:
             if bool(channel.backlog) != (fd in self._writers):
                 self.on_writable(fd, channel.push if channel.backlog else None)
         times = [*self._timers.values(), *([] if deadline is None else [deadline])]
-        for fd, events in self._poller.wait(0 if unread else min(times, default=None)):
+        times += [until for _, until in self._waits.values() if until is not None]
+        until = 0 if unread or (self._has_new_waits and self._waits) else min(times, default=None)
+        for fd, events in self._poller.wait(until):
             if events & (POLLIN | _TROUBLE) and fd in self._readers:
                 self._readers[fd]()
             if events & (POLLOUT | _TROUBLE) and fd in self._writers:
@@ -108,14 +125,27 @@ class Loop:
             if action in self._timers and self._timers[action] <= host.now():
                 del self._timers[action]
                 action()
+        self._end_waits()
 
     def close(self) -> None:
         """Also lets go of every action, which would else wait for the garbage collector."""
         self._poller.close()
         for table in (self._readers, self._writers, self._unread, self._timers, self._handlers):
             table.clear()
+        self._waits.clear()
 
-    def _read(self, channel: Channel, action: Callable[[Message], object], ended: Action) -> None:
+    def _end_waits(self) -> None:
+        """What one action does may end another's wait, so the next turn then looks at once."""
+        self._has_new_waits = False
+        for action, wait in list(self._waits.items()):
+            if self._waits.get(action) is wait:
+                holds, deadline = wait
+                if (held := bool(holds())) or (deadline is not None and host.now() >= deadline):
+                    del self._waits[action]
+                    self._has_new_waits = True
+                    action(held)
+
+    def _read(self, channel: Peer, action: Callable[[Message], object], ended: Action) -> None:
         for _ in range(_MESSAGES_PER_TURN):
             if self._channels.get(channel.fd) is not channel:
                 return

@@ -6,18 +6,23 @@ import os
 import signal as signals
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Lineage, Member, Request, RunLocation
+from sandbox_platform.contract import (
+    COMMAND_ID_VARIABLE,
+    RUN_ID_VARIABLE,
+    Backend,
+    Events,
+    Lineage,
+    Member,
+    Request,
+    RunLocation,
+)
 from sandbox_platform.posix.process import Process
 from sandbox_platform.scan import table
 from sandbox_platform.scan.family import Family
 from sandbox_platform.scan.sentinel import Sentinel
 from sandbox_platform.scan.tracker import Tracker
-
-if TYPE_CHECKING:
-    from sandbox_platform.posix.loop import Loop
 
 NOTICE = "processes are found by a scan, which a daemon that clears its environment can escape"
 
@@ -32,9 +37,11 @@ class SessionBackend(Backend):
     guarantee = "best_effort"
     adopts_orphans = False
 
-    def __init__(self, run_id: str, witness: Sentinel | None) -> None:
+    def __init__(
+        self, run_id: str, witness: Sentinel | None, variable: str = RUN_ID_VARIABLE
+    ) -> None:
         super().__init__()
-        self._family = Family(run_id)
+        self._family = Family(run_id, variable)
         self._sentinel = witness
         self._leader: Process | None = None
         self._tracker: Tracker | None = None
@@ -65,6 +72,9 @@ class SessionBackend(Backend):
                     family.sessions.add(session)
         return backend
 
+    def for_command(self, command_id: str, fds: dict[int, int]) -> Backend:
+        return SessionBackend(command_id, Sentinel.for_command(fds), COMMAND_ID_VARIABLE)
+
     def trust_seatbelt_mark(self, trusted: bool) -> None:
         """No process can shed that mark, so with it the notice does not hold."""
         self._family.has_seatbelt_mark = trusted
@@ -77,18 +87,18 @@ class SessionBackend(Backend):
         if not is_first or lineage.leader is None:
             return  # only before the launch are these pids sure to be ours
         family, init = self._family, lineage.init or os.getpid()
-        if root := table.read(init):  # neither has executed anything, so neither can be stuck
+        if root := table.read(init):  # it has executed nothing, so it cannot be stuck
             family.admit(root)
             family.roots.add(init)
             family.began = root.birth
         # With a terminal the session is init's, and the command leads only a group. Either way
         # it is one that a known process began, and so is counted.
-        leader = table.read(lineage.leader)
+        leader = family.read([lineage.leader]).get(lineage.leader)
         if leader and leader.ppid == init:
             family.admit(leader)
             self._leader = leader
 
-    def watch(self, loop: Loop) -> None:
+    def watch(self, loop: Events) -> None:
         self._tracker = Tracker(loop, self._family)
 
     def init_fds(self) -> Sequence[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 from sandbox_platform.contract import RUN_ID_VARIABLE
 from sandbox_platform.scan import table
@@ -10,8 +11,8 @@ from sandbox_platform.scan.bounded import BoundedReader
 
 
 class Environments:
-    def __init__(self) -> None:
-        self._reader = BoundedReader(_run_id)
+    def __init__(self, variable: str = RUN_ID_VARIABLE) -> None:
+        self._reader = BoundedReader(partial(_value_of, variable))
 
     def run_ids(self, pids: Iterable[int]) -> dict[int, str | None]:
         """The id, or "" for none. None where no environment can be seen, which may be only for
@@ -24,6 +25,6 @@ def carried_run_ids() -> dict[int, str]:
     return {pid: found for pid, found in Environments().run_ids(table.pids()).items() if found}
 
 
-def _run_id(pid: int) -> str | None:
+def _value_of(variable: str, pid: int) -> str | None:
     environ = table.environ(pid)
-    return environ.get(RUN_ID_VARIABLE, "") if environ else None
+    return environ.get(variable, "") if environ else None

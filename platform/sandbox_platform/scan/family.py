@@ -30,9 +30,10 @@ OnFound = Callable[[list[Process]], object]
 
 
 class Family:
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, variable: str) -> None:
+        """`variable` is the one in which members carry that id."""
         self._run_id = run_id
-        self._environments = Environments()
+        self._environments = Environments(variable)
         self._unmarked: set[tuple[int, int]] = set()
         self._forebears: dict[int, None] = {}  # the births of members, dead ones too
         self.read = BoundedReader(table.read)

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Unavailable
+from sandbox_platform.contract import Events, Unavailable
 from sandbox_platform.linux.sys import procfs
 from sandbox_platform.posix.process import Process
-
-if TYPE_CHECKING:
-    from sandbox_platform.posix.loop import Loop
 
 
 def require() -> None:
@@ -72,6 +68,6 @@ def is_thread_blocked(thread: int) -> bool:
     return status is not None and status.state == "D"
 
 
-def cue_on_forks(loop: Loop, cue: Callable[[], object]) -> Callable[[int], object]:
+def cue_on_forks(loop: Events, cue: Callable[[], object]) -> Callable[[int], object]:
     """Returns a function that has the forks of a pid call `cue`. Linux tells only root of them."""
     return lambda pid: None

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sandbox_platform import host
-from sandbox_platform.contract import Backend, Lineage, Part, Service
-from sandbox_platform.posix.channel import Channel
+from sandbox_platform.contract import Backend, Lineage, Part, Peer, Service
+from sandbox_platform.contract.messages import End
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 _REST_FACTOR = 10  # looking at a large tree should take about a tenth of a CPU
@@ -50,10 +50,10 @@ class Sampler(Part):
         options = " and ".join(f"--{name}" for name in self._limits)
         self.notices = [f"only sampling enforces {options} here, so a burst can overshoot"]
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         return [Service("sampler", self._serve, self._backend.init_fds())]
 
-    def _serve(self, keeper: Channel) -> None:
+    def _serve(self, keeper: Peer) -> None:
         _, init, leader, *_ = self._backend.lineage
         if self._backend.adopts_orphans and init is not None:
             # From the keeper down we would count the side processes that are born after us.
@@ -65,7 +65,7 @@ class Sampler(Part):
             passed = self._limit_passed()
             if passed and passed == suspected:
                 reason = limit_reason(passed, self._limits[passed])
-                keeper.send("end", outcome="limit", limit=passed, reason=reason)
+                keeper.send(End(outcome="limit", limit=passed, reason=reason))
                 keeper.wait()
                 return
             # One look is no proof: it takes time, and a child of vfork shows its parent's memory.

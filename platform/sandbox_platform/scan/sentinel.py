@@ -39,6 +39,14 @@ class Sentinel:
         return cls(reading, path)
 
     @classmethod
+    def for_command(cls, fds: dict[int, int]) -> Sentinel:
+        """For one command of an open sandbox, which nobody but its keeper ever judges."""
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        fds[_free_number(fds, also_taken=1)] = writing  # beside the whole sandbox's
+        return cls(reading)
+
+    @classmethod
     def recover(cls, site: RunLocation) -> Sentinel | None:
         """None if the run had none."""
         if "witness" not in site:
@@ -82,11 +90,12 @@ class Sentinel:
             pass
 
 
-def _free_number(taken: dict[int, int]) -> int:
+def _free_number(taken: dict[int, int], also_taken: int = 0) -> int:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     room = 16  # the command's process moves a descriptor upwards if it is in the way
     fits = limit == resource.RLIM_INFINITY or limit > _NUMBER + room
     number = _NUMBER if fits else max(limit - room, 3)
+    number += also_taken
     while number in taken:
         number += 1
     return number

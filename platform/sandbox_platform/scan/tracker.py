@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
 from sandbox_platform import host
+from sandbox_platform.contract import Events
 from sandbox_platform.scan import table
 from sandbox_platform.scan.family import Family
-
-if TYPE_CHECKING:
-    from sandbox_platform.posix.loop import Loop
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _SHARE_OF_A_CORE = 0.003
@@ -21,7 +18,7 @@ _MOST_OVERHEAD = 8
 class Tracker:
     """Looks often while the tree changes, seldom while it does not, and within a CPU budget."""
 
-    def __init__(self, loop: Loop, family: Family) -> None:
+    def __init__(self, loop: Events, family: Family) -> None:
         self._loop = loop
         self._family = family
         self._pause = _SHORTEST_PAUSE

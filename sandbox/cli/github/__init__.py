@@ -44,11 +44,11 @@ def run_in_step(launch: Launch) -> tuple[Report, int | None]:
     summary = feedback.open_summary(os.environ.get("GITHUB_STEP_SUMMARY"))
     foreground = Foreground(launch)
     foreground.cancel_grace = CANCEL_GRACE
-    if signal.SIGHUP not in launch.ignored_signals:  # as under nohup
+    if signal.SIGHUP not in launch.sandbox.inherited.ignored_signals:  # as under nohup
         foreground.wanted = top.is_alive
     log = Log.open(top.streams())
     if log:
-        log.pause(launch.fds)
+        log.pause(launch.descriptors.fds)
     report = foreground.run()
     if summary is not None:
         feedback.add_to_summary(summary, report)

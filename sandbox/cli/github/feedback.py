@@ -53,14 +53,14 @@ def summary(report: Report) -> str:
     if not (line := messages.summary(report)):
         return ""
     lines = [f"$ {command_line(report['command'], 200)}", line]
-    for title, key in (("Still running:", "survivors"), ("Ended:", "ended")):
-        if cleanup[key]:
-            lines += ["", title, *messages.tree(cleanup[key], _MOST_SHOWN)]
+    for title, entries in (("Still running:", cleanup["survivors"]), ("Ended:", cleanup["ended"])):
+        if entries:
+            lines += ["", title, *messages.tree(entries, _MOST_SHOWN)]
     lines += [f"notice: {text}" for text in report["notices"]]
     text = "\n".join(html.escape(printable(each)) for each in lines)
     verdict = "LEAKED" if cleanup["verdict"] == "leaked" else cleanup["verdict"]
     return (
-        f"\n### sandbox: {report['outcome'].replace('_', ' ')}, {verdict}\n\n"
+        f"\n### sandbox: {str(report['outcome']).replace('_', ' ')}, {verdict}\n\n"
         f"Exit code {report['exit_code']}, backend {report['backend'] or 'none'}, "
         f"seal {report['seal'] or 'none'}.\n\n<pre>\n{text}\n</pre>\n"
     )

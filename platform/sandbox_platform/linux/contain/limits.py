@@ -7,11 +7,11 @@ import re
 import select
 from functools import partial
 
-from sandbox_platform.contract import Backend, Part, Request, Service, Unavailable
+from sandbox_platform.contract import Backend, Part, Peer, Request, Service, Unavailable
+from sandbox_platform.contract.messages import End
 from sandbox_platform.linux.contain.cgroup import CgroupBackend
 from sandbox_platform.linux.sys import procfs
 from sandbox_platform.linux.sys.cgroupfs import Cgroup, parse_counters
-from sandbox_platform.posix.channel import Channel
 from sandbox_platform.scan.sampling import Sampler, Use, limit_reason
 
 _CPU_PERIOD = 100_000  # microseconds; the kernel takes no quota below 1000
@@ -68,7 +68,7 @@ class Controllers(Part):
             self._settings["cpu.max"] = f"{round(cpus * _CPU_PERIOD)} {_CPU_PERIOD}"
             self.enforcement["cpus"] = "the cgroup's cpu.max"
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         # Not sooner, or a tight limit would starve or kill our own set-up of the command.
         for name, value in self._settings.items():
             self._box.write(name, str(value))
@@ -81,7 +81,7 @@ class Controllers(Part):
         while self._event_files:
             os.close(self._event_files.popitem()[1])
 
-    def _watch(self, files: dict[str, int], keeper: Channel) -> None:
+    def _watch(self, files: dict[str, int], keeper: Peer) -> None:
         poller = select.poll()
         poller.register(keeper.fd, select.POLLIN)
         for fd in files.values():
@@ -93,7 +93,7 @@ class Controllers(Part):
             poller.poll()
             finished = keeper.receive() is not None or keeper.ended
         if found:
-            keeper.send("end", outcome="limit", limit=found[0], reason=found[1])
+            keeper.send(End(outcome="limit", limit=found[0], reason=found[1]))
         if not finished:
             keeper.wait()
 
@@ -119,7 +119,7 @@ class FirstToGo(Part):
         super().__init__()
         self._backend = backend
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         path = f"/proc/{self._backend.lineage.leader}/oom_score_adj"
         try:
             score = max(int(procfs.read(path)), _OOM_SCORE)

@@ -37,6 +37,9 @@ class SubreaperBackend(Backend):
         except OSError as error:
             raise Unavailable.of(error, "cannot become a subreaper") from None
 
+    def for_command(self, command_id: str, fds: dict[int, int]) -> Backend:
+        return SubreaperBackend()  # the command's runner is a subreaper too
+
     def listed(self) -> set[int]:
         """Members known by some other means than descent."""
         return set()

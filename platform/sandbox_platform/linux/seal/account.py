@@ -6,6 +6,7 @@ import fcntl
 import os
 import pwd
 import stat
+from collections.abc import Collection
 
 from sandbox_platform.contract import Layer, Refused, Request
 from sandbox_platform.posix import users
@@ -71,6 +72,14 @@ class Account:
             if name in login:
                 environ[key] = os.fsencode(login[name])
 
+    def share(self, fds: Collection[int]) -> None:
+        """In the keeper, for a further command. The client has made its terminal for it alone."""
+        for fd in fds if self._entry else ():
+            if os.isatty(fd):
+                os.fchown(fd, self.uid, -1)
+            else:
+                self._share(fd)
+
     def _share(self, fd: int) -> None:
         """Opening /dev/stdout checks the permissions of the pipe or terminal behind it."""
         try:
@@ -90,6 +99,9 @@ class AccountLayer(Layer):
         super().__init__()
         self._account = account
         self.enforcement |= account.describe()
+
+    def before_command(self, fds: Collection[int]) -> None:
+        self._account.share(fds)
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         self._account.assume(environ)

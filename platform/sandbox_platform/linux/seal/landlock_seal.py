@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import sys
+from collections.abc import Collection
 
 from sandbox_platform.contract import Layer, Refused, Request, Unavailable
 from sandbox_platform.linux.seal import devices, filters, host_services, temporary
@@ -164,6 +165,9 @@ class LandlockSeal(Layer):
         if self._version < landlock.WITH_SCOPES:
             self.open_ways.append("signals to processes outside the run")
             self.notices.append("the run can signal processes outside it before Linux 6.12")
+
+    def before_command(self, fds: Collection[int]) -> None:
+        self._account.share(fds)
 
     # In init, and in the command's process
 

@@ -12,8 +12,8 @@ import signal
 import sys
 
 from sandbox_platform import host
-from sandbox_platform.contract import Service
-from sandbox_platform.posix.channel import Channel, Message
+from sandbox_platform.contract import Peer, Service
+from sandbox_platform.contract.messages import End, Message, Notice
 from sandbox_platform.posix.loop import Loop
 from sandbox_platform.posix.pathrules import PathRule, listed, parents
 
@@ -51,7 +51,7 @@ class Lapses:
         while self._held:
             os.close(self._held.popitem()[1][2])
 
-    def _serve(self, keeper: Channel) -> None:
+    def _serve(self, keeper: Peer) -> None:
         loop = Loop()
         finish: list[Message] = []
         looked_at = 0.0
@@ -78,14 +78,14 @@ class Lapses:
             return False
         return True
 
-    def _tell(self, keeper: Channel) -> None:
+    def _tell(self, keeper: Peer) -> None:
         lapsed = [path for path in self._held if self._has_lapsed(path)]
         if names := sorted({self._held.pop(path)[0] for path in lapsed}):
             text = f"no longer guarded, as it was removed or replaced from outside: {listed(names)}"
             if self._ends_the_run:
                 reason = f"--strict ended it, since the guard on {listed(names)} had lapsed"
-                keeper.send("end", outcome="abandoned", reason=reason, at_once=True)
-            keeper.send("notice", text=text, is_alert=True)
+                keeper.send(End(outcome="abandoned", reason=reason, at_once=True))
+            keeper.send(Notice(text=text, is_alert=True))
 
     def _has_lapsed(self, path: str) -> bool:
         _, hides, fd = self._held[path]

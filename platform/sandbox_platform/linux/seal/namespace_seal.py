@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from sandbox_platform.contract import Backend, Layer, Refused, Request, Service, Unavailable
@@ -173,15 +173,18 @@ class NamespaceSeal(Layer):
             for rule in rules:
                 self._lapses.watch(rule, hides=self._view.is_covered(rule.path))
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         return [self._lapses.service()] if self._lapses else []
 
-    def launched(self) -> None:
+    def after_launch(self) -> None:
         if self._lapses:
             self._lapses.close()
 
+    def before_command(self, fds: Collection[int]) -> None:
+        self._account.share(fds)
+
     def release(self) -> None:
-        self.launched()
+        self.after_launch()
         if self._placeholders:
             self._placeholders.release()
 

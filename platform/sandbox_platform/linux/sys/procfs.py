@@ -7,7 +7,7 @@ in progress, and `cmdline` and `environ` for the memory map: see `inspection` fo
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sandbox_platform.contract import Member
 
@@ -57,6 +57,11 @@ def _field(text: bytes, label: bytes) -> bytes:
     return text[start : text.index(b"\n", start)]
 
 
+def numbers(status: bytes, label: bytes) -> list[int]:
+    """A line of `status` that has one number for each PID namespace, ours first."""
+    return list(map(int, status.partition(b"\n%b:" % label)[2].partition(b"\n")[0].split()))
+
+
 def children(pid: int, threads: int = 2) -> list[int]:
     """Each thread has children of its own. The list may miss some while others are reaped."""
     found: list[int] = []
@@ -81,7 +86,7 @@ def children_by_scan() -> dict[int, list[int]]:
     return table
 
 
-def stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int | Literal["self"]) -> list[bytes]:
     """The fields of `stat` from the state on: field N of proc(5) is at N - 3."""
     return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 

@@ -39,7 +39,7 @@ class NamespaceLayer(Layer):
         super().__init__()
         self._request = request
         self._folders = resolver.daemon_folders(request.allow_socket)
-        self.fields["network"] = hostrules.empty_account("namespace")
+        self.network = hostrules.empty_account("namespace")
         self.enforcement["net"] = "a network namespace with no uplink"
         if request.allow_host:
             self.enforcement["allow_host"] = "stand-in addresses, which the gateway forwards"
@@ -75,10 +75,10 @@ class NamespaceLayer(Layer):
         gateway.forget_proxy(environ, self._request.environ)
         seccomp.install(filters.for_namespace(), with_32_bit=True)
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         return [self._listeners.service()] if self._listeners else []
 
-    def launched(self) -> None:
+    def after_launch(self) -> None:
         self.release()
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ import threading
 from contextlib import ExitStack
 from functools import partial
 
-from sandbox_platform.contract import Refused, Request, Service
+from sandbox_platform.contract import Peer, Refused, Request, Service
 from sandbox_platform.gateway.core import Gateway
 from sandbox_platform.gateway.dial import CONNECT_LIMIT, family_of
 from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, QUERY_LIMIT, Names
@@ -19,7 +19,6 @@ from sandbox_platform.linux.net import parcels
 from sandbox_platform.linux.net.netns import setup
 from sandbox_platform.linux.net.sockdiag import SOCK_DIAG, has_left
 from sandbox_platform.posix import hostrules
-from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
 
@@ -71,7 +70,7 @@ class Listeners:
 
     # In the gateway's process
 
-    def _serve(self, keeper: Channel) -> None:
+    def _serve(self, keeper: Peer) -> None:
         gateway = self._gateway
         gateway.open()
         readers = {"dns": self._answer, "attempts": self._note_attempt}

@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from sandbox_platform.contract import Peer
 from sandbox_platform.gateway.workers import Workers
 from sandbox_platform.linux.net import IsShut, parcels, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
 from sandbox_platform.linux.net.notify.credentials import Identity, failure
 from sandbox_platform.linux.net.notify.notification import Listener
 from sandbox_platform.linux.net.notify.reader import Connect
-from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
 
@@ -54,7 +54,7 @@ class Connector:
         self._waiting: dict[int, tuple[int, float]] = {}  # call -> its thread, and since when
         self._given: set[int] = set()  # the inodes of the sockets that we put in others' place
 
-    def run(self, keeper: Channel | None = None) -> None:
+    def run(self, keeper: Peer | None = None) -> None:
         """Until `keeper` has its say; without one, for ever."""
         poller = select.poll()
         for fd in (self._intake.fileno(), *([keeper.fd] if keeper else [])):

@@ -16,13 +16,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from sandbox_platform import gateway
-from sandbox_platform.contract import Layer, Request, Service, Unavailable
+from sandbox_platform.contract import Layer, Peer, Request, Service, Unavailable
 from sandbox_platform.linux.net import filters, parcels, resolver, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
 from sandbox_platform.linux.net.notify.connector import Connector
 from sandbox_platform.linux.sys import procfs, seccomp
 from sandbox_platform.posix import forking, hostrules
-from sandbox_platform.posix.channel import Channel
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.net import IsShut
@@ -52,7 +51,7 @@ class BrokerLayer(Layer):
 
         self._router = router.Router(request)
         self._resolver_folders = resolver.daemon_folders(request.allow_socket)
-        self.fields["network"] = hostrules.empty_account("seccomp")
+        self.network = hostrules.empty_account("seccomp")
         self.enforcement["net"] = "seccomp: the gateway makes each connection; no UDP"
         if request.allow_host:
             self.enforcement["allow_host"] = "stand-in addresses and a proxy, at the gateway"
@@ -88,11 +87,11 @@ class BrokerLayer(Layer):
         finally:
             os.close(listener)
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         fds = [self._gateway_end.fileno()]
         return [Service("gateway", self._serve, fds, drains=self._router is not None)]
 
-    def _serve(self, keeper: Channel) -> None:
+    def _serve(self, keeper: Peer) -> None:
         route = partial(self._router.route, self._ownership) if self._router else None
         connector = Connector(self._gateway_end, self._ownership, self._is_shut, route)
         if self._router:
@@ -100,7 +99,7 @@ class BrokerLayer(Layer):
         else:
             connector.run(keeper)
 
-    def launched(self) -> None:
+    def after_launch(self) -> None:
         self.release()
 
     def release(self) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from sandbox_platform import gateway
-from sandbox_platform.contract import Request
+from sandbox_platform.contract import Peer, Request
 from sandbox_platform.gateway import proxy
 from sandbox_platform.gateway.core import Gateway, Handler
 from sandbox_platform.gateway.dial import family_of
@@ -23,7 +23,6 @@ from sandbox_platform.linux.net.notify.connector import connect
 from sandbox_platform.linux.net.notify.credentials import failure
 from sandbox_platform.linux.net.notify.reader import Connect
 from sandbox_platform.posix import hostrules
-from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
 
@@ -48,7 +47,7 @@ class Router:
         environ[b"LOCALDOMAIN"] = b"."
         gateway.point_at_proxy(environ, *_PROXY)
 
-    def serve(self, keeper: Channel, take_calls: Callable[[], None]) -> None:
+    def serve(self, keeper: Peer, take_calls: Callable[[], None]) -> None:
         self._gateway.open()
         threading.Thread(target=_or_exit, args=(take_calls,), daemon=True).start()
         self._gateway.run(keeper)

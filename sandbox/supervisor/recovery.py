@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from sandbox.supervisor.init_link import InitLink
-from sandbox.supervisor.teardown import Teardown
+from sandbox.report import processes
+from sandbox.report.model import Cleanup, Process
+from sandbox.report.processes import Details
+from sandbox.supervisor.lifecycle import Hooks, Lifecycle
+from sandbox.supervisor.protocol import Release
+from sandbox.supervisor.reaper import ReaperLink
 from sandbox_platform import host
 from sandbox_platform.contract import Backend, Lineage, Member, RunLocation
 from sandbox_platform.posix.loop import Loop
@@ -19,21 +23,21 @@ _PROOF_LOST = "none can be found now, but the proof was lost with the keeper and
 class Remains(Backend):
     """What is left of a run's backend, and a scan for its mark where no ancestor is left."""
 
-    def __init__(self, run_id: str, site: RunLocation, ancestor_lost: Callable[[], bool]) -> None:
+    def __init__(
+        self, run_id: str, location: RunLocation, ancestor_lost: Callable[[], bool]
+    ) -> None:
         super().__init__()
         self._run_id = run_id
-        self._site = site
+        self._location = location
         self._ancestor_lost = ancestor_lost
-        self.kernel = host.recover_backend(run_id, site)
+        self.kernel = host.recover_backend(run_id, location)
         self._scan: Backend | None = None
         first = self._backends()[0]
         self.name, self.proof, self.guarantee = first.name, first.proof, first.guarantee
 
     def _backends(self) -> list[Backend]:
         if self._scan is None and (self.kernel is None or self._ancestor_lost()):
-            from sandbox_platform.scan import SessionBackend
-
-            self._scan = SessionBackend.recover(self._run_id, self._site)
+            self._scan = host.recover_by_scan(self._run_id, self._location)
         return [backend for backend in (self.kernel, self._scan) if backend]
 
     def members(self) -> list[Member]:
@@ -95,33 +99,48 @@ def send(identity: list[int], number: int) -> None:
     handle.close()
 
 
-class Rescue:
-    """`init` is the client's line to the run's init; `gc` has none."""
+class Recovery(Hooks):
+    """Takes what is left of a run through the lifecycle.
 
-    def __init__(self, loop: Loop, run_id: str, site: RunLocation, init: InitLink | None) -> None:
-        self._site = site
+    `init` is the client's line to the run's init; `gc` has none.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        run_id: str,
+        location: RunLocation,
+        init: ReaperLink | None,
+        first_signal: int,
+        grace: float,
+    ) -> None:
+        self._location = location
         self._init = init
-        self._same_pids = site.get("pid_space") == host.pid_space()
-        self._owns_pids = self._same_pids and site.get("owns_pids") is True
+        self._same_pids = location.get("pid_space") == host.pid_space()
+        self._owns_pids = self._same_pids and location.get("owns_pids") is True
         # A record's pids are never acted on: without a line to init, only marks count.
-        self.remains = Remains(run_id, site if init else _without_pids(site), self._ancestor_lost)
-        self.teardown = Teardown(loop, self.remains, self._descendants_are_gone)
-        if init and self.remains.kernel and is_alive(site.get("init")):
-            pid = site["init"][0]
+        self.remains = Remains(
+            run_id, location if init else _without_pids(location), self._ancestor_lost
+        )
+        self.lifecycle = Lifecycle(loop, self.remains, self, first_signal, grace)
+        if init and self.remains.kernel and is_alive(location.get("init")):
+            pid = location["init"][0]
             self.remains.kernel.follow(
-                Lineage(pid, None, site["leader"][0], root_birth=site["init"][1])
+                Lineage(pid, None, location["leader"][0], root_birth=location["init"][1])
             )
 
-    def finish(self, first_signal: int) -> dict[str, Any]:
-        """The rest of the lifecycle; returns `cleanup`."""
+    def finish(self) -> Cleanup:
         self._nudge(signal.SIGCONT)
-        if not self.teardown.is_over():
-            self.teardown.terminate(first_signal)
-            self.teardown.kill(self._last_resort)
-        verdict, evidence = self.teardown.verify(self._missing_proof())
+        self.lifecycle.see_through()
+        return self._cleanup
+
+    def describe(self, members: Iterable[Member], details: Details) -> list[Process]:
+        return processes.describe_run(members, details, self._location if self._init else {})
+
+    def after_verify(self, cleanup: Cleanup) -> None:
+        self._cleanup = cleanup
         if self._init:
-            self._init.channel.send("release")
-        return self.teardown.account(verdict, evidence, {}, self._site if self._init else {})
+            self._init.channel.send(Release())
 
     def _ancestor_lost(self) -> bool:
         if self._init is None:
@@ -130,9 +149,9 @@ class Rescue:
 
     def _namespace_is_gone(self) -> bool:
         """A namespace's pid 1 becomes a zombie only after all others in it have been reaped."""
-        return self._owns_pids and _is_seen_to_be_dead(self._site.get("init"))
+        return self._owns_pids and _is_seen_to_be_dead(self._location.get("init"))
 
-    def _descendants_are_gone(self) -> bool:
+    def descendants_are_gone(self) -> bool:
         init = self._init
         if init and self.remains.kernel is None:
             return init.status is not None or init.channel.ended
@@ -140,20 +159,20 @@ class Rescue:
             return self._namespace_is_gone()
         return init is None or init.channel.ended
 
-    def _missing_proof(self) -> str | None:
+    def missing_proof(self) -> str | None:
         if self._namespace_is_gone() or (self._init and self._init.empty):
             return None
         if self._init and self.remains.kernel is None:
             return None  # a scan is all that the `session` backend ever has
         return _PROOF_LOST
 
-    def _last_resort(self, left: list[Member]) -> None:
+    def last_resort(self, left: list[Member]) -> None:
         self._nudge(signal.SIGKILL if self._owns_pids else signal.SIGCONT)
 
     def _nudge(self, number: int) -> None:
-        if self._init and "init" in self._site:
-            send(self._site["init"], number)
+        if self._init and "init" in self._location:
+            send(self._location["init"], number)
 
 
-def _without_pids(site: RunLocation) -> RunLocation:
-    return {key: site[key] for key in site.keys() - {"keeper", "init", "leader", "session"}}
+def _without_pids(location: RunLocation) -> RunLocation:
+    return {key: location[key] for key in location.keys() - {"keeper", "init", "leader", "session"}}

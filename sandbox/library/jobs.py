@@ -1,0 +1,119 @@
+"""What a worker thread sees through: a whole run, or one command in an open sandbox."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from typing import Protocol
+
+from sandbox.errors import SandboxError
+from sandbox.library import keepers
+from sandbox.library.arguments import Call
+from sandbox.policy import Policy
+from sandbox.report.model import Process, Report
+from sandbox.supervisor.client import Client
+from sandbox.supervisor.connection import CommandClient, Connection
+from sandbox.supervisor.spec import CommandSpec, Launch
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.loop import Loop
+
+
+class Supervised(Protocol):
+    """A `Client` or a `CommandClient`."""
+
+    on_launch: Callable[[Report], object]
+
+    def cancel(self, signal: int | None = None, grace: float | None = None) -> None: ...
+    def look(self, answer: Callable[[list[Process]], object]) -> None: ...
+    def wait(self) -> Report: ...
+
+
+class Job(Protocol):
+    """`prepare` runs in the caller's thread, and the rest in the worker's."""
+
+    policy: Policy  # the effective one, once it is prepared
+
+    def prepare(self, fds: Mapping[int, int], own: Collection[int], needs_relay: bool) -> None:
+        """Raises `PolicyError`. The numbers in `own` are pipes that the worker serves."""
+
+    def start(self, loop: Loop) -> Supervised: ...
+
+    def leave(self, pipes: list[int]) -> None:
+        """The worker has read these for the last time."""
+
+    def close(self) -> None: ...
+
+
+class WholeRun:
+    """A sandbox with a keeper of its own. Without `call.argv` it stays open."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._resources = ExitStack()
+        self.policy = call.policy
+
+    def prepare(self, fds: Mapping[int, int], own: Collection[int], needs_relay: bool) -> None:
+        if missing := forking.missing_basics():
+            raise SandboxError(missing)
+        call = self._call
+        launch = Launch.gather(
+            call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
+        )
+        self._resources.callback(launch.descriptors.close)
+        self._launch, self.policy = launch.with_sandbox(relayed=needs_relay), launch.policy
+
+    def start(self, loop: Loop) -> Client:
+        keeper, init = keepers.request_keeper(self._launch)
+        self._launch.descriptors.close(keep=["report"])
+        self.client = Client(self._launch, loop, keeper, init)
+        self._resources.callback(self.client.close)
+        return self.client
+
+    def leave(self, pipes: list[int]) -> None:
+        """Nothing stays."""
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class Connections(Protocol):
+    """An open sandbox's, which are used again."""
+
+    def take(self) -> Connection: ...
+    def give_back(self, connection: Connection) -> None: ...
+
+
+class OneCommand:
+    """A command in an open sandbox."""
+
+    def __init__(self, spec: CommandSpec, connections: Connections) -> None:
+        self._spec = spec
+        self._connections = connections
+        self._client: CommandClient | None = None
+        self._connection: Connection | None = None
+        self._is_over = False
+        self.policy = spec.policy
+
+    def prepare(self, fds: Mapping[int, int], own: Collection[int], needs_relay: bool) -> None:
+        self._client = CommandClient(self._spec, fds, (0, 1) if self._spec.transfer else own)
+
+    def start(self, loop: Loop) -> CommandClient:
+        assert self._client
+        self._connection = self._connections.take()
+        self._client.start(self._connection, loop)
+        return self._client
+
+    def leave(self, pipes: list[int]) -> None:
+        assert self._client
+        self._client.leave(pipes)
+        self._is_over = True
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+        if connection := self._connection:
+            self._connection = None
+            if self._is_over:
+                self._connections.give_back(connection)
+            else:  # which ends the command
+                connection.channel.close()

@@ -1,0 +1,343 @@
+"""The keeper's first half: choose what works here, and bring the command to the brink of exec.
+
+Each mechanism is tried for real. Nothing of the command's runs until the keeper says so, so a
+choice that fails half-way can be undone and the next one tried.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from sandbox.policy import environment, merge
+from sandbox.state import scratch
+from sandbox.supervisor import timing
+from sandbox.supervisor.endings import Endings
+from sandbox.supervisor.init import become_init
+from sandbox.supervisor.protocol import Proceed
+from sandbox.supervisor.reaper import ReaperLink
+from sandbox.supervisor.record import RunRecord
+from sandbox.supervisor.spec import Launch
+from sandbox.text import well_formed
+from sandbox_platform import host
+from sandbox_platform.contract import (
+    Backend,
+    Part,
+    Refused,
+    Request,
+    RunLocation,
+    Seal,
+    Unavailable,
+)
+from sandbox_platform.contract.causes import shortage_advice
+from sandbox_platform.contract.messages import Failed, Message, PassedOver, Ready
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.loop import Loop
+from sandbox_platform.posix.reaping import reap
+
+_T = TypeVar("_T")
+
+# These say nothing of the mechanism, and must not win a run a weaker one. EAGAIN from a backend is
+# a busy manager or a quota of cgroups; from a seal it is the limit of processes.
+_NO_ROOM = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_SHORTAGES = {"backend": _NO_ROOM, "seal": (*_NO_ROOM, errno.EAGAIN)}
+
+
+class Interrupted(Exception):
+    """The run was cancelled while it was being set up."""
+
+
+class PreparedRun(NamedTuple):
+    """A sandbox whose init and first process are in place, and wait."""
+
+    backend: Backend
+    seal: Seal
+    parts: Sequence[Part]
+    init_pid: int
+    init: ReaperLink
+    leader: int
+    command: Channel  # ends at the exec, unless it brings `ExecFailed`; or leads to the spawner
+
+
+class Setup:
+    """One sandbox's. `resources` gives back what has been taken, also when a step has raised."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        record: RunRecord,
+        loop: Loop,
+        client_to_init: Channel,
+        endings: Endings,
+    ) -> None:
+        self._launch = launch
+        self._policy = launch.policy
+        self._record = record
+        self._loop = loop
+        self._client_to_init = client_to_init
+        self._endings = endings
+        self._parts: list[Part] = []
+        self._init_pid: int | None = None
+        self.resources = ExitStack()
+
+    def run(self) -> PreparedRun:
+        """Raises `Refused`, `Interrupted`, `OSError` or `ImportError`."""
+        request = self._make_request()
+        if self._launch.sandbox.stays_open:
+            _prepare_to_stay_open()
+        if self._launch.watches_output:
+            self._interpose_relay()
+        create = partial(host.create_backend, request=request)
+        backend = self._first_that_works("backend", host.BACKENDS, create)
+        self._hold(backend, *backend.limits)
+        self._record.report.update({"backend": backend.name, "backend_route": backend.route})
+        if backend.adopts_orphans:
+            host.become_subreaper()
+        attempt = partial(self._try_seal, request, backend)
+        prepared = self._first_that_works("seal", (*host.SEALS, "off"), attempt)
+        self._hold(*prepared.seal.layers)
+        self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
+        self._write_down(prepared, self._survey_protected_paths(request))
+        return prepared
+
+    def abort(self) -> None:
+        """End and reap an init whose command has not started, if there is one.
+
+        The command's process exits when its pipe from init closes. As the keeper adopts that one,
+        and has no other child that lives on, it can wait for all.
+        """
+        if self._init_pid is not None:
+            os.kill(self._init_pid, signal.SIGKILL)
+            self._init_pid = None
+            give_up = host.now() + timing.ABORT
+            while not reap(lambda pid, status: None) and host.now() < give_up:
+                time.sleep(0.0005)
+
+    def _hold(self, *parts: Part) -> None:
+        for part in parts:
+            self._parts.append(part)
+            self.resources.callback(part.release)
+
+    def _interpose_relay(self) -> None:
+        from sandbox.streams.log import Log
+        from sandbox.streams.relay import Relay
+
+        sandbox, descriptors, log = self._launch.sandbox, self._launch.descriptors, None
+        if self._policy.log and sandbox.dry_run:
+            Log.check_path(self._policy.log, descriptors.fds)
+        elif self._policy.log:
+            log = Log.open(self._policy.log, sandbox.inherited.umask, descriptors.fds)
+        self._hold(relay := Relay(self._launch.output_policy, log))
+        relay.interpose(descriptors.fds, descriptors.handles)
+
+    def _try_seal(self, request: Request, backend: Backend, name: str) -> PreparedRun:
+        """On failure nothing is left of the attempt."""
+        seal = host.create_seal(name, request, backend)
+
+        def be_init() -> int:
+            to_init.close()
+            to_command.close()
+            channels = (init_end, self._client_to_init, command_end)
+            return become_init(self._launch, request.run_id, backend, seal, *channels)
+
+        with ExitStack() as undo:
+            for layer in seal.layers:
+                undo.callback(layer.release)
+            undo.callback(self.abort)
+            with ExitStack() as theirs:
+                to_init, init_end = self._pair(undo, theirs)
+                to_command, command_end = self._pair(undo, theirs)
+                self._init_pid = pid = _fork_into(seal, be_init)
+            leader = self._await_ready(seal, pid, init := ReaperLink(to_init), to_command)
+            undo.pop_all()
+        return PreparedRun(backend, seal, self._parts, pid, init, leader, to_command)
+
+    def _pair(self, our_stack: ExitStack, their_stack: ExitStack) -> tuple[Channel, Channel]:
+        ours, theirs = Channel.pair()
+        our_stack.callback(ours.close)
+        our_stack.callback(self._loop.forget, ours)
+        their_stack.callback(theirs.close)
+        return ours, theirs
+
+    def _await_ready(self, seal: Seal, pid: int, init: ReaperLink, command: Channel) -> int:
+        """Returns the pid of the command's process."""
+
+        def continue_init() -> None:
+            if host.take_stop(pid):
+                os.kill(pid, signal.SIGCONT)
+
+        self._loop.on_signal(signal.SIGCHLD, continue_init)
+        for layer in seal.layers:
+            layer.adopt(pid)
+        init.channel.send(Proceed())
+        heard: list[Message] = []
+        self._loop.on_message(init.channel, init.hear)
+        self._loop.on_message(command, heard.append)
+
+        def settled() -> bool:
+            ready = bool(heard) and init.leader is not None
+            return ready or command.ended or init.channel.ended or bool(self._endings.chosen)
+
+        self._loop.run_until(settled, host.now() + timing.SET_UP)
+        self._loop.forget(command)
+        if self._endings.chosen:
+            raise Interrupted
+        word = heard[0] if heard else command.receive()
+        if isinstance(word, Failed):
+            if word.is_unavailable:
+                raise Unavailable(word.reason, word.fix, word.code, word.is_passing)
+            raise Refused(word.reason)
+        leaders = host.children(pid) if seal.owns_pids else [init.leader]
+        if not isinstance(word, Ready) or init.channel.ended or not leaders or leaders[0] is None:
+            # Not `Unavailable`: a stray kill must not win the run a weaker seal.
+            raise Refused("init died or hung while the run was being set up")
+        for layer, (notices, open_ways, enforcement) in zip(seal.layers, word.notes, strict=True):
+            layer.notices += notices
+            layer.open_ways += open_ways
+            layer.enforcement |= enforcement
+        return leaders[0]
+
+    def _make_request(self) -> Request:
+        sandbox, policy, record = self._launch.sandbox, self._policy, self._record
+
+        def make_scratch() -> str:
+            path = scratch.path_for(record.run_id, sandbox.caller_environ)
+            if "scratch" not in record.location:
+                record.claim({"scratch": path})
+                os.mkdir(path, 0o700)
+            return path
+
+        return Request(
+            run_id=record.run_id,
+            cwd=sandbox.cwd,
+            environ=sandbox.caller_environ,
+            fds=self._launch.descriptors.fds,
+            lifetime=policy.timeout + policy.grace + timing.KILL_LIMIT if policy.timeout else None,
+            state_folder=sandbox.state_folder,
+            installation=tuple(sandbox.installation),
+            claim=record.claim,
+            scratch=make_scratch,
+            **{name: getattr(policy, name) for name in Request._fields if hasattr(policy, name)},
+        )
+
+    def _first_that_works(
+        self, kind: str, names: Sequence[str], attempt: Callable[[str], _T]
+    ) -> _T:
+        """The report gets the reason for each that does not. Raises `Refused` if none does."""
+        wanted = getattr(self._policy, kind)
+        if wanted != "auto" and wanted not in names:
+            raise Refused(f"--{kind} {wanted} does not exist on this platform; use --{kind} auto")
+        for name in names if wanted == "auto" else [wanted]:
+            try:
+                return attempt(name)
+            except Unavailable as error:
+                entry = error.as_entry(kind, name)
+                entry["reason"] = well_formed(entry["reason"])
+                self._record.report["passed_over"].append(entry)
+                if error.code in _SHORTAGES[kind]:
+                    entry["fix"] = fix = shortage_advice(error.code) or "run fewer at once"
+                    raise Refused(
+                        f"the {name} {kind} ran out of resources: {error}; {fix}"
+                    ) from None
+        subject = (
+            f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
+        )
+        raise Refused(f"{subject} here. {_reasons(self._passed_over(kind))}")
+
+    def _passed_over(self, kind: str) -> list[PassedOver]:
+        return [entry for entry in self._record.report["passed_over"] if entry["kind"] == kind]
+
+    def _weaker_choices(self, chosen: dict[str, str]) -> list[str]:
+        """Notices. What a host always lacks is only in the report, unless no seal is left."""
+        notices = []
+        for kind, name in chosen.items():
+            entries = self._passed_over(kind)
+            if name == "off" and entries:
+                notices.append(f"the run is not sealed. {_reasons(entries)}")
+            elif passing := [entry for entry in entries if entry["passing"]]:
+                notices.append(f"the run has the weaker {name} {kind}. {_reasons(passing)}")
+        return notices
+
+    def _announce(self, shortfalls: list[str]) -> None:
+        draft = self._record.report
+        open_ways: list[str] = []
+        for part in self._parts:
+            shortfalls += part.notices
+            open_ways += part.open_ways
+            draft["enforcement"] |= {key: well_formed(how) for key, how in part.enforcement.items()}
+            draft["network"] = part.network or draft["network"]
+            draft["passed_over"] += part.passed_over
+        draft["open_ways"] = list(dict.fromkeys(map(well_formed, open_ways)))
+        if self._launch.command:
+            shortfalls += merge.notices(self._policy, self._launch.argv)
+        if shortfalls and self._policy.strict:
+            raise Refused(f"--strict refuses to go on: {'; '.join(dict.fromkeys(shortfalls))}")
+        for text in [*shortfalls, *environment.notices(self._policy, self._launch.sandbox.environ)]:
+            self._record.notice(text)
+        if self._policy.allow_socket:
+            opened = ", ".join(self._policy.allow_socket)
+            self._record.notice(f'"clean" does not cover work started through {opened}')
+
+    def _survey_protected_paths(self, request: Request) -> RunLocation:
+        has_some = request.protect or request.write  # git's come unasked
+        if self._launch.sandbox.dry_run or not has_some:
+            return {}
+        from sandbox.changes import protection
+
+        return protection.survey(request, self._launch.sandbox.bookkeeping)
+
+    def _write_down(self, prepared: PreparedRun, protected: RunLocation) -> None:
+        backend = prepared.backend
+        self._record.report["seal"] = prepared.seal.name
+        self._record.report["cleanup"]["guarantee"] = backend.guarantee
+        self._record.claim(
+            {
+                "backend": backend.name,
+                "init": [prepared.init_pid, host.birth(prepared.init_pid)],
+                "leader": [prepared.leader, host.birth(prepared.leader)],
+                "session": os.getsid(prepared.leader),
+                "owns_pids": prepared.seal.owns_pids,
+                "stays_open": self._launch.sandbox.stays_open,
+                "began": time.time(),
+                "timeout": self._policy.timeout or None,
+                "grace": self._policy.grace,
+                **protected,
+            }
+        )
+
+
+def _prepare_to_stay_open() -> None:
+    """Load the code of the keeper's side and of the runners, which is shut out later."""
+    for name in ("commands", "runner"):
+        __import__(f"sandbox.supervisor.{name}")
+    if not host.can_refuse_tracing():
+        raise Refused(
+            "a sandbox cannot stay open where /proc is mounted with hidepid, as its commands could "
+            "trace the process that proves them gone; use `sandbox run`, or root with --user"
+        )
+
+
+def _fork_into(seal: Seal, body: Callable[[], int]) -> int:
+    flags = 0
+    for layer in seal.layers:
+        flags |= layer.clone_flags
+    try:
+        return forking.spawn(body, partial(host.fork, flags))
+    except OSError as error:
+        if not flags:
+            raise
+        raise host.explain_refused_fork(error) from None
+
+
+def _reasons(entries: list[PassedOver]) -> str:
+    return "; ".join(
+        f"{each['name']}: {each['reason']}" + (f" (to fix: {each['fix']})" if each["fix"] else "")
+        for each in entries
+    )
