@@ -1,0 +1,196 @@
+"""A program written against a release keeps working, and what a release stored opens whole.
+
+Each folder in tests/data is a release. support/capture_release.py adds the next one.
+"""
+
+import asyncio
+import dataclasses
+import json
+import pickle
+import shutil
+import time
+import tomllib
+
+import pytest
+
+import sandbox
+from support import ROOT, interface
+from support.schema import validate
+
+RELEASES = sorted(path.parent for path in (ROOT / "tests" / "data").glob("*/interface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def today():
+    return interface.describe(ROOT)
+
+
+@pytest.fixture
+def records(cli, release):
+    """Puts the release's records in `cli`'s state folder. What `show` gave for each, by id."""
+    state = read(release / "state.json")
+    shutil.copytree(release / "state", cli.state)
+    (cli.state / "tag").symlink_to(state["tag"])
+    for path in sorted((cli.state / "done").iterdir()):  # or they would have expired
+        path.rename(path.with_name(f"{int(time.time() * 1000)}-{path.name.partition('-')[2]}"))
+    reports = [read(path)["report"] for path in release.glob("state/*/*.json")]
+    assert {report["id"] for report in reports} == state["states"].keys()
+    return {each["id"]: each | {"state": state["states"][each["id"]]} for each in reports}
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def as_json(cli, *arguments):
+    return answer(cli.popen(*arguments, "--json"))
+
+
+def answer(process):
+    done = process.finish()
+    assert (done.returncode, done.said) == (0, [])
+    return json.loads(done.out)
+
+
+def show(cli, ids):
+    started = {run_id: cli.popen("show", run_id, "--json") for run_id in ids}
+    return {run_id: answer(process) for run_id, process in started.items()}
+
+
+def broken(then, now, path):
+    """Where an interface has less to offer than before, or requires more."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            if key in now:
+                yield from broken(value, now[key], f"{path}/{key}")
+            else:
+                yield f"{path}/{key} is gone"
+    elif path.endswith("/required"):
+        yield from (f"{path} now has {name}" for name in now if name not in then)
+    elif isinstance(then, list) and "/defaults/" not in path:
+        yield from (f"{path} has lost {name}" for name in then if name not in now)
+    elif then != now:
+        yield f"{path} was {then!r}, and is {now!r}"
+
+
+def as_stored(now, then):
+    """`now` without the fields that were added since."""
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {key: as_stored(now[key], then[key]) for key in then if key in now}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return list(map(as_stored, now, then))
+    return now
+
+
+def fields_of(value, path=""):
+    if isinstance(value, list):
+        return {field for each in value for field in fields_of(each, path)}
+    inner = value.items() if isinstance(value, dict) else ()
+    return {path}.union(*(fields_of(each, f"{path}/{key}") for key, each in inner))
+
+
+def test_no_release_has_lost_its_data():
+    assert {"765773a", "72d45d6"} <= {path.name for path in RELEASES}
+
+
+@pytest.mark.parametrize("part", ["library", "commands", "action", "profiles", "report"])
+def test_the_interface_has_only_grown(release, today, part):
+    then = read(release / "interface.json")[part]
+    assert then
+    assert list(broken(then, today[part], part)) == []
+
+
+@pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
+def test_every_keyword_is_still_taken(release):
+    library = read(release / "interface.json")["library"]
+
+    def keywords(name):
+        return dict.fromkeys(library[name]["keywords"]) | {"capture_limit": "1M", "pass_fds": ()}
+
+    assert sandbox.Policy(**dict.fromkeys(library["Policy"]["keywords"])) == sandbox.Policy()
+    assert sandbox.run(["true"], **keywords("run")).exit_code == 0
+    assert asyncio.run(sandbox.run_async(["true"], **keywords("run_async"))).exit_code == 0
+    with sandbox.start(["true"], **keywords("start")) as run:
+        assert run.wait().exit_code == 0
+
+
+def test_a_report_is_still_valid_and_a_new_one_has_its_fields(cli, release):
+    validate(stored := read(release / "report.json"))
+    report = cli.run("--timeout", "0.3", command=["sleep", "20"]).report
+    depends_on_host = ("/enforcement/", "/passed_over/")
+    lost = fields_of(stored) - fields_of(report)
+    assert [field for field in lost if not field.startswith(depends_on_host)] == []
+
+
+def test_records_open_whole(cli, records):
+    rows = {row["id"]: row for row in as_json(cli, "ps", "--all")}
+    assert rows.keys() == records.keys()
+    table = cli("ps", "--all").out
+    for run_id, shown in show(cli, records).items():
+        stored = records[run_id]
+        assert as_stored(shown, stored) == stored
+        for key in ("name", "command", "backend", "seal", "started_at", "state", "outcome"):
+            assert rows[run_id][key] == stored[key]
+        assert rows[run_id]["exit_code"] == stored["exit_code"]
+        assert run_id in table
+        if shown.pop("state") == "finished":
+            validate(shown)
+
+
+def test_gc_settles_the_open_records_and_loses_nothing(cli, records):
+    ids = {report["name"]: run_id for run_id, report in records.items()}
+    done = as_json(cli, "gc")
+    settled = {each["id"]: each["settled"] for each in done["runs"]}
+    assert (settled, done["stale_files"]) == ({ids["lost"]: True, ids["unverified"]: True}, 0)
+    assert as_json(cli, "ps") == []
+    shown = show(cli, records)
+    for key in ("state", "outcome", "reason", "exit_code", "cleanup"):  # gc gives it its ending
+        del records[ids["lost"]][key]
+    assert as_stored(shown, records) == records
+    assert shown[ids["lost"]]["outcome"] == "abandoned"
+    assert "collected" in shown[ids["unverified"]]
+    for report in shown.values():
+        assert report.pop("state") == "finished"
+        validate(report)
+
+
+def test_pickles_load_whole(release):
+    values = pickle.loads((release / "values.pickle").read_bytes())
+    stored = read(release / "values.json")
+    assert as_stored(interface.plain(values), stored) == stored
+    for name, value in values.items():
+        assert type(value) is getattr(sandbox, name)
+    policy = values.pop("Policy")
+    given = ("timeout", "grace", "write", "read", "env")
+    assert policy == sandbox.Policy(**{name: stored["Policy"][name] for name in given})
+    assert (policy | sandbox.Policy(write=["more"])).write == (*policy.write, "more")
+    for name, value in values.items():
+        result = value if name == "Result" else value.result
+        fields = dataclasses.asdict(result)
+        assert result.report.keys() <= fields.keys()
+        for key in result.report.keys() - {"exit_code", "cleanup"}:  # those are compared above
+            assert fields[key] == result.report[key]
+        assert pickle.loads(pickle.dumps(result)) == result
+        validate(result.report)
+
+
+def test_a_policy_file_gives_the_same_options(cli, release):
+    stored = read(release / "policy.json")
+    table = tomllib.loads((release / "policy.toml").read_text())
+    keywords = {key.replace("-", "_"): table[key] for key in table.keys() - {"version"}}
+    options = interface.plain(sandbox.Policy(**keywords))
+    assert as_stored(options, stored["options"]) == stored["options"]
+    # A dry run's layout may change, so the file is compared with the flags that it stood for.
+    interface.make_paths(cli.folder)
+    from_flags = cli("run", "--dry-run", *stored["flags"])
+    from_file = cli("run", "--dry-run", "--policy", release / "policy.toml")
+    assert table["name"] in from_flags.out, from_flags.err
+    # The profile hides what it finds in /tmp, where things come and go.
+    one, other = (interface.without(" /tmp/", done.out) for done in (from_file, from_flags))
+    assert interface.without("policy.toml", one) == other
+    assert (from_file.returncode, from_file.said) == (from_flags.returncode, from_flags.said)
