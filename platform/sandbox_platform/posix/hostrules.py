@@ -6,6 +6,8 @@ import socket
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sandbox_platform.contract.messages import Network
+
 DEFAULT_PORT = 443
 LOCALHOST = "localhost"
 LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
@@ -164,12 +166,12 @@ def _is_network_socket(fd: int) -> bool:
         borrowed.detach()
 
 
-def empty_account(route: str) -> dict[str, Any]:
+def empty_account(route: str) -> Network:
     """The report's `network`, before any traffic."""
     return {"route": route, "reached": [], "denied": [], "failed": [], "omitted": 0}
 
 
-def denial_lines(network: dict[str, Any]) -> list[str]:
+def denial_lines(network: Network) -> list[str]:
     """From the report's `network`: what was denied, with the flag that would allow it."""
     lines = [_denial_line(entry) for entry in network["denied"]]
     lines += [f"could not reach {_subject(entry)}: {entry['error']}" for entry in network["failed"]]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Generic, TypeVar
 
 from sandbox_platform.contract import RUN_ID_VARIABLE
@@ -82,8 +83,8 @@ def _next(waiting: deque[int]) -> int | None:
 
 
 class Environments:
-    def __init__(self) -> None:
-        self._reader = BoundedReader(_run_id)
+    def __init__(self, variable: str = RUN_ID_VARIABLE) -> None:
+        self._reader = BoundedReader(partial(_value_of, variable))
 
     def run_ids(self, pids: Iterable[int]) -> dict[int, str | None]:
         """The id, or "" for none. None where no environment can be seen, which may be only for
@@ -96,6 +97,6 @@ def carried_run_ids() -> dict[int, str]:
     return {pid: found for pid, found in Environments().run_ids(table.pids()).items() if found}
 
 
-def _run_id(pid: int) -> str | None:
+def _value_of(variable: str, pid: int) -> str | None:
     environ = table.environ(pid)
-    return environ.get(RUN_ID_VARIABLE, "") if environ else None
+    return environ.get(variable, "") if environ else None

@@ -172,6 +172,9 @@ class LandlockSeal(Layer):
             self.open_ways.append("signals to processes outside the run")
             self.notices.append("the run can signal processes outside it before Linux 6.12")
 
+    def before_command(self, fds: Collection[int]) -> None:
+        self._account.share(fds)
+
     # In init, and in the command's process
 
     def in_init(self) -> None:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from sandbox_platform.contract import Peer
 from sandbox_platform.gateway.workers import Workers
 from sandbox_platform.linux.net import parcels, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
@@ -19,7 +20,6 @@ from sandbox_platform.linux.net.notify.reader import Connect, Listener
 from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import libc
 from sandbox_platform.linux.sys.libc import failure
-from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
 
@@ -56,7 +56,7 @@ class Connector:
         self._waiting: dict[int, tuple[int, float]] = {}  # call -> its thread, and since when
         self._given: set[int] = set()  # the inodes of the sockets that we put in others' place
 
-    def run(self, keeper: Channel | None = None) -> None:
+    def run(self, keeper: Peer | None = None) -> None:
         """Until `keeper` has its say; without one, for ever."""
         poller = select.poll()
         for fd in (self._reader_end.fileno(), *([keeper.fd] if keeper else [])):

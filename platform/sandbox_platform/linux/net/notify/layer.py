@@ -15,14 +15,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Layer, Request, Service, Unavailable
+from sandbox_platform.contract import Layer, Peer, Request, Service, Unavailable
 from sandbox_platform.linux.net import filters, parcels, resolver, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
 from sandbox_platform.linux.net.notify.connector import Connector
 from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import procfs, seccomp
 from sandbox_platform.posix import forking, hostrules, variables
-from sandbox_platform.posix.channel import Channel
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.net.notify.router import Router
@@ -51,7 +50,7 @@ class BrokerLayer(Layer):
         self._router = router.Router(request)
         daemons = resolver.daemon_folders(request.allow_socket)
         self._socket_rules = self._socket_rules._replace(shut_folders=daemons)
-        self.fields["network"] = hostrules.empty_account("seccomp")
+        self.network = hostrules.empty_account("seccomp")
         self.notices += hostrules.inherited_socket_notices(request.fds)
         self.enforcement["net"] = "seccomp: the gateway makes each connection; no UDP"
         if request.allow_host:
@@ -84,11 +83,11 @@ class BrokerLayer(Layer):
         finally:
             os.close(listener)
 
-    def services(self) -> list[Service]:
+    def before_launch(self) -> list[Service]:
         fds = [self._gateway_end.fileno()]
         return [Service("gateway", self._serve, fds, drains=self._router is not None)]
 
-    def _serve(self, keeper: Channel) -> None:
+    def _serve(self, keeper: Peer) -> None:
         route = partial(self._router.route, self._ownership) if self._router else None
         connector = Connector(self._gateway_end, self._ownership, self._socket_rules, route)
         if self._router:
@@ -96,7 +95,7 @@ class BrokerLayer(Layer):
         else:
             connector.run(keeper)
 
-    def launched(self) -> None:
+    def after_launch(self) -> None:
         self.release()
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform.contract import Request
+from sandbox_platform.contract import Peer, Request
 from sandbox_platform.gateway import proxy
 from sandbox_platform.gateway.core import Gateway, Handler
 from sandbox_platform.gateway.dial import family_of
@@ -22,7 +22,6 @@ from sandbox_platform.linux.net.notify.connector import connect
 from sandbox_platform.linux.net.notify.reader import Connect
 from sandbox_platform.linux.sys.libc import failure
 from sandbox_platform.posix import hostrules, variables
-from sandbox_platform.posix.channel import Channel
 
 assert sys.platform == "linux"
 
@@ -47,7 +46,7 @@ class Router:
         environ[b"LOCALDOMAIN"] = b"."
         variables.point_at_proxy(environ, *_PROXY)
 
-    def serve(self, keeper: Channel, take_calls: Callable[[], None]) -> None:
+    def serve(self, keeper: Peer, take_calls: Callable[[], None]) -> None:
         self._gateway.open()
         threading.Thread(target=_or_exit, args=(take_calls,), daemon=True).start()
         self._gateway.run(keeper)
