@@ -5,6 +5,7 @@ package imports `sandbox`, and none of it is public API.
 """
 
 import sys
+from typing import TYPE_CHECKING
 
 if sys.platform == "linux":
     from sandbox_platform.linux import host
@@ -12,5 +13,10 @@ elif sys.platform == "darwin":
     from sandbox_platform.darwin import host
 else:
     raise ImportError(f"sandbox runs on Linux and macOS, not on {sys.platform}")
+
+if TYPE_CHECKING:
+    from sandbox_platform.contract.host import Host
+
+    _conforms: Host = host
 
 __all__ = ["host"]

@@ -23,6 +23,7 @@ from typing import Any, Literal
 import sandbox
 from sandbox.audit.catalogue import Tree
 from sandbox.audit.findings import Finding, judge
+from sandbox_platform import host
 
 LONGEST_TIMEOUT = 25
 PATIENCE = 20  # after its deadline, for the wrapper to return. A tree ends by itself at 55 s
@@ -30,7 +31,7 @@ SETTLE = 1.0  # after that, for processes that it has signalled to die
 
 # Neither backend moves a process, nor takes a right from it: the wrapper can do all it could.
 _OUTER_BACKEND: Literal["subreaper", "session"] = (
-    "subreaper" if sys.platform == "linux" else "session"
+    "subreaper" if "subreaper" in host.BACKENDS else "session"
 )
 _HERE = Path(__file__).parent
 
@@ -130,5 +131,5 @@ def _python() -> str:
     own = Path(sys.executable).resolve()
     if all(folder.stat().st_mode & stat.S_IXOTH for folder in own.parents):
         return str(own)
-    usable = sys.platform == "linux" and os.path.exists("/usr/bin/python3")
-    return "/usr/bin/python3" if usable else str(own)
+    system = host.SYSTEM_PYTHON
+    return system if system and os.path.exists(system) else str(own)

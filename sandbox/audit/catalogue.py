@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection
 from typing import NamedTuple
+
+from sandbox_platform import host
 
 
 class Tree(NamedTuple):
@@ -36,7 +37,7 @@ _ALL = (
     Tree("leaves-cgroup", 3, "a daemon moves up to any cgroup that will have it", rough=True),
 )
 TREES = {
-    tree.name: tree for tree in _ALL if sys.platform == "linux" or tree.name != "leaves-cgroup"
+    tree.name: tree for tree in _ALL if "cgroup" in host.BACKENDS or tree.name != "leaves-cgroup"
 }
 
 RECIPES = {"kill": "kill PID", "pkill": "pkill -P", "killpg": "setsid + killpg"}

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from sandbox.report.model import Report
 from sandbox.supervisor.client import Client
 from sandbox_platform import host
-from sandbox_platform.posix.terminals import on_signal_with_origin
 
 if TYPE_CHECKING:
     from sandbox.cli.terminal_bridge import Bridge
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 _SETTLING = 0.05
 _TYPED = (signal.SIGINT, signal.SIGQUIT)
 _RECENT = 2.0  # a stop this soon after a key is that key's doing
+_terminals = host.terminals()
 
 
 class Jobs:
@@ -34,7 +34,7 @@ class Jobs:
         self._typed: set[int] = set()
         self._job_missed_interrupt = False
         loop = client.loop
-        on_signal_with_origin(loop, _TYPED, self._on_signal)
+        _terminals.on_signal_with_origin(loop, _TYPED, self._on_signal)
         if signal.SIGTSTP not in client.launch.sandbox.inherited.ignored_signals:
             loop.on_signal(signal.SIGTSTP, lambda: client.send_signal(signal.SIGTSTP, group=True))
         client.init.on_stop = self._on_command_stop

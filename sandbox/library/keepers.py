@@ -10,7 +10,6 @@ import select
 import site
 import socket
 import subprocess
-import sys
 import time
 import weakref
 from typing import Protocol
@@ -19,12 +18,13 @@ from sandbox import forks
 from sandbox.errors import PolicyError, SandboxError
 from sandbox.forks import fork_lock
 from sandbox.library.server import READY
-from sandbox.supervisor import own_code
+from sandbox.supervisor import interpreter, own_code
 from sandbox.supervisor.protocol import Assignment
 from sandbox.supervisor.spec import Launch
 from sandbox.supervisor.timing import KEEPER_START
 from sandbox.text import shorten
 from sandbox_platform import host
+from sandbox_platform.contract import Refused
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix.channel import (
     MESSAGE_LIMIT,
@@ -37,11 +37,6 @@ from sandbox_platform.posix.pathrules import is_within
 
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
-with open(os.path.join(os.path.dirname(__file__), "bootstrap.py"), "rb") as _file:
-    _BOOTSTRAP = _file.read()
-# Not a virtual environment's, which is a link or a copy that a run is more likely to reach.
-_INTERPRETER = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable or "")
-
 
 class _Closable(Protocol):
     def close(self) -> None: ...
@@ -51,7 +46,6 @@ not_for_forks: weakref.WeakSet[_Closable] = weakref.WeakSet()
 
 _server: socket.socket | None = None
 _server_traits: object = None
-_exposed_since = 0  # when a run could first write to our code, in nanoseconds
 
 
 def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
@@ -77,12 +71,11 @@ def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
 
 
 def _note_exposure(launch: Launch) -> int:
-    """Returns `_exposed_since` as it was before this run."""
-    global _exposed_since
+    """Set `interpreter.exposed_since` if this run calls for it, and return it as it was before."""
     with fork_lock:
-        before = _exposed_since
+        before = interpreter.exposed_since
         if not before and _may_write_our_code(launch):
-            _exposed_since = time.time_ns()
+            interpreter.exposed_since = time.time_ns()
     return before
 
 
@@ -146,6 +139,8 @@ def _start_server() -> socket.socket:
             problem = _run_bootstrap(requests)
         finally:
             os.close(requests)
+    except Refused as error:
+        problem = str(error)
     except OSError as error:
         problem = in_words(error)
     except subprocess.TimeoutExpired as error:
@@ -153,25 +148,18 @@ def _start_server() -> socket.socket:
     if problem is None:
         return ours
     ours.close()
-    raise SandboxError(f"cannot start the fork server with {_INTERPRETER}: {shorten(problem, 300)}")
+    cause = shorten(problem, 300)
+    raise SandboxError(f"cannot start the fork server with {interpreter.PATH}: {cause}")
 
 
 def _run_bootstrap(requests: int) -> str | None:
-    """Returns what went wrong, if anything did.
-
-    It runs without `site`: a .pth file may start a thread, and every keeper pays for its imports.
-    """
-    if 0 < _exposed_since <= os.lstat(_INTERPRETER).st_ctime_ns:
-        return "it has changed since a run could write it; restart the program"
-    homes = map(os.path.dirname, own_code.PACKAGES)
-    others = [*site.getsitepackages(), *own_code.import_path(for_library=True)]
-    environ = {k: v for k, v in os.environ.items() if k == "PYTHONHOME" or k[:6] != "PYTHON"}
-    flags = ["-P", "-S", "-X", f"utf8={sys.flags.utf8_mode}", *["-B"] * sys.dont_write_bytecode]
+    """Start the server's interpreter. Returns what went wrong, if anything did."""
+    folders = [*site.getsitepackages(), *own_code.import_path(for_library=True)]
     done = subprocess.run(
-        [_INTERPRETER, *flags, "-", str(requests), str(_exposed_since), *homes, *others],
+        interpreter.command("sandbox.library.server", requests, folders),
         cwd="/",
-        env=environ,
-        input=_BOOTSTRAP,
+        env=interpreter.environment(),
+        input=interpreter.SOURCE,
         capture_output=True,
         pass_fds=[requests],
         start_new_session=True,
@@ -179,7 +167,7 @@ def _run_bootstrap(requests: int) -> str | None:
     )
     if done.stdout == READY:  # its exit code is lost if the caller ignores SIGCHLD
         return None
-    return os.fsdecode(done.stderr).strip().rpartition("\n")[2] or "it was killed"
+    return os.fsdecode(done.stdout or done.stderr).strip().rpartition("\n")[2] or "it was killed"
 
 
 def _drop_server() -> None:

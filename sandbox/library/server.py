@@ -20,6 +20,7 @@ import socket
 from collections.abc import Callable
 
 from sandbox.policy import profiles
+from sandbox.supervisor import interpreter
 from sandbox.supervisor.keeper import become_keeper
 from sandbox.supervisor.protocol import Assignment, Here
 from sandbox.supervisor.spec import Descriptors, Launch
@@ -35,10 +36,12 @@ _TAKEN, _NO_MORE = b"+", b"."
 
 
 def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
-    """`distrust_changes` is that of `bootstrap`."""
+    """Where `supervisor.bootstrap` enters: load all that keepers need, and serve requests."""
     for name in (
         "sandbox.changes.protection",
+        "sandbox.gateway.program",  # for a run whose gateway stays a fork
         "sandbox.supervisor.commands",
+        "sandbox.supervisor.gateway_link",
         "sandbox.supervisor.runner",
         "sandbox_platform.posix.gitfolders",
     ):
@@ -114,6 +117,7 @@ class _Server:
         client.send(Here())
         if isinstance(message := client.wait(), Assignment):
             self._distrust_changes(message.exposed_since)
+            interpreter.exposed_since = message.exposed_since
             descriptors = Descriptors(message.numbers, message.roles, fds[2:])
             launch = Launch(message.sandbox, message.command, descriptors)
             become_keeper(launch, client, client_to_init)

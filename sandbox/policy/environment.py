@@ -64,7 +64,7 @@ def names_for(item: bytes, names: Iterable[bytes]) -> list[bytes]:
 
 
 def notices(policy: Policy, entries: list[bytes]) -> list[str]:
-    """For each pattern that passes nothing on."""
+    """A notice for each pattern that passes nothing on."""
     names = list(map(_name, entries))
     return [
         f"--env {quoted(item)} matches no variable"
@@ -94,7 +94,10 @@ def _is_pattern(name: str) -> bool:
 
 
 def _check_name(name: str, is_assigned: bool) -> None:
-    """A variable that is not set is passed over, so a slip in its name must not pass."""
+    """Raise `PolicyError` for a name that looks like a slip.
+
+    A variable that is not set is passed over, so the slip would go unseen.
+    """
     for signs, cause in _SLIPS.items():
         if any(sign in name for sign in signs):
             start = re.findall(r"(?s)[\s$%\"']*[\w*?]*.?", name[:200])[0]  # a value may follow

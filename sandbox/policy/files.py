@@ -46,7 +46,7 @@ _LIKELY_CAUSES = {
 
 
 def load(path: str) -> Policy:
-    """Raises `PolicyError`, naming the file and the line."""
+    """The policy in a file. Raises `PolicyError`, naming the file and the line."""
     try:
         with open(path, "rb") as file:
             data = file.read(LARGEST + 1)

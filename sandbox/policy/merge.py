@@ -123,7 +123,7 @@ def _with_profiles(
 
 
 def _merge(sources: list[Policy]) -> Policy:
-    """Later ones go on top, and what is listed twice is listed once."""
+    """The sources as one policy. Later ones go on top, and what is listed twice is listed once."""
     merged = reduce(or_, sources)
     ordered = ("env", "policy")  # in these the last word counts
     lists = (name for name in merged.given if OPTIONS[name].is_list and name not in ordered)
@@ -166,7 +166,10 @@ def _account(user: str | None, environ: Mapping[str, str]) -> RunUser:
 
 
 def _as_on_disk(flag: str, text: str, path: str) -> str:
-    """A rule for a path that is not there does nothing, so a slip in it must not pass."""
+    """The path as the disk spells it. Raises `PolicyError` for a missing one that looks mistyped.
+
+    A rule for a path that is not there does nothing, so the slip would go unseen.
+    """
     if len(path) > _LONGEST_PATH:
         raise PolicyError(f"{flag}: {quoted(text)} is longer than a path can be")
     if os.path.lexists(path):

@@ -24,7 +24,10 @@ FILE_RULES = ("write", "read", "hide", "protect")
 
 
 class Option(Generic[_T]):
-    """An option without a `metavar` is a switch, and one whose default is `()` is a list."""
+    """One option: its flag, its default, its help, and how to parse its value.
+
+    An option without a `metavar` is a switch, and one whose default is `()` is a list.
+    """
 
     def __init__(
         self, parse: Callable[[Any], object], metavar: str | None, default: _T, help: str
@@ -97,7 +100,10 @@ def _policy_file(value: object) -> str:
 
 
 def _for_the_system(text: str) -> str:
-    """What the locale cannot spell, as under cron's, goes to the kernel as UTF-8."""
+    """The text in a form that can be encoded.
+
+    What the locale cannot spell, as under cron's, goes to the kernel as UTF-8.
+    """
     try:
         os.fsencode(text)
     except UnicodeError:

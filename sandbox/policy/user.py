@@ -29,7 +29,10 @@ class RunUser:
         self.home = callers if os.path.isabs(callers) else self.listed_home
 
     def absolute(self, path: str, cwd: str) -> str:
-        """`..` is left in place: after a symbolic link only the kernel knows where it leads."""
+        """The path from the root, with `~` expanded.
+
+        `..` is left in place: after a symbolic link only the kernel knows where it leads.
+        """
         first, slash, rest = path.partition("/")
         if first == "~":
             if not self.home:
@@ -44,7 +47,10 @@ class RunUser:
         return cwd if path == "." else os.path.join(cwd, path.removeprefix("./") or ".")
 
     def create(self, path: str, content: str) -> None:
-        """A private file, or a folder if `path` ends in a slash. What exists is left alone."""
+        """Make a private file, or a folder if `path` ends in a slash.
+
+        What exists is left alone.
+        """
         folder, name = os.path.split(path)
         try:
             parent = self._open_folder(folder)
@@ -71,7 +77,10 @@ class RunUser:
             raise _cannot_make(path, error) from None
 
     def _open_folder(self, path: str) -> int:
-        """With --user, root works among another's links: it adds only to folders of theirs."""
+        """Open a folder, making it if need be.
+
+        With --user, root works among another's links: it adds only to folders of theirs.
+        """
         try:
             fd = os.open(path, _FOLDER)
         except FileNotFoundError:
@@ -107,7 +116,7 @@ class RunUser:
             raise
 
     def _fill_if_cut_short(self, parent: int, name: str, content: str) -> None:
-        """In place: another run may have a mount on it."""
+        """Fill an empty JSON file, in place: another run may have a mount on it."""
         try:
             fd = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
         except OSError:
@@ -123,7 +132,10 @@ class RunUser:
 
 
 def is_cut_short(name: str, found: os.stat_result) -> bool:
-    """An empty JSON file, as a kill or a full disk leaves it. No agent can read one."""
+    """Whether it is an empty JSON file, as a kill or a full disk leaves it.
+
+    No agent can read one.
+    """
     return name.endswith(".json") and stat.S_ISREG(found.st_mode) and not found.st_size
 
 

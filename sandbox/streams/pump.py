@@ -13,7 +13,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from sandbox_platform import host
-from sandbox_platform.posix import streams
 
 _CHUNK = 1 << 18
 # Only a stream this busy is spliced: each spliced piece, however small, takes one of the few slots
@@ -67,12 +66,12 @@ class Pump:
 
     def run(self, stop: int) -> None:
         """Until end-of-file, the loss of the reader, or input on `stop`."""
-        inflow = streams.Inflow(self.route.source, self.route.sink, stop)
+        inflow = host.Inflow(self.route.source, self.route.sink, stop)
         moved, widened = 0, False
         while self._open and self._has_reader and inflow.wait():
             moved = (moved >= _BULK and self._may_splice and self._splice()) or self._move()
             if moved >= _BULK and not widened:
-                streams.widen(self.route.source, _CHUNK)
+                host.widen(self.route.source, _CHUNK)
                 widened = True
         # End-of-file may never come: a process outside the run can hold the other end.
         left = left_in(self.route.source) if self._open else 0
@@ -92,9 +91,9 @@ class Pump:
     def _splice(self) -> int:
         """0 leaves the piece to `_move`, which also finds out about any trouble."""
         self.state = (host.now(), "its reader")
-        streams.wait_until_writable(self.route.sink)
+        host.wait_until_writable(self.route.sink)
         try:
-            size = streams.splice(self.route.source, self.route.sink, _CHUNK)
+            size = host.splice(self.route.source, self.route.sink, _CHUNK)
         except OSError as error:
             self._may_splice, size = isinstance(error, BlockingIOError), 0
         self._admit(self._buffer[:size])
@@ -128,7 +127,7 @@ class Pump:
             try:
                 data = data[os.write(fd, data) :]
             except BlockingIOError:
-                streams.wait_until_writable(fd)
+                host.wait_until_writable(fd)
             except OSError as error:
                 hung_up = error.errno == errno.EIO and self._sink_is_terminal
                 if error.errno not in _READER_GONE and not hung_up:

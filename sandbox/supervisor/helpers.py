@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from sandbox.supervisor import timing
 from sandbox_platform import host
@@ -55,6 +56,13 @@ class Helpers:
             self.kill(pid)
 
 
+class _Running(NamedTuple):
+    name: str
+    pid: int
+    drains: bool
+    holds_output: bool
+
+
 class Services:
     """The helpers that serve one command, or the whole sandbox: see `contract.Service`."""
 
@@ -69,14 +77,20 @@ class Services:
         self._helpers = helpers
         self._on_message = on_message
         self._on_failure = on_failure
-        self._running: dict[Channel, tuple[Service, int]] = {}  # with its pid
+        self._running: dict[Channel, _Running] = {}
         self._finishing = False
 
     def start(self, service: Service) -> None:
         ours, theirs = Channel.pair()
         pid = self._helpers.spawn(service.name, service.serve, theirs, service.fds)
-        self._running[ours] = service, pid
-        self._loop.on_message(ours, self._on_message, partial(self._ended, ours))
+        self.adopt(service.name, ours, pid, service.drains, service.holds_output)
+
+    def adopt(
+        self, name: str, channel: Channel, pid: int, drains: bool, holds_output: bool = False
+    ) -> None:
+        """Count a helper that is already running among the services."""
+        self._running[channel] = _Running(name, pid, drains, holds_output)
+        self._loop.on_message(channel, self._on_message, partial(self._ended, channel))
 
     def finish(self) -> None:
         """Tell them that the tree is gone."""
@@ -85,10 +99,10 @@ class Services:
             channel.send(Finish())
 
     def are_draining(self) -> bool:
-        return any(service.drains for service, _ in self._running.values())
+        return any(service.drains for service in self._running.values())
 
     def hold_output(self) -> bool:
-        return any(service.holds_output for service, _ in self._running.values())
+        return any(service.holds_output for service in self._running.values())
 
     def hear_out(self, done: Callable[[], object], tries: int = timing.FINISH_EXTENSIONS) -> None:
         """Wait no longer for their peers, and only briefly for their last words."""
@@ -102,22 +116,22 @@ class Services:
             else:
                 done()
 
-        for channel, (service, _) in self._running.items():
+        for channel, service in self._running.items():
             if service.drains:
                 channel.send(GiveUp())
         self._loop.when(lambda: not self._running, host.now() + timing.FINISH, look)
 
     def kill(self) -> None:
         self._finishing = True
-        for _, pid in self._running.values():
-            self._helpers.kill(pid)
+        for service in self._running.values():
+            self._helpers.kill(service.pid)
 
     def _lack_cpu(self) -> bool:
         """Whether one that has last words to say is only waiting for its turn."""
-        return any(each.drains and host.is_runnable(pid) for each, pid in self._running.values())
+        return any(each.drains and host.is_runnable(each.pid) for each in self._running.values())
 
     def _ended(self, channel: Channel) -> None:
-        service, _ = self._running.pop(channel)
+        service = self._running.pop(channel)
         channel.close()
         if not self._finishing:
             self._on_failure(f"sandbox's {service.name} process died")

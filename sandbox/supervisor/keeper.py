@@ -85,7 +85,9 @@ class Keeper:
             reason = f"the keeper got {signal_name(number)}"
             self.loop.on_signal(number, partial(self.endings.cancel, reason, 128 + number))
         self.loop.on_signal(signal.SIGCHLD, lambda: None)  # the caller may have ignored it
-        setup = Setup(self.launch, self.record, self.loop, self.client_to_init, self.endings)
+        setup = Setup(
+            self.launch, self.record, self.loop, self.client_to_init, self.endings, self.helpers
+        )
         status, duration = None, 0.0
         if watch := self._set_up(setup):
             self._watch = watch
@@ -132,6 +134,8 @@ class Keeper:
         if self.endings.chosen:
             return None
         watch = SandboxWatch(self, prepared)
+        if gateway := prepared.gateway:
+            watch.services.adopt("gateway", gateway.channel, gateway.pid, drains=True)
         for part in prepared.parts:
             for service in part.before_launch():
                 watch.services.start(service)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import sys
 
-import sandbox
 import sandbox_platform
 
-PACKAGES = [package.__path__[0] for package in (sandbox, sandbox_platform)]
+PACKAGES = [os.path.dirname(os.path.dirname(__file__)), sandbox_platform.__path__[0]]
 _LINKER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES")
 
 

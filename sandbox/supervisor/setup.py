@@ -13,12 +13,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from sandbox.policy import environment, merge
 from sandbox.state import scratch
 from sandbox.supervisor import timing
 from sandbox.supervisor.endings import Endings
+from sandbox.supervisor.helpers import Helpers
 from sandbox.supervisor.init import become_init
 from sandbox.supervisor.protocol import Proceed
 from sandbox.supervisor.reaper import ReaperLink
@@ -42,6 +43,9 @@ from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
 from sandbox_platform.posix.reaping import reap
 
+if TYPE_CHECKING:
+    from sandbox.supervisor.gateway_link import GatewayLink
+
 _T = TypeVar("_T")
 
 # These say nothing of the mechanism, and must not win a run a weaker one. EAGAIN from a backend is
@@ -64,6 +68,7 @@ class PreparedRun(NamedTuple):
     init: ReaperLink
     leader: int
     command: Channel  # ends at the exec, unless it brings `ExecFailed`; or leads to the spawner
+    gateway: GatewayLink | None
 
 
 class Setup:
@@ -76,6 +81,7 @@ class Setup:
         loop: Loop,
         client_to_init: Channel,
         endings: Endings,
+        helpers: Helpers,
     ) -> None:
         self._launch = launch
         self._policy = launch.policy
@@ -83,6 +89,7 @@ class Setup:
         self._loop = loop
         self._client_to_init = client_to_init
         self._endings = endings
+        self._helpers = helpers
         self._parts: list[Part] = []
         self._init_pid: int | None = None
         self.resources = ExitStack()
@@ -105,6 +112,10 @@ class Setup:
         self._hold(*prepared.seal.layers)
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
         self._write_down(prepared, self._survey_protected_paths(request))
+        if prepared.gateway:
+            prepared.gateway.await_ready(lambda: self._endings.chosen)
+            if self._endings.chosen:
+                raise Interrupted
         return prepared
 
     def abort(self) -> None:
@@ -155,9 +166,21 @@ class Setup:
                 to_init, init_end = self._pair(undo, theirs)
                 to_command, command_end = self._pair(undo, theirs)
                 self._init_pid = pid = _fork_into(seal, be_init)
+            gateway = self._start_gateway(seal, request, undo)  # so init is the first child
             leader = self._await_ready(seal, pid, init := ReaperLink(to_init), to_command)
             undo.pop_all()
-        return PreparedRun(backend, seal, self._parts, pid, init, leader, to_command)
+        return PreparedRun(backend, seal, self._parts, pid, init, leader, to_command, gateway)
+
+    def _start_gateway(self, seal: Seal, request: Request, undo: ExitStack) -> GatewayLink | None:
+        """The gateway, if the seal needs one. It loads its code while the set-up goes on."""
+        for layer in seal.layers:
+            if layer.gateway_route:
+                from sandbox.supervisor.gateway_link import GatewayLink
+
+                gateway = GatewayLink(layer, request, self._helpers, self._loop)
+                undo.callback(gateway.abort)  # before `abort`, which waits for every child
+                return gateway
+        return None
 
     def _pair(self, our_stack: ExitStack, their_stack: ExitStack) -> tuple[Channel, Channel]:
         ours, theirs = Channel.pair()

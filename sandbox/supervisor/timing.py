@@ -10,7 +10,7 @@ longest wait to the shortest.
 LAUNCH = 180.0
 # The library's wait for a keeper, which may need a new interpreter on a host that is overloaded.
 KEEPER_START = 120.0
-# The keeper's wait for one seal, or for a runner. Only a hung mount or a stopped process nears it.
+# The keeper's wait for one seal, a gateway or a runner. Only what hangs or is stopped nears it.
 SET_UP = 60.0
 # The wait for what was killed of a failed seal. It has executed nothing, so it dies at once.
 ABORT = 2.0

@@ -98,7 +98,7 @@ def test_shutting_sockets_leaves_the_network_as_it_was(net, service):
     assert done.report["network"] is None
     imported = {line.split()[-1] for line in done.err.splitlines()}
     assert "sandbox_platform.linux.net.notify.layer" in imported
-    assert not imported & {"dnslib", "sandbox_platform.gateway.core"}
+    assert not imported & {"dnslib", "sandbox.gateway.core"}
 
 
 @routes("shutting-root", "docker-root")

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sandbox.gateway import dial, traffic
+from sandbox.gateway.rules import internal_kind
+from sandbox.gateway.traffic import Denied, Traffic, not_allowed
+from sandbox.gateway.upstream import Upstream
 from sandbox_platform.contract import Refused
-from sandbox_platform.gateway import addresses, dial, traffic
-from sandbox_platform.gateway.traffic import Denied, Traffic, not_allowed
-from sandbox_platform.gateway.upstream import Upstream
 from sandbox_platform.posix.hostrules import Rules, denial_lines, normalise
 
 
@@ -127,10 +128,10 @@ def test_a_name_may_lead_to_a_public_address_or_an_allowed_one(decide):
 
 @given(st.ip_addresses(v=4))
 def test_what_python_calls_loopback_or_link_local_is_internal_in_any_wrapping(address):
-    kind = addresses.internal_kind(str(address))
+    kind = internal_kind(str(address))
     assert kind or not (address.is_loopback or address.is_link_local or address.is_multicast)
     for prefix in ("::ffff:", "64:ff9b::"):
-        assert addresses.internal_kind(f"{prefix}{address}") == kind
+        assert internal_kind(f"{prefix}{address}") == kind
 
 
 @pytest.mark.parametrize(

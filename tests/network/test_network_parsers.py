@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox_platform.gateway import proxy, sni
-from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.traffic import Denied
+from sandbox.gateway import proxy, sni
+from sandbox.gateway.core import Gateway
+from sandbox.gateway.traffic import Denied
 
 many = settings(max_examples=300)
 
@@ -151,7 +151,7 @@ def test_any_proxy_request_gives_a_plain_host_or_an_error(data):
 @pytest.fixture(scope="module")
 def dns():
     dnslib = pytest.importorskip("dnslib", reason="needs Linux")
-    from sandbox_platform.gateway import names
+    from sandbox.gateway import dns as names
 
     def make():
         return names.Names(Gateway(SimpleNamespace(allow_host=["*.a.test"], environ={}), "test"))

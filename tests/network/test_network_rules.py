@@ -233,7 +233,7 @@ def test_no_network_needs_no_gateway(net):
     done = net.run("--net", "none", command=["true"], env=env)
     imported = {line.split()[-1] for line in done.err.splitlines()}
     assert "sandbox_platform.linux.net.netns.layer" in imported
-    assert not imported & {"pyroute2", "dnslib", "sandbox_platform.gateway.core"}
+    assert not imported & {"pyroute2", "dnslib", "sandbox.gateway.core"}
 
 
 @routes("namespace-root")
@@ -281,5 +281,5 @@ def test_the_gateway_imports_nothing_once_the_run_could_have_changed_it(net):
     done = net.probe(code, allow=allow, env=net.cli.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     before, _, during = done.err.partition("ended\n")[0].partition("began\n")
     assert len(listed(done, "reached")) == 3
-    assert "sandbox_platform.gateway.core" in before
+    assert "sandbox.gateway.core" in before
     assert during == ""

@@ -84,7 +84,9 @@ class Request(NamedTuple):
     allow_socket: tuple[str, ...]
     state_folder: str | None  # holds records and control sockets: the run must not reach it
     installation: tuple[str, ...]  # where sandbox's own code is loaded from
-    claim: Callable[[RunLocation], None]  # adds to the site; call it *before* making what it names
+    claim: Callable[
+        [RunLocation], None
+    ]  # adds to the location; call it *before* making what it names
     scratch: Callable[[], str]  # a private folder, made on first use and removed with the run
 
     @property
@@ -106,6 +108,23 @@ class Member(NamedTuple):
     name: str
     state: str  # one letter, as `ps` shows it
     refused: bool = False  # the kernel denied us the signal
+
+
+class ProcessReading(NamedTuple):
+    """One reading of one process, as each platform's table gives it."""
+
+    pid: int
+    birth: int  # with the pid, its identity; one started later never has a smaller one
+    ppid: int
+    pgid: int
+    sid: int
+    name: str
+    state: str
+    is_dead: bool  # a zombie, which keeps its pid from being used again
+    parent_birth: int | None = None  # where births are unique, and the kernel remembers it
+
+    def as_member(self, refused: bool = False) -> Member:
+        return Member(self.pid, self.ppid, self.pgid, self.sid, self.name, self.state, refused)
 
 
 class Lineage(NamedTuple):
@@ -134,9 +153,10 @@ class Peer(Protocol):
 
 
 class Events(Protocol):
-    """What a backend may ask of the keeper's loop: `posix.loop.Loop`."""
+    """What a platform may ask of a loop: `posix.loop.Loop`."""
 
     def on_readable(self, fd: int, action: Callable[[], object] | None) -> None: ...
+    def on_signal(self, number: int, action: Callable[[], object]) -> None: ...
     def at(self, when: float | None, action: Callable[[], object]) -> None: ...
 
 
@@ -248,6 +268,13 @@ class Backend(Part):
         return {}
 
 
+class Handover(NamedTuple):
+    """What a layer gives its front end, in the gateway's process. The layer keeps its copies."""
+
+    sockets: list[tuple[str, int]]  # purpose and descriptor
+    settings: dict[str, Any]  # plain data
+
+
 class Layer(Part):
     """One part of the seal or the confinement. The steps run in the order written here.
 
@@ -256,6 +283,7 @@ class Layer(Part):
     """
 
     clone_flags = 0  # namespaces that init is born in
+    gateway_route: str | None = None  # set by the one layer, if any, that needs a gateway
 
     def adopt(self, init: int) -> None:
         """In the keeper, while the new init waits."""
@@ -265,6 +293,10 @@ class Layer(Part):
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         """In the command's process, before exec; may edit `environ`. Layers go last to first."""
+
+    def hand_over(self) -> Handover:
+        """In the keeper, after `before_launch`, for a layer with a `gateway_route`."""
+        raise NotImplementedError
 
     def init_fds(self) -> Sequence[int]:
         """The descriptors that `beside_command` needs."""

@@ -1,11 +1,11 @@
-"""macOS's side of the interface that `sandbox` uses. `linux/host.py` has the same names, and says
-what each is for. Not run on a Mac."""
+"""macOS's side of the interface that `sandbox` uses: `contract.host.Host`. Not run on a Mac."""
 
 from __future__ import annotations
 
 import errno
 import fcntl
 import os
+import signal
 import socket
 import sys
 import threading
@@ -15,25 +15,31 @@ from typing import TYPE_CHECKING, Any
 
 from sandbox_platform.contract import Backend, Refused, Request, RunLocation, Seal, Unavailable
 from sandbox_platform.darwin import libsystem, poller, table
-from sandbox_platform.posix import forking
 
 assert sys.platform == "darwin"
 
 if TYPE_CHECKING:
+    from sandbox_platform.contract.gateway import FrontEnd
+    from sandbox_platform.contract.host import ProcessTable, Terminals
     from sandbox_platform.scan.sampling import Use
 
 Handle = table.Handle
+Inflow = poller.Inflow
 Poller = poller.Poller
 Waker = poller.Waker
 birth = table.birth
 now = poller.now
+wait_until_writable = poller.wait_until_writable
 
-BACKENDS = ("session",)
-SEALS = ("seatbelt",)
+BACKENDS: tuple[str, ...] = ("session",)
+SEALS: tuple[str, ...] = ("seatbelt",)
 WAIT_ALL = 0
 KEEPS_SOCKETS_IN_FLIGHT = False
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+FD_FOLDER = "/dev/fd"
+SYSTEM_PYTHON: str | None = None  # /usr/bin/python3 may only offer to install one
 
+_SOL_SOCKET, _SO_NWRITE = 0xFFFF, 0x1024  # bsd/sys/socket.h
 _F_GETPATH = 50  # bsd/sys/fcntl.h
 _SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # bsd/sys/un.h
 _PATH_MAX = 1024  # bsd/sys/syslimits.h
@@ -63,15 +69,15 @@ def _measure(pid: int) -> Use | None:
         return None
 
 
-def recover_backend(run_id: str, site: RunLocation) -> Backend | None:
+def recover_backend(run_id: str, location: RunLocation) -> Backend | None:
     return None
 
 
-def recover_by_scan(run_id: str, site: RunLocation) -> Backend:
-    """What finds a run's processes when no ancestor of theirs is left."""
+def recover_by_scan(run_id: str, location: RunLocation) -> Backend:
+    """What a scan of all processes finds of a run whose keeper has died."""
     from sandbox_platform.scan import SessionBackend
 
-    return SessionBackend.recover(run_id, site)
+    return SessionBackend.recover(run_id, location)
 
 
 def carried_run_ids() -> dict[int, str]:
@@ -100,19 +106,36 @@ def _path_of(fd: int) -> str:
     return os.fsdecode(fcntl.fcntl(fd, _F_GETPATH, bytes(_PATH_MAX)).partition(b"\0")[0])
 
 
-def clear_placeholders(site: RunLocation) -> None:
-    """Seatbelt goes by names, and needs none."""
+def clear_placeholders(location: RunLocation) -> None:
+    """Does nothing: Seatbelt goes by names, and needs no placeholders."""
 
 
 def preload_for_client(has_file_rules: bool) -> None:
-    for name in ("scan", "darwin.inspection"):
-        __import__(f"sandbox_platform.{name}")
+    __import__("sandbox_platform.scan")
 
 
 def preload() -> None:
     preload_for_client(has_file_rules=True)
-    for name in ("darwin.sealing", "darwin.layer", "scan.sampling", "gateway.proxy"):
+    for name in ("darwin.sealing", "darwin.layer", "scan.sampling"):
         __import__(f"sandbox_platform.{name}")
+
+
+def front_end(route: str) -> FrontEnd:
+    raise Refused(f"macOS has no {route} route")
+
+
+def process_table() -> ProcessTable:
+    return table
+
+
+def terminals() -> Terminals:
+    from sandbox_platform.darwin import terminals
+
+    return terminals
+
+
+def execve(path: bytes, argv: object, environ: object) -> None:
+    libsystem.execve(path, argv, environ)
 
 
 def fork(clone_flags: int) -> int:
@@ -128,11 +151,14 @@ def become_subreaper() -> None:
 
 
 def take_role(name: str) -> None:
-    """A process cannot rename itself here."""
+    """Does nothing: a process cannot rename itself here."""
 
 
 def refuse_tracing() -> None:
-    """Reading another process already takes a debugger's entitlement, and the user's consent."""
+    """Does nothing.
+
+    Reading another process already takes a debugger's entitlement, and the user's consent.
+    """
 
 
 def can_refuse_tracing() -> bool:
@@ -140,7 +166,7 @@ def can_refuse_tracing() -> bool:
 
 
 def forget_origin(name: str) -> None:
-    """Not done here: `ps` shows a run the command line of every process of its user anyway."""
+    """Does nothing: `ps` shows a run the command line of every process of its user anyway."""
 
 
 def outer_pid(inner: int, candidates: Iterable[int]) -> int | None:
@@ -153,12 +179,18 @@ def peer_pid(fd: int) -> int:
 
 
 def ancestors_in_role(pid: int, name: str) -> set[int] | None:
-    """Processes take no role here. Seatbelt keeps a sealed run from the control sockets."""
+    """Finds none, as processes take no role here.
+
+    Seatbelt keeps a sealed run from the control sockets.
+    """
     return set()
 
 
 def signal_when_parent_exits(number: int) -> None:
-    """A thread looks now and then. It holds no kqueue, since callers close all descriptors."""
+    """Have a thread look for the parent now and then, and send that signal once it has gone.
+
+    It holds no kqueue, since callers close all descriptors.
+    """
     parent = os.getppid()
 
     def watch() -> None:
@@ -166,13 +198,13 @@ def signal_when_parent_exits(number: int) -> None:
             time.sleep(_PARENT_CHECK_PAUSE)
         os.kill(os.getpid(), number)
 
-    mask = forking.set_signal_mask(forking.ALL_SIGNALS)  # which the thread inherits
+    mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())  # for the thread
     try:
         threading.Thread(target=watch, daemon=True).start()
     except RuntimeError:
-        pass  # a side process also ends when its channel does
+        pass  # a helper also ends when its channel does
     finally:
-        forking.set_signal_mask(mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def children(pid: int) -> list[int]:
@@ -206,9 +238,7 @@ def pid_space() -> str:
 def describe(
     pid: int, stdin: tuple[int, int] | None, stdout: tuple[int, int] | None
 ) -> dict[str, Any]:
-    from sandbox_platform.darwin import inspection
-
-    return inspection.describe(pid)
+    return table.describe(pid)
 
 
 def environ_at_exec() -> list[bytes]:
@@ -216,7 +246,10 @@ def environ_at_exec() -> list[bytes]:
 
 
 def socket_address(folder: int, name: str) -> str:
-    """Binding fails if this is longer than the 104 bytes of sun_path (bsd/sys/un.h)."""
+    """The whole path of a socket in that folder.
+
+    Binding fails if this is longer than the 104 bytes of sun_path (bsd/sys/un.h).
+    """
     return os.path.join(_path_of(folder), name)
 
 
@@ -225,7 +258,22 @@ def inherited_traits() -> object:
 
 
 def current_umask() -> int:
-    """It can be read only by setting it. A file made in that instant is private, never open."""
+    """The process's umask.
+
+    It can be read only by setting it. A file made in that instant is private, never open.
+    """
     with _umask_lock:
         os.umask(mask := os.umask(0o077))
     return mask
+
+
+def widen(pipe: int, size: int) -> None:
+    pass
+
+
+def splice(source: int, sink: int, size: int) -> int:
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+def unacknowledged(connection: socket.socket) -> int:
+    return connection.getsockopt(_SOL_SOCKET, _SO_NWRITE)

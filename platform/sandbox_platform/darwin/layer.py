@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Layer, Request, Service, Unavailable
+from sandbox_platform.contract import Handover, Layer, Request, Unavailable
+from sandbox_platform.contract.gateway import PROXY_ROUTE
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
 from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
@@ -29,7 +30,6 @@ class SeatbeltLayer(Layer):
         self._backend = backend
         self._seatbelt = seatbelt
         self._listener: socket.socket | None = None
-        self._services: list[Service] = []
         self._edits: list[Callable[[dict[bytes, bytes]], object]] = []
         self.profile = Profile(request.run_id)
         self.enforcement["seal"] = "Seatbelt"
@@ -43,8 +43,9 @@ class SeatbeltLayer(Layer):
             self._probe()
             undo.pop_all()
 
-    def before_launch(self) -> list[Service]:
-        return self._services
+    def hand_over(self) -> Handover:
+        assert self._listener
+        return Handover([("proxy", self._listener.fileno())], {})
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         for edit in self._edits:
@@ -72,7 +73,7 @@ class SeatbeltLayer(Layer):
         request = self._request
         outbound = list(request.publish)
         if request.allow_host:
-            outbound.append(port := self._start_proxy())
+            outbound.append(port := self._listen_for_proxy())
             self._edits.append(lambda environ: variables.point_at_proxy(environ, _LOOPBACK, port))
             # Programs do not take loopback through a proxy.
             addresses = hostrules.Rules(request.allow_host).addresses()
@@ -87,11 +88,9 @@ class SeatbeltLayer(Layer):
         self.notices += hostrules.inherited_socket_notices(request.fds)
         self.profile.confine_network(outbound, request.publish)
 
-    def _start_proxy(self) -> int:
-        from sandbox_platform import gateway
-
+    def _listen_for_proxy(self) -> int:
         self._listener = socket.create_server((_LOOPBACK, 0), backlog=128)
-        self._services.append(gateway.proxy_service(self._request, self._listener.fileno()))
+        self.gateway_route = PROXY_ROUTE
         return int(self._listener.getsockname()[1])
 
     def _confine_files(self) -> None:
@@ -123,7 +122,7 @@ class SeatbeltLayer(Layer):
         return path if real == pathrules.follow(path)[0] else real
 
     def _give_temporary_folder(self, rules: FileRules) -> None:
-        """Nothing can be mounted over /tmp here."""
+        """Make the run a folder, and point its variables there: nothing can be mounted on /tmp."""
         folder = os.path.join(self._real(self._request.scratch()), "tmp")
         os.makedirs(folder, 0o700, exist_ok=True)
         rules.add(PathRule(folder, WRITE))

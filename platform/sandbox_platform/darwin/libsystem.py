@@ -50,7 +50,10 @@ def _error() -> OSError:
 
 
 def list_pids(kind: int, value: int = 0) -> list[int]:
-    """libproc.c turns a failure into 0, and the kernel cuts the list short without a word."""
+    """The pids that `proc_listpids` gives.
+
+    libproc.c turns a failure into 0, and the kernel cuts the list short without a word.
+    """
     room = 256 if kind == PROC_PPID_ONLY else 4096
     while True:
         buffer = (_INT * room)()
@@ -88,6 +91,11 @@ def waitid(pid: int, options: int) -> tuple[int, int] | None:
     code, found, status = _SIGINFO.unpack(buffer.raw)
     # waitid_nocancel in bsd/kern/kern_exit.c puts bits of its own in the status's top byte.
     return (code, status & 0xFF) if found else None
+
+
+def execve(path: bytes, argv: object, environ: object) -> None:
+    _lib.execve(path, argv, environ)
+    raise _error()
 
 
 def sysctl_text(name: str) -> str:

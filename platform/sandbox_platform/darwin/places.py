@@ -23,8 +23,11 @@ _IN_TEMPORARY_FOLDER = ("podman", ".screen")
 
 
 def as_the_kernel_spells(path: str, kernel_path: Callable[[str], str]) -> str:
-    """Seatbelt compares names. The same file may be named through links (/tmp, /var), through
-    /System/Volumes/Data, or in other letter case. The path need not exist."""
+    """The one name of a path that Seatbelt goes by.
+
+    The same file may be named through links (/tmp, /var), through /System/Volumes/Data, or in other
+    letter case. The path need not exist.
+    """
     real = pathrules.follow(path)[0]
     for place in (real, *pathrules.parents(real)):
         try:

@@ -34,7 +34,7 @@ def new_queue() -> select.kqueue:
 
 
 class Waker:
-    """Nothing on macOS resumes a stopped process at a set time, so this does nothing."""
+    """Does nothing, since nothing on macOS resumes a stopped process at a set time."""
 
     def resume(self) -> None:
         pass
@@ -44,7 +44,7 @@ class Waker:
 
 
 class Poller:
-    """For the same reason, none is `self_waking`."""
+    """Waits on kqueue, and on select(2) for what kqueue cannot watch. None is `self_waking`."""
 
     def __init__(self, self_waking: bool) -> None:
         self._queue = new_queue()
@@ -88,7 +88,10 @@ class Poller:
         self._queue.close()
 
     def _needs_select(self, fd: int) -> bool:
-        """kqueue refuses /dev/tty and /dev/null, and misses the end of a file or a named FIFO."""
+        """Whether `fd` is left to select(2).
+
+        kqueue refuses /dev/tty and /dev/null, and misses the end of a file or a named FIFO.
+        """
         found = os.fstat(fd)
         # A pipe or a kqueue has no device: pipe_stat in bsd/kern/sys_pipe.c, and kqueue_stat.
         is_pipe = stat.S_ISFIFO(found.st_mode) and found.st_dev == 0
@@ -110,3 +113,21 @@ class Poller:
         readable, writable, _ = select.select([queue, *readers], writers, [], timeout)
         ready = [(fd, select.POLLIN) for fd in readable if fd != queue]
         return ready + [(fd, select.POLLOUT) for fd in writable]
+
+
+class Inflow:
+    """For a thread that copies one stream. Only select(2) works on every terminal here."""
+
+    def __init__(self, source: int, sink: int, stop: int) -> None:
+        self._source = source
+        # A pipe's writing end selects as readable once its reader has gone. A FIFO's does not.
+        found = os.fstat(sink)
+        is_pipe = stat.S_ISFIFO(found.st_mode) and found.st_dev == 0
+        self._fds = [source, stop, sink] if is_pipe else [source, stop]
+
+    def wait(self) -> bool:
+        return select.select(self._fds, [], [])[0] == [self._source]
+
+
+def wait_until_writable(fd: int) -> None:
+    select.select([], [fd], [])

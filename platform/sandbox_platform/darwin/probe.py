@@ -77,5 +77,8 @@ def _fault(enter: Callable[[], None], attempts: Attempts) -> str | None:
 
 
 def _connect_to_self() -> None:
-    """A datagram socket needs no listener, and connecting it sends nothing."""
+    """Try a connection on loopback.
+
+    A datagram socket needs no listener, and connecting it sends nothing.
+    """
     socket.socket(socket.AF_INET, socket.SOCK_DGRAM).connect(("127.0.0.1", 9))

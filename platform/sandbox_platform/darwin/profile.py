@@ -42,7 +42,10 @@ RESOLVER_SOCKET = "/private/var/run/mDNSResponder"
 
 
 class Profile:
-    """Starts as the seal. Call the methods in the order in which they stand here."""
+    """A profile under construction.
+
+    Starts as the seal. Call the methods in the order in which they stand here.
+    """
 
     def __init__(self, run_id: str) -> None:
         self._lines = [_SEAL]
@@ -60,7 +63,7 @@ class Profile:
         return {name: value for value, name in self._names.items()}
 
     def confine_network(self, outbound: Iterable[int], inbound: Iterable[int]) -> None:
-        """Only these loopback ports stay open. Seatbelt can name no other host."""
+        """Deny the network, but for these loopback ports. Seatbelt can name no other host."""
         self._lines.append(_NO_NETWORK)
         for port in sorted(set(outbound)):
             self._lines.append(f'(allow network-outbound (remote ip "localhost:{port:d}"))')
@@ -103,7 +106,10 @@ class Profile:
                     self._on_path("allow", "file-read-metadata", parent, "literal")
 
     def _pin(self, rules: FileRules, rule: PathRule) -> None:
-        """Rules go by name, so a file whose folder was renamed would be out of their reach."""
+        """Keep the folders that lead to a rule's path from being renamed.
+
+        Rules go by name, so a file whose folder was renamed would be out of their reach.
+        """
         if rule.access == WRITE:
             return
         for anchor in rules.anchors(rule):

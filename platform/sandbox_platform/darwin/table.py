@@ -7,21 +7,26 @@ import os
 import select
 import sys
 from collections.abc import Callable, Collection
+from typing import Any
 
 import psutil
 
-from sandbox_platform.contract import Events, Unavailable
+from sandbox_platform.contract import Events, ProcessReading, Unavailable
 from sandbox_platform.darwin import libsystem, poller
 from sandbox_platform.darwin.mark import carries_mark
-from sandbox_platform.posix.process import Process
 
 assert sys.platform == "darwin"
 
 _SSTOP, _SZOMB = 4, 5  # bsd/sys/proc.h
 
+_COMMAND_LIMIT = 4096
+
 
 def require() -> None:
-    """Two of the layouts are checked against what we know, since one of them is private."""
+    """Raise `Unavailable` unless `proc_pidinfo` describes this process as we know it.
+
+    That checks two of the layouts, one of which is private.
+    """
     own = read(os.getpid())
     if own is None or (own.ppid, own.pgid) != (os.getppid(), os.getpgrp()) or not own.birth:
         raise Unavailable("proc_pidinfo does not answer as expected on this macOS")
@@ -35,10 +40,13 @@ def children(parents: Collection[int]) -> set[int]:
     return {pid for each in parents for pid in libsystem.list_pids(libsystem.PROC_PPID_ONLY, each)}
 
 
-def read(pid: int) -> Process | None:
-    """The birth is the kernel's count of processes at the fork, which an exec keeps (forkproc in
-    bsd/kern/kern_fork.c). Unlike the start time it does not follow the wall clock, and any user
-    may read it."""
+def read(pid: int) -> ProcessReading | None:
+    """One reading of a process; None if it is gone.
+
+    The birth is the kernel's count of processes at the fork, which an exec keeps (forkproc in
+    bsd/kern/kern_fork.c). Unlike the start time it does not follow the wall clock, and any user may
+    read it.
+    """
     try:
         birth, parent_birth = libsystem.pid_info(pid, libsystem.UNIQUE_INFO)
         ppid, pgid, status, name = libsystem.pid_info(pid, libsystem.SHORT_INFO)
@@ -50,11 +58,13 @@ def read(pid: int) -> Process | None:
         sid = 0  # it has begun to exit: getsid in bsd/kern/kern_prot.c no longer finds it
     name = os.fsdecode(name.partition(b"\0")[0])
     is_dead = status == _SZOMB
-    return Process(pid, birth, ppid, pgid, sid, name, _state(pid, status), is_dead, parent_birth)
+    return ProcessReading(
+        pid, birth, ppid, pgid, sid, name, _state(pid, status), is_dead, parent_birth
+    )
 
 
 def _state(pid: int, status: int) -> str:
-    """A sleeping process keeps the status SRUN; only its threads tell."""
+    """The state as one letter. A sleeping process keeps the status SRUN; only its threads tell."""
     if status in (_SSTOP, _SZOMB):
         return "T" if status == _SSTOP else "Z"
     try:
@@ -85,8 +95,11 @@ def is_thread_blocked(thread: int) -> bool:
 
 
 def cue_on_forks(loop: Events, cue: Callable[[], object]) -> Callable[[int], object]:
-    """The event does not name the child (filt_procevent in bsd/kern/kern_event.c), and the kernel
-    refuses NOTE_TRACK, so a fork is only a cue to look."""
+    """Returns a function that has the forks of a pid call `cue`.
+
+    The event does not name the child (filt_procevent in bsd/kern/kern_event.c), and the kernel
+    refuses NOTE_TRACK, so a fork is only a cue to look.
+    """
     queue = poller.new_queue()
 
     def on_forks() -> None:
@@ -105,8 +118,11 @@ def cue_on_forks(loop: Events, cue: Callable[[], object]) -> Callable[[int], obj
 
 
 class Handle:
-    """There is no pidfd. The birth is checked just before kill(2), which leaves microseconds in
-    which all pids would have to be used up."""
+    """A hold on one process, by its pid and birth.
+
+    There is no pidfd. The birth is checked just before kill(2), which leaves microseconds in which
+    all pids would have to be used up.
+    """
 
     __slots__ = ("_birth", "pid")
 
@@ -118,7 +134,10 @@ class Handle:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
 
     def send(self, number: int) -> bool:
-        """False if the kernel denies us. A process that has gone counts as reached."""
+        """Send a signal.
+
+        False if the kernel denies us. A process that has gone counts as reached.
+        """
         try:
             if self.exists():
                 os.kill(self.pid, number)
@@ -140,3 +159,18 @@ class Handle:
             return int(libsystem.pid_info(self.pid, libsystem.UNIQUE_INFO)[0])
         except OSError:
             return None
+
+
+def describe(pid: int) -> dict[str, Any]:
+    """Those that can be read of: command, cpu_s and memory_bytes."""
+    facts: dict[str, Any] = {}
+    try:
+        process = psutil.Process(pid)
+        times = process.cpu_times()
+        facts["cpu_s"] = times.user + times.system
+        facts["memory_bytes"] = process.memory_info().rss
+        if words := "\0".join(process.cmdline())[:_COMMAND_LIMIT]:
+            facts["command"] = words.split("\0")
+    except (psutil.Error, OSError, RuntimeError):
+        pass  # gone, or another user's
+    return facts

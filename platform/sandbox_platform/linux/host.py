@@ -1,29 +1,43 @@
-"""Linux's side of the interface that `sandbox` uses. `darwin/host.py` has the same names."""
+"""Linux's side of the interface that `sandbox` uses: `contract.host.Host`."""
 
 from __future__ import annotations
 
 import ctypes
+import errno
+import fcntl
 import os
 import socket
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 from sandbox_platform.contract import Backend, Request, RunLocation, Seal, Unavailable
-from sandbox_platform.linux.sys import libc, procfs
-from sandbox_platform.linux.sys.handle import Handle
-from sandbox_platform.linux.sys.poller import Poller, Waker, now
-from sandbox_platform.linux.sys.procfs import birth
+from sandbox_platform.linux.sys import libc, poller, procfs
+
+if TYPE_CHECKING:
+    from sandbox_platform.contract.gateway import FrontEnd
+    from sandbox_platform.contract.host import ProcessTable, Terminals
 
 assert sys.platform == "linux"
 
-__all__ = ["Handle", "Poller", "Waker", "birth", "now"]
+Handle = procfs.Handle
+Inflow = poller.Inflow
+Poller = poller.Poller
+Waker = poller.Waker
+birth = procfs.birth
+now = poller.now
+wait_until_writable = poller.wait_until_writable
 
-BACKENDS = ("systemd", "cgroup", "subreaper", "session")  # strongest first
-SEALS = ("namespaces", "landlock")
+BACKENDS: tuple[str, ...] = ("systemd", "cgroup", "subreaper", "session")  # strongest first
+SEALS: tuple[str, ...] = ("namespaces", "landlock")
 WAIT_ALL = 0x40000000  # __WALL: also children that were cloned with another exit signal
 KEEPS_SOCKETS_IN_FLIGHT = True  # so a socket that has been passed on can be closed at once
 OPEN_FOLDER = os.O_PATH | os.O_DIRECTORY  # enough for fchdir, with no need to read it
+FD_FOLDER = "/proc/self/fd"
+SYSTEM_PYTHON: str | None = "/usr/bin/python3"  # one that any user can run, if it exists
+
+_F_SETPIPE_SZ, _SIOCOUTQ = 1031, 0x5411
 
 
 def create_backend(name: str, request: Request) -> Backend:
@@ -32,11 +46,10 @@ def create_backend(name: str, request: Request) -> Backend:
     if request.memory or request.pids or request.cpus:
         from sandbox_platform.linux.contain.limits import enforce
 
-        try:
+        with ExitStack() as undo:
+            undo.callback(backend.release)
             enforce(backend, request)
-        except BaseException:
-            backend.release()
-            raise
+            undo.pop_all()
     return backend
 
 
@@ -58,21 +71,21 @@ def _backend_factory(name: str) -> Callable[[Request], Backend]:
     return SessionBackend.create
 
 
-def recover_backend(run_id: str, site: RunLocation) -> Backend | None:
+def recover_backend(run_id: str, location: RunLocation) -> Backend | None:
     """What is left of a kernel backend whose keeper has died. None for `session`."""
     from sandbox_platform.linux.contain.cgroup import CgroupBackend
     from sandbox_platform.linux.contain.subreaper import SubreaperBackend
 
-    if site.get("backend") == "session":
+    if location.get("backend") == "session":
         return None
-    return CgroupBackend.recover(run_id, site) or SubreaperBackend()
+    return CgroupBackend.recover(run_id, location) or SubreaperBackend()
 
 
-def recover_by_scan(run_id: str, site: RunLocation) -> Backend:
-    """What finds a run's processes when no ancestor of theirs is left."""
+def recover_by_scan(run_id: str, location: RunLocation) -> Backend:
+    """What a scan of all processes finds of a run whose keeper has died."""
     from sandbox_platform.scan import SessionBackend
 
-    return SessionBackend.recover(run_id, site)
+    return SessionBackend.recover(run_id, location)
 
 
 def carried_run_ids() -> dict[int, str]:
@@ -89,9 +102,9 @@ def create_seal(seal: str, request: Request, backend: Backend) -> Seal:
     return create(seal, request, backend)
 
 
-def clear_placeholders(site: RunLocation) -> None:
-    """Remove those of a run whose keeper has died, unless another run needs them."""
-    if isinstance(folders := site.get("placeholders"), list):
+def clear_placeholders(location: RunLocation) -> None:
+    """Remove the placeholders of a run whose keeper has died, unless another run needs them."""
+    if isinstance(folders := location.get("placeholders"), list):
         from sandbox_platform.linux.seal.placeholders import clear
 
         clear(each for each in folders if isinstance(each, str) and "\0" not in each)
@@ -112,9 +125,37 @@ def preload() -> None:
     """
     preload_for_client(has_file_rules=True)
     names = ["contain.systemd.manager", "contain.limits", "sealing", "seal.namespace_seal"]
-    names += ["seal.landlock_seal", "seal.lapses", "seal.refusal", "net.netns.layer"]
-    for name in [*names, "net.netns.listeners", "net.notify.layer", "net.notify.router"]:
+    names += ["seal.landlock_seal", "seal.lapses", "net.netns.layer"]
+    for name in [*names, "net.netns.setup", "net.notify.layer", "net.notify.router"]:
         __import__(f"sandbox_platform.linux.{name}")
+
+
+def front_end(route: str) -> FrontEnd:
+    """Load the gateway's front end for a layer's `gateway_route`."""
+    if route == "namespace":
+        from sandbox_platform.linux.net.netns import listeners
+
+        return listeners.attach
+    from sandbox_platform.linux.net.notify import router
+
+    return router.attach
+
+
+def process_table() -> ProcessTable:
+    from sandbox_platform.linux import table
+
+    return table
+
+
+def terminals() -> Terminals:
+    from sandbox_platform.linux import terminals
+
+    return terminals
+
+
+def execve(path: bytes, argv: object, environ: object) -> None:
+    """Replace this process, given two C arrays of strings. Raises `OSError`."""
+    libc.call("execve", path, argv, environ)
 
 
 def fork(clone_flags: int) -> int:
@@ -123,7 +164,7 @@ def fork(clone_flags: int) -> int:
 
 def explain_refused_fork(error: OSError) -> Unavailable:
     """Why namespaces could not be made, and what would allow them."""
-    from sandbox_platform.linux.sealing import explain_refusal
+    from sandbox_platform.linux.seal.namespace_seal import explain_refusal
 
     return explain_refusal(error)
 
@@ -147,7 +188,7 @@ def refuse_tracing() -> None:
 
 
 def can_refuse_tracing() -> bool:
-    return os.geteuid() == 0 or b",hidepid=" not in procfs.read("/proc/self/mounts")
+    return os.geteuid() == 0 or not any(mount.hides_pids for mount in procfs.mounts(("proc",)))
 
 
 def forget_origin(name: str) -> None:
@@ -181,7 +222,7 @@ def outer_pid(inner: int, candidates: Iterable[int]) -> int | None:
 
 
 def peer_pid(fd: int) -> int:
-    """Of the process that connected to our Unix socket; 0 if it is outside our PID namespace."""
+    """The process that connected to our Unix socket; 0 if it is outside our PID namespace."""
     with socket.socket(fileno=os.dup(fd)) as connection:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int.from_bytes(credentials[:4], sys.byteorder)
@@ -211,12 +252,18 @@ def ancestors_in_role(pid: int, name: str) -> set[int] | None:
 
 
 def signal_when_parent_exits(number: int) -> None:
-    """The caller checks `getppid` afterwards: a parent that has already gone sends nothing."""
+    """Have the kernel send this process that signal when its parent exits.
+
+    The caller checks `getppid` afterwards: a parent that has already gone sends nothing.
+    """
     libc.prctl(libc.PR_SET_PDEATHSIG, number)
 
 
 def children(pid: int) -> list[int]:
-    """Zombies included. Complete for a process with one thread that is not reaping just now."""
+    """The children of a process.
+
+    Zombies included. Complete for a process with one thread that is not reaping just now.
+    """
     if procfs.HAS_CHILDREN_FILES:
         return procfs.children(pid, threads=1)
     return procfs.children_by_scan().get(pid, [])
@@ -273,7 +320,7 @@ def socket_address(folder: int, name: str) -> str:
 
 
 def inherited_traits() -> object:
-    """Compares unequal once this thread's children would inherit other rights or placement."""
+    """A value that changes once this thread's children would inherit other rights or placement."""
     kept = (b"Uid", b"Gid", b"Groups", b"Cap", b"NoNewPrivs", b"Seccomp", b"Cpus_allowed:")
     status = procfs.read("/proc/thread-self/status").splitlines()
     spaces = ("mnt", "net", "user", "pid_for_children", "cgroup", "uts", "ipc")
@@ -287,8 +334,28 @@ def inherited_traits() -> object:
 
 
 def current_umask() -> int:
-    """Read without setting it, which would race with the caller's other threads."""
+    """The process's umask, read without setting it, which would race with other threads."""
     if shown := procfs.read("/proc/self/status").partition(b"\nUmask:\t")[2]:
         return int(shown[:4], 8)
     os.umask(mask := os.umask(0o077))  # gVisor does not show it
     return mask
+
+
+def widen(pipe: int, size: int) -> None:
+    """Enlarge a pipe's buffer, if it is a pipe and the user's quota allows."""
+    try:
+        fcntl.fcntl(pipe, _F_SETPIPE_SZ, size)
+    except OSError:
+        pass
+
+
+def splice(source: int, sink: int, size: int) -> int:
+    """Move bytes between two pipes without copying them. Raises `OSError`."""
+    if not hasattr(os, "splice"):  # a build may lack it
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    return os.splice(source, sink, size)
+
+
+def unacknowledged(connection: socket.socket) -> int:
+    """The bytes that were sent on it, and that its peer has yet to take."""
+    return int.from_bytes(fcntl.ioctl(connection, _SIOCOUTQ, bytes(4)), sys.byteorder)

@@ -56,7 +56,10 @@ def _landlock(request: Request) -> list[Layer]:
 
 
 def _admit_remote_engines(layers: list[Layer], request: Request) -> list[Layer]:
-    """A container engine that is reached over the network has no socket to cover."""
+    """Name each container engine that is reached over the network as an open way.
+
+    It has no socket to cover.
+    """
     from sandbox_platform.linux.seal.host_services import ENGINE_VARIABLES
 
     for name in ENGINE_VARIABLES:
@@ -81,9 +84,3 @@ def _unsealed(request: Request) -> list[Layer]:
         layers.append(Layer())
         layers[-1].notices.append(unprotected(request.protect, "without a seal"))
     return layers
-
-
-def explain_refusal(error: OSError) -> Unavailable:
-    from sandbox_platform.linux.seal.refusal import explain
-
-    return explain(error)

@@ -8,9 +8,9 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 
+from sandbox_platform.contract import Events
 from sandbox_platform.linux.sys import inspection, libc, procfs
 from sandbox_platform.linux.sys.poller import now
-from sandbox_platform.posix.loop import Loop
 
 assert sys.platform == "linux"
 
@@ -20,8 +20,12 @@ _MOST_THREADS = 512
 _SETTLING = 0.2
 
 
+def is_master(fd: int) -> bool:
+    return os.fstat(fd).st_rdev == os.makedev(5, 2)
+
+
 def on_signal_with_origin(
-    loop: Loop, numbers: Sequence[int], action: Callable[[int, bool], object]
+    loop: Events, numbers: Sequence[int], action: Callable[[int, bool], object]
 ) -> None:
     """Call `action(number, may_be_typed)` for each. Python's handlers are not told the sender."""
     mask = struct.pack("L120x", sum(1 << number - 1 for number in numbers))
@@ -51,7 +55,10 @@ class Readers:
             self.close()
 
     def one_is_blocked(self) -> bool:
-        """A sleeping reader holds the line discipline's lock, which even an empty read needs."""
+        """Whether a process sleeps in a read of the terminal.
+
+        A sleeping reader holds the line discipline's lock, which even an empty read needs.
+        """
         try:
             if self._probe is not None:
                 os.read(self._probe, 0)

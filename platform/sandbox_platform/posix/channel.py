@@ -17,6 +17,7 @@ from sandbox_platform.posix.forking import close_each
 MESSAGE_LIMIT = 64 << 20
 MOST_DESCRIPTORS = 250  # in one message; the kernel passes 253
 
+_PACKET_LIMIT = 1 << 17
 _NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _ROOM = socket.CMSG_SPACE(4 * (MOST_DESCRIPTORS + 3))
@@ -31,20 +32,36 @@ def encode(message: Message) -> bytes:
     return _encode(fields).encode() + b"\n"
 
 
-def send_with_fds(end: socket.socket, data: bytes | memoryview, fds: Sequence[int]) -> int:
-    """Returns how many bytes went. The descriptors travel with the first."""
+def send_with_fds(end: socket.socket, data: bytes | memoryview, fds: Sequence[int] = ()) -> int:
+    """Send bytes, and descriptors that travel with the first. Returns how many bytes went."""
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
     return end.sendmsg([data], rights, _NO_SIGPIPE)
 
 
 def receive_with_fds(end: socket.socket, size: int) -> tuple[bytes, list[int]]:
-    """The descriptors are close-on-exec. The kernel drops those that we have no room for."""
+    """Receive bytes, and the descriptors that came with them.
+
+    Those are close-on-exec. The kernel drops any that we have no room for.
+    """
     data, rights, _, _ = end.recvmsg(size, _ROOM, _CLOSE_ON_EXEC)
     fds = [fd for _, _, packed in rights for fd in array("i", packed)]
     if not _CLOSE_ON_EXEC:
         for fd in fds:
             os.set_inheritable(fd, False)
     return data, fds
+
+
+def packet_pair() -> tuple[socket.socket, socket.socket]:
+    """A line for threads and forks to share: each `send_with_fds` blocks, and arrives whole."""
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)  # macOS has none
+
+
+def receive_packet(end: socket.socket) -> tuple[bytes, list[int]]:
+    """The next packet and its descriptors. No data means that the other end has closed."""
+    try:
+        return receive_with_fds(end, _PACKET_LIMIT)
+    except ConnectionResetError:
+        return b"", []
 
 
 class Channel:

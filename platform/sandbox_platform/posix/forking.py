@@ -10,8 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_FD_FOLDER = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+from sandbox_platform import host
 
 ALL_SIGNALS: frozenset[int] = frozenset(signal.valid_signals())
 
@@ -66,7 +65,10 @@ def _live_and_exit(body: Callable[[], int | None]) -> NoReturn:
 
 
 def _print_trace(error: BaseException) -> None:
-    """Without `traceback`, which would read source files that the run may have changed."""
+    """Print an error's trace.
+
+    It does without `traceback`, which would read source files that the run may have changed.
+    """
     lines, step = ["Traceback (most recent call last):"], error.__traceback__
     while step:
         code = step.tb_frame.f_code
@@ -82,8 +84,11 @@ class _NoImports:
 
 
 def forbid_imports() -> None:
-    """For the rest of this process's life, and its forks'. Each of ours outside the seal calls
-    this before the launch: a file that it loaded later might be one that the run has written."""
+    """Make every import fail, for the rest of this process's life and its forks'.
+
+    Each of ours outside the seal calls this before the launch: a file that it loaded later might be
+    one that the run has written.
+    """
     sys.meta_path[:] = [_NoImports]
 
 
@@ -98,14 +103,14 @@ def allow_many_descriptors() -> None:
 
 def missing_basics() -> str | None:
     """What a bare chroot may lack, and no run can do without."""
-    for path in (_FD_FOLDER, os.devnull):
+    for path in (host.FD_FOLDER, os.devnull):
         if not os.path.exists(path):
             return f"there is no {path} here; mount /{path.split('/')[1]} first"
     return None
 
 
 def open_fds() -> list[int]:
-    return [fd for fd in map(int, os.listdir(_FD_FOLDER)) if is_open(fd)]
+    return [fd for fd in map(int, os.listdir(host.FD_FOLDER)) if is_open(fd)]
 
 
 def is_open(fd: int) -> bool:
@@ -117,7 +122,7 @@ def is_open(fd: int) -> bool:
 
 
 def close_each(fds: list[int]) -> None:
-    """It empties the list."""
+    """Close these descriptors, and empty the list."""
     while fds:
         os.close(fds.pop())
 
@@ -142,9 +147,15 @@ def silence(fds: Iterable[int]) -> None:
 
 
 def execve(path: bytes, argv: Sequence[bytes], environ: Sequence[bytes]) -> int:
-    """Returns the errno. Unlike `os.execve` it takes any entries, doubled or without `=`."""
-    _libc.execve(path, _c_strings(argv), _c_strings(environ))
-    return ctypes.get_errno()
+    """Execute a program, or return the errno.
+
+    Unlike `os.execve` it takes any entries, doubled or without `=`.
+    """
+    try:
+        host.execve(path, _c_strings(argv), _c_strings(environ))
+    except OSError as error:
+        return error.errno or 0
+    raise AssertionError("execve returned")
 
 
 def _c_strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:

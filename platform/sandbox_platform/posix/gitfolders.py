@@ -39,7 +39,10 @@ def _is_git_folder(path: str) -> bool:
 
 
 def _follow_pointer(top: str, pointer: str) -> str | None:
-    """Only a folder that points back is believed, or a .git file could open up any other."""
+    """The git folder that a .git file names.
+
+    Only a folder that points back is believed, or a .git file could open up any other.
+    """
     folder = _path_from(top, _read(pointer).removeprefix("gitdir: "))
     if _path_from(folder, _read(f"{folder}/gitdir")) == pointer:
         holder = os.path.dirname(folder)

@@ -1,4 +1,7 @@
-"""The rules of `--allow-host`, and the words for what they denied. Light enough for start-up."""
+"""Hosts and addresses: the rules of `--allow-host`, and the words for what they denied.
+
+It is light enough for start-up.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def as_address(text: str) -> str | None:
     if not text.isascii() or "%" in text:
         return None
     try:
-        packed = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text)
+        packed = socket.inet_pton(family_of(text), text)
     except (OSError, ValueError):
         return None
     return address_from(packed)
@@ -34,6 +37,10 @@ def address_from(packed: bytes) -> str:
     if len(packed) == 16 and not packed.startswith(_MAPPED_PREFIX):
         return socket.inet_ntop(socket.AF_INET6, packed)
     return socket.inet_ntop(socket.AF_INET, packed[-4:])
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def as_name(text: str) -> str | None:
@@ -49,7 +56,10 @@ def as_name(text: str) -> str | None:
 
 
 def split(text: str) -> tuple[str, int | None]:
-    """HOST[:PORT], where an IPv6 address with a port is in brackets. Raises `ValueError`."""
+    """The host and the port of HOST[:PORT]. Raises `ValueError`.
+
+    An IPv6 address with a port is in brackets.
+    """
     if text.startswith("[") and text.endswith("]"):
         return text[1:-1], None
     host, colon, port = text.rpartition(":")
@@ -139,6 +149,14 @@ class Rules:
         """What is allowed by address."""
         literal = filter(as_address, self._ports)
         return [(host, port) for host in literal for port in sorted(self._ports[host])]
+
+
+def is_connected(connection: socket.socket) -> bool:
+    try:
+        connection.getpeername()
+    except OSError:
+        return False
+    return True
 
 
 def inherited_socket_notices(fds: Mapping[int, int]) -> list[str]:

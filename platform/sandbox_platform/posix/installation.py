@@ -21,7 +21,7 @@ _PACKAGES = ("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pyrout
 
 
 def protect(rules: FileRules, request: Request) -> None:
-    """Under --strict, make it read-only to a run that may otherwise write anywhere."""
+    """Under --strict, make our code read-only to a run that may otherwise write anywhere."""
     if not request.strict or request.write:
         return
     names = []
@@ -36,7 +36,10 @@ def protect(rules: FileRules, request: Request) -> None:
 
 
 def notices(enforced: FileRules, request: Request) -> list[str]:
-    """A run with no --write can plant code anywhere, so only --strict speaks of that."""
+    """The notice for a run that can write our code.
+
+    A run with no --write can plant code anywhere, so only --strict speaks of that.
+    """
     if not (request.write or request.strict) or not (exposed := _exposed(enforced, request)):
         return []
     return [

@@ -21,10 +21,12 @@ _MESSAGES_PER_TURN = 256  # a talkative peer must not keep the loop from its clo
 
 
 class Loop:
-    """Times are readings of `host.now()`, which counts suspend and ignores the wall clock.
+    """Waits for events, and calls the action that was registered for each.
 
-    A `self_waking` loop resumes its own process, should that have been stopped, when its time
-    comes or a channel has news. It takes over SIGCONT, so a library's caller never gets one.
+    Times are readings of `host.now()`, which counts suspend and ignores the wall clock.
+
+    A `self_waking` loop resumes its own process, should that have been stopped, when its time comes
+    or a channel has news. It takes over SIGCONT, so a library's caller never gets one.
     """
 
     def __init__(self, self_waking: bool = False) -> None:
@@ -128,7 +130,7 @@ class Loop:
         self._end_waits()
 
     def close(self) -> None:
-        """Also lets go of every action, which would else wait for the garbage collector."""
+        """Close the poller, and let go of every action, which would else wait to be collected."""
         self._poller.close()
         for table in (self._readers, self._writers, self._unread, self._timers, self._handlers):
             table.clear()
@@ -172,4 +174,7 @@ class Loop:
 
 
 def _leave_to_loop(number: int, frame: object) -> None:
-    """Python writes the signal's number to the wake-up pipe only if a handler is set."""
+    """A handler that does nothing.
+
+    Python writes the signal's number to the wake-up pipe only if a handler is set.
+    """

@@ -27,7 +27,7 @@ _MOST_NAMED = 3
 
 
 class PathRule:
-    """`access` holds for `path` and all beneath it that no later rule names."""
+    """One rule: `access` holds for `path` and all beneath it that no later rule names."""
 
     def __init__(self, named: str, access: str, soft: bool = False) -> None:
         self.named = named  # as it was given
@@ -63,7 +63,7 @@ class FileRules:
         return [self._by_path[path] for path in sorted(self._by_path)]
 
     def add(self, rule: PathRule) -> None:
-        """It replaces any rule for the same path."""
+        """Add a rule, in place of any for the same path."""
         self._by_path[rule.path] = rule
 
     def rule_for(self, path: str) -> PathRule | None:
@@ -92,7 +92,9 @@ class FileRules:
 
 
 def resolve(request: Request) -> FileRules:
-    """Raises `Refused` for a missing --write or --read path; other rules may not `exist`.
+    """The request's file rules.
+
+    Raises `Refused` for a missing --write or --read path; other rules may not `exist`.
 
     Of several options for one path the strictest wins, except that --write lifts --protect.
     """
@@ -173,7 +175,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def parents(path: str) -> Iterator[str]:
-    """From the nearest up to the root."""
+    """The folders above a path, from the nearest up to the root."""
     while path not in ("/", ""):
         yield (path := path.rpartition("/")[0] or "/")
 
@@ -217,7 +219,10 @@ def _check(option: str, name: str, must_exist: bool) -> None:
 
 
 def _could_be_unlocked(name: str) -> bool:
-    """A folder of our own that we cannot enter is one chmod away from being open to the run."""
+    """Whether the run might get at a path that we cannot.
+
+    A folder of our own that we cannot enter is one chmod away from being open to the run.
+    """
     if os.geteuid() == 0:
         return True  # NFS and FUSE shut root out, but not the user that --user names
     return os.stat(next(filter(os.path.exists, parents(follow(name)[0])))).st_uid == os.geteuid()
@@ -233,7 +238,7 @@ def _protect(rules: FileRules, rule: PathRule) -> None:
 
 
 def _protect_what_links_lead_to(rules: FileRules, protected: list[PathRule], cwd: str) -> None:
-    """A link in a protected folder makes its target a part of that folder."""
+    """Protect the target of each link in a protected folder, as a part of that folder."""
     lifted = {rule.path for rule in rules.rules if rule.access != READ}
     searched: set[str] = set()
     pending, targets = deque(protected), []
@@ -280,7 +285,7 @@ def _writable_repositories(rules: FileRules, cwd: str) -> list[Repository]:
 
 
 def _open_git_folder(rules: FileRules, repository: Repository) -> None:
-    """A worktree or a submodule commits into a folder elsewhere.
+    """Make writable the folder elsewhere into which a worktree or a submodule commits.
 
     A rule for that folder stands, unless it is a wide one that the work tree is an exception to.
     """

@@ -8,7 +8,7 @@ import stat
 
 
 def look_up(user: str) -> pwd.struct_passwd | None:
-    """By name, or else by number: the order that POSIX gives `chown`."""
+    """The user of that name, or else of that number: the order that POSIX gives `chown`."""
     try:
         return pwd.getpwnam(user)
     except (KeyError, ValueError):

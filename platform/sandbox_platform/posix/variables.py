@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 def redirect_temporary_files(
@@ -41,7 +41,7 @@ def _quoted_for_java(path: str) -> str:
 
 def point_at_proxy(environ: dict[bytes, bytes], address: str, port: int) -> None:
     """Have the command's programs use our proxy for all but loopback."""
-    values = dict.fromkeys(PROXY_VARIABLES, f"http://{address}:{port}")
+    values = dict.fromkeys(_PROXY_VARIABLES, f"http://{address}:{port}")
     values["no_proxy"] = "localhost,127.0.0.1,::1"
     for name, value in values.items():
         environ[name.encode()] = environ[name.upper().encode()] = value.encode()
@@ -50,7 +50,7 @@ def point_at_proxy(environ: dict[bytes, bytes], address: str, port: int) -> None
 
 def forget_proxy(environ: dict[bytes, bytes], callers: dict[str, str]) -> None:
     """Drop the caller's proxy, which the run cannot reach. One that --env set stays."""
-    for name in (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES)):
+    for name in (*_PROXY_VARIABLES, *map(str.upper, _PROXY_VARIABLES)):
         value = callers.get(name, "").encode(errors="surrogateescape")
         if environ.get(name.encode()) == value:
             del environ[name.encode()]

@@ -15,12 +15,12 @@ from sandbox_platform.contract import (
     Events,
     Lineage,
     Member,
+    ProcessReading,
     Request,
     RunLocation,
 )
-from sandbox_platform.posix.process import Process
-from sandbox_platform.scan import table
 from sandbox_platform.scan.family import Family
+from sandbox_platform.scan.readings import table
 from sandbox_platform.scan.sentinel import Sentinel
 
 NOTICE = "processes are found by a scan, which a daemon that clears its environment can escape"
@@ -47,7 +47,7 @@ class SessionBackend(Backend):
         super().__init__()
         self._family = Family(run_id, variable)
         self._sentinel = sentinel
-        self._leader: Process | None = None
+        self._leader: ProcessReading | None = None
         self._tracker: Tracker | None = None
         self._refused: set[tuple[int, int]] = set()
         self._doubtful_since: float | None = None
@@ -60,19 +60,22 @@ class SessionBackend(Backend):
         return backend
 
     @classmethod
-    def recover(cls, run_id: str, site: RunLocation) -> SessionBackend:
-        """A site's pids are acted on: leave them out unless they are the keeper's own word."""
-        backend = cls(run_id, Sentinel.recover(site))
+    def recover(cls, run_id: str, location: RunLocation) -> SessionBackend:
+        """What is left of a run whose keeper has died.
+
+        The location's pids are acted on: leave them out unless they are the keeper's own word.
+        """
+        backend = cls(run_id, Sentinel.recover(location))
         family = backend._family
-        family.has_seatbelt_mark = site.get("seatbelt_mark") is True
-        match site.get("leader"):
+        family.has_seatbelt_mark = location.get("seatbelt_mark") is True
+        match location.get("leader"):
             case [int(leader), int(birth)]:
                 family.began = birth
                 backend._leader = backend._admit(leader, birth)
-                match site.get("init"):
+                match location.get("init"):
                     case [int(init), int(birth)] if backend._admit(init, birth):
                         family.roots.add(init)
-                if isinstance(session := site.get("session"), int):
+                if isinstance(session := location.get("session"), int):
                     family.sessions.add(session)
         return backend
 
@@ -80,7 +83,10 @@ class SessionBackend(Backend):
         return SessionBackend(command_id, Sentinel.for_command(fds), COMMAND_ID_VARIABLE)
 
     def trust_seatbelt_mark(self, trusted: bool) -> None:
-        """No process can shed that mark, so with it the notice does not hold."""
+        """Say whether members carry the Seatbelt mark.
+
+        No process can shed that mark, so with it the notice does not hold.
+        """
         self._family.has_seatbelt_mark = trusted
         self.notices[:] = [text for text in self.notices if text != NOTICE]
         self.notices += [] if trusted else [NOTICE]
@@ -157,7 +163,7 @@ class SessionBackend(Backend):
         if self._sentinel:
             self._sentinel.close()
 
-    def _admit(self, pid: int, birth: int) -> Process | None:
+    def _admit(self, pid: int, birth: int) -> ProcessReading | None:
         process = self._family.read([pid]).get(pid)
         if process is None or process.birth != birth:
             return None
@@ -165,9 +171,12 @@ class SessionBackend(Backend):
         return process
 
     def _stop_all(self) -> None:
-        """Until the set holds still. A stop does not cut short a fork that is under way."""
+        """Stop members until the set holds still.
 
-        def stop(found: list[Process]) -> None:
+        A stop does not cut short a fork that is under way.
+        """
+
+        def stop(found: list[ProcessReading]) -> None:
             self._send(found, signals.SIGSTOP)
 
         family = self._family
@@ -184,8 +193,11 @@ class SessionBackend(Backend):
             time.sleep(0.001)
 
     def _stop_newborn(self, pids: set[int]) -> None:
-        """A process that forks and exits all the time is gone before it has been judged in full.
-        So the mark alone is read first. It is that of the handle's process, if that still lives."""
+        """Stop those of these new processes that carry the run's id.
+
+        A process that forks and exits all the time is gone before it has been judged in full. So
+        the mark alone is read first. It is that of the handle's process, if that still lives.
+        """
         handles = _open(sorted(pids)[-_HANDLES_AT_ONCE:])
         try:
             for pid in self._family.carrying_run_id(reversed(handles)):
@@ -194,14 +206,17 @@ class SessionBackend(Backend):
             _close(handles)
 
     def _send_to_group(self, number: int) -> None:
-        """The group's id is ours for as long as the leader, dead or alive, has not been reaped."""
+        """Signal the command's process group.
+
+        The group's id is ours for as long as the leader, dead or alive, has not been reaped.
+        """
         if self._leader and self._confirmed([self._leader]):
             try:
                 os.killpg(self._leader.pid, number)
             except (ProcessLookupError, PermissionError):
                 pass  # macOS answers EPERM for a group of zombies; a real refusal shows in `_send`
 
-    def _send(self, processes: Sequence[Process], *numbers: int) -> None:
+    def _send(self, processes: Sequence[ProcessReading], *numbers: int) -> None:
         for start in range(0, len(processes), _HANDLES_AT_ONCE):
             batch = processes[start : start + _HANDLES_AT_ONCE]
             handles = _open([each.pid for each in batch])
@@ -214,14 +229,14 @@ class SessionBackend(Backend):
             finally:
                 _close(handles)
 
-    def _confirmed(self, processes: Sequence[Process]) -> list[Process]:
+    def _confirmed(self, processes: Sequence[ProcessReading]) -> list[ProcessReading]:
         now = self._family.read(each.pid for each in processes)
         return [each for each in processes if (it := now.get(each.pid)) and it.birth == each.birth]
 
-    def _has_refused(self, process: Process) -> bool:
+    def _has_refused(self, process: ProcessReading) -> bool:
         return (process.pid, process.birth) in self._refused
 
-    def _as_members(self, found: list[Process] | None = None) -> list[Member]:
+    def _as_members(self, found: list[ProcessReading] | None = None) -> list[Member]:
         processes = self._family.living() if found is None else found
         return [each.as_member(self._has_refused(each)) for each in processes]
 

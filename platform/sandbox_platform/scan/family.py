@@ -17,15 +17,14 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from sandbox_platform import host
-from sandbox_platform.posix.process import Process
-from sandbox_platform.scan import table
-from sandbox_platform.scan.readings import BoundedReader, Environments
+from sandbox_platform.contract import ProcessReading
+from sandbox_platform.scan.readings import BoundedReader, Environments, table
 
 _MOST_PASSES = 50
 _LONGEST_SEARCH = 1.0  # a tree may grow as fast as we look; later rounds find the rest
 _MOST_FOREBEARS = 1 << 16
 
-OnFound = Callable[[list[Process]], object]
+OnFound = Callable[[list[ProcessReading]], object]
 
 
 class Family:
@@ -36,14 +35,14 @@ class Family:
         self._unmarked: set[tuple[int, int]] = set()
         self._forebears: dict[int, None] = {}  # the births of members, dead ones too
         self.read = BoundedReader(table.read)
-        self.known: dict[int, Process] = {}  # parents before children; roots and zombies too
+        self.known: dict[int, ProcessReading] = {}  # parents before children; roots and zombies too
         self.roots: set[int] = set()  # ours: searched below, and never members
         self.sessions: set[int] = set()
         self.began = 0  # no process with an earlier birth descends from the command
         self.has_seatbelt_mark = False
         self.unread: set[int] = set()  # those that the last search could not judge
 
-    def admit(self, process: Process) -> None:
+    def admit(self, process: ProcessReading) -> None:
         self.known[process.pid] = process
         self.sessions.add(process.pid)  # the id of any session that it has begun, or will
         if process.parent_birth is not None:
@@ -51,7 +50,7 @@ class Family:
             if len(self._forebears) > _MOST_FOREBEARS:
                 del self._forebears[next(iter(self._forebears))]
 
-    def living(self) -> list[Process]:
+    def living(self) -> list[ProcessReading]:
         """The members as last read."""
         return self._members_among(self.known.values())
 
@@ -66,7 +65,7 @@ class Family:
                 self.roots.discard(pid)
         self.sessions &= {each.sid for each in self.known.values()} | self.known.keys()
 
-    def follow_lineage(self) -> list[Process]:
+    def follow_lineage(self) -> list[ProcessReading]:
         """Admit the members' new children. The cost does not grow with the machine's load."""
         if not (young := table.children(self.known) - self.known.keys()):
             return []
@@ -94,7 +93,7 @@ class Family:
                 return
 
     def search_thoroughly(self) -> None:
-        """For a verdict. If there is nobody to end meanwhile, wait a little for the unread."""
+        """Search for a verdict: if there is nobody to end, wait a little for the unread."""
         give_up = host.now() + _LONGEST_SEARCH
         self.search()
         while self.unread and not self.living() and host.now() < give_up:
@@ -106,7 +105,7 @@ class Family:
         return [pid for pid in run_ids if run_ids[pid] == self._run_id]
 
     def _judge(self, pids: set[int], on_found: OnFound) -> bool:
-        """True if each of them is plainly a stranger."""
+        """Admit the members among these. True if each of them is plainly a stranger."""
         pids = pids - {0, 1, os.getpid()}
         readings = self.read(sorted(pids, reverse=True))  # the young ones are the short-lived
         self.unread |= pids - readings.keys() - self.known.keys()
@@ -122,8 +121,8 @@ class Family:
         on_found(self._members_among(marked))
         return all_were_plain and len(present) == len(readings) and not found and not marked
 
-    def _admit_kin(self, candidates: Collection[Process]) -> list[Process]:
-        admitted: list[Process] = []
+    def _admit_kin(self, candidates: Collection[ProcessReading]) -> list[ProcessReading]:
+        admitted: list[ProcessReading] = []
         waiting = sorted(candidates, key=lambda each: (each.birth, each.pid))
         while True:
             before = len(admitted)
@@ -134,7 +133,7 @@ class Family:
             if len(admitted) == before:
                 return admitted
 
-    def _is_kin(self, process: Process) -> bool:
+    def _is_kin(self, process: ProcessReading) -> bool:
         parent = self.known.get(process.ppid)
         return (
             process.sid in self.sessions
@@ -142,7 +141,7 @@ class Family:
             or process.parent_birth in self._forebears
         )
 
-    def _sort_by_marks(self, candidates: list[Process]) -> tuple[list[Process], bool]:
+    def _sort_by_marks(self, candidates: list[ProcessReading]) -> tuple[list[ProcessReading], bool]:
         """Those with a mark, and whether all the others were seen to have none."""
         unjudged = [each for each in candidates if (each.pid, each.birth) not in self._unmarked]
         alive = {each.pid: each for each in unjudged if not each.is_dead}
@@ -158,6 +157,6 @@ class Family:
         # the old owner's, and no signal gets past the check of it.
         return [alive[pid] for pid in marked], len(plain) + len(marked) == len(unjudged)
 
-    def _members_among(self, processes: Iterable[Process]) -> list[Process]:
+    def _members_among(self, processes: Iterable[ProcessReading]) -> list[ProcessReading]:
         ours = {*self.roots, os.getpid()}
         return [each for each in processes if not each.is_dead and each.pid not in ours]

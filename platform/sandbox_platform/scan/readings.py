@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Generic, TypeVar
 
+from sandbox_platform import host
 from sandbox_platform.contract import RUN_ID_VARIABLE
 from sandbox_platform.posix import forking
-from sandbox_platform.scan import table
+
+table = host.process_table()
 
 _T = TypeVar("_T")
 
@@ -29,7 +31,10 @@ class BoundedReader(Generic[_T]):
         self._in_flight: dict[int, int] = {}  # pid -> the thread that is reading it
 
     def __call__(self, pids: Iterable[int]) -> dict[int, _T]:
-        """A pid is left out if its reading failed or has not returned, from an earlier call too."""
+        """The reading of each pid.
+
+        A pid is left out if its reading failed or has not returned, from an earlier call too.
+        """
         waiting = deque(pid for pid in pids if pid not in self._in_flight)
         found: dict[int, _T] = {}
         for _ in range(_MOST_STALLS):

@@ -27,7 +27,9 @@ def limit_reason(limit: str, value: int) -> str:
 
 
 class Sampler(Part):
-    """`measure` gives None for a process that is gone or hidden.
+    """Measures the members from a helper, and ends the run when they are over a limit.
+
+    `measure` gives None for a process that is gone or hidden.
 
     It may count shared memory once for each process that shares it. `share`, if given, is the
     slower and fairer figure, and is asked only when the sum is over the limit.
@@ -56,7 +58,7 @@ class Sampler(Part):
     def _serve(self, keeper: Peer) -> None:
         _, init, leader, *_ = self._backend.lineage
         if self._backend.adopts_orphans and init is not None:
-            # From the keeper down we would count the side processes that are born after us.
+            # From the keeper down we would count the helpers that are born after us.
             self._backend.follow(Lineage(init, None, leader, root_birth=host.birth(init)))
         pause = _SHORTEST_PAUSE
         suspected = None

@@ -26,7 +26,10 @@ class Sentinel:
 
     @classmethod
     def hand_out(cls, request: Request) -> Sentinel:
-        """The writing end joins the command's descriptors, and is closed with them."""
+        """A new sentinel.
+
+        The writing end joins the command's descriptors, and is closed with them.
+        """
         path = None
         try:
             os.mkfifo(path := os.path.join(request.scratch(), _NAME), 0o600)
@@ -40,18 +43,18 @@ class Sentinel:
 
     @classmethod
     def for_command(cls, fds: dict[int, int]) -> Sentinel:
-        """For one command of an open sandbox, which nobody but its keeper ever judges."""
+        """A sentinel for one command of an open sandbox, which only its keeper ever judges."""
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
         fds[_free_number(fds, also_taken=1)] = writing  # beside the whole sandbox's
         return cls(reading)
 
     @classmethod
-    def recover(cls, site: RunLocation) -> Sentinel | None:
-        """None if the run had none."""
-        if "witness" not in site:
+    def recover(cls, location: RunLocation) -> Sentinel | None:
+        """The sentinel of a run whose keeper has died. None if the run had none."""
+        if "witness" not in location:
             return None
-        path = site["witness"]
+        path = location["witness"]
         try:
             is_named_so = isinstance(path, str) and os.path.basename(path) == _NAME
             if is_named_so and stat.S_ISFIFO(os.lstat(path).st_mode):

@@ -62,7 +62,10 @@ def _load(name: str) -> Profile:
 
 
 def adapt_command(wanted: Iterable[str], argv: Sequence[bytes]) -> list[bytes]:
-    """Only a command that is the agent itself is changed."""
+    """The command, with the arguments that these profiles add.
+
+    Only a command that is the agent itself is changed.
+    """
     program, *words = map(os.fsdecode, argv)
     options = "\n".join(word for word in _before("--", words) if "\n" not in word)
     added: list[str] = []
@@ -80,7 +83,7 @@ def adapt_command(wanted: Iterable[str], argv: Sequence[bytes]) -> list[bytes]:
 
 
 def notices(wanted: Iterable[str], argv: Sequence[bytes]) -> list[str]:
-    """For an agent that a wrapper seems to start, whose arguments are out of our reach."""
+    """A notice for an agent that a wrapper seems to start, whose arguments are out of our reach."""
     line = os.fsdecode(b" ".join(argv))
     found = []
     for rule in _command_rules(wanted):

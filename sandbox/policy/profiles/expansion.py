@@ -63,7 +63,10 @@ class Expansion:
         return path
 
     def _hidden(self, text: str) -> list[str]:
-        """Wherever it may be: ssh, for one, goes by the account's home, not by HOME."""
+        """Every place where a path to hide may be.
+
+        ssh, for one, goes by the account's home, not by HOME.
+        """
         if text.startswith("/"):
             return [path for path in _glob(text) if not os.path.islink(path)]  # anyone's, in /tmp
         name, rest = _split(text)
@@ -117,7 +120,10 @@ def _is_missing(path: str) -> bool:
 
 
 def _may_exist(path: str) -> bool:
-    """NFS and FUSE shut root out, but not the user that --user names."""
+    """Whether the path exists, or could for all that we can see.
+
+    NFS and FUSE shut root out, but not the user that --user names.
+    """
     try:
         os.stat(path)
     except OSError as error:

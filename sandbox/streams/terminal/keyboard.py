@@ -15,9 +15,9 @@ from sandbox.streams.terminal.display import Echoes
 from sandbox.streams.terminal.real import Modes, RealTerminal
 from sandbox_platform import host
 from sandbox_platform.posix.loop import Loop
-from sandbox_platform.posix.terminals import Readers
 
 _CHUNK = 4096
+_terminals = host.terminals()
 
 
 class Keyboard:
@@ -32,7 +32,7 @@ class Keyboard:
         self._pending = bytearray()
         self._held = 0  # bytes that we have seen waiting in the real terminal
         self._released = 0  # bytes to pass on whether or not anything waits for them
-        self.readers = Readers(slave)
+        self.readers = _terminals.Readers(slave)
         self.last_key_at: float | None = None
         self.on_interrupt: Callable[[], object] = lambda: None
 

@@ -9,7 +9,7 @@ import termios
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from sandbox_platform.posix import terminals
+from sandbox_platform import host
 
 _T = TypeVar("_T")
 
@@ -19,6 +19,7 @@ _INPUT_PROCESSING = (
 )  # fmt: skip
 _LOCAL_PROCESSING = termios.ECHO | termios.ECHONL | termios.ICANON | termios.ISIG | termios.IEXTEN
 _ADDS_RETURNS = termios.OPOST | termios.ONLCR
+_terminals = host.terminals()
 
 
 class Modes(NamedTuple):
@@ -92,7 +93,7 @@ class RealTerminal:
     def find(cls, fds: Mapping[int, int]) -> RealTerminal | None:
         """The controlling terminal, unless only another is on the standard streams."""
         passed = {n: fd for n, fd in sorted(fds.items()) if os.isatty(fd)}
-        passed = {n: fd for n, fd in passed.items() if not terminals.is_master(fd)}
+        passed = {n: fd for n, fd in passed.items() if not _terminals.is_master(fd)}
         numbers = [n for n, fd in passed.items() if _is_controlling(fd)]
         if numbers or min(passed, default=3) > 2:
             try:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Generator, Iterator
 
 from sandbox_platform.contract import Lineage, Member
 from sandbox_platform.linux.sys import procfs
-from sandbox_platform.linux.sys.handle import Handle
 from sandbox_platform.linux.sys.poller import now
+from sandbox_platform.linux.sys.procfs import Handle
 
 _LONGEST_SEARCH = 2.0  # a tree may grow as fast as we walk it; later rounds find the rest
 

@@ -64,9 +64,9 @@ class CgroupBackend(SubreaperBackend):
         return backend
 
     @classmethod
-    def recover(cls, run_id: str, site: RunLocation) -> Self | None:
+    def recover(cls, run_id: str, location: RunLocation) -> Self | None:
         """The run's cgroup, if it still exists. Only one named for the run is believed."""
-        path = site.get("cgroup")
+        path = location.get("cgroup")
         if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}":
             return None
         try:
@@ -137,7 +137,10 @@ class CgroupBackend(SubreaperBackend):
             self.box.close()
 
     def _terminate_frozen(self, signal: int) -> list[Member]:
-        """The cgroup lists every member, and none can fork, so there is nothing to stop or walk."""
+        """Signal each process of a frozen, sealed cgroup.
+
+        The cgroup lists every member, and none can fork, so there is nothing to stop or walk.
+        """
         found: list[Member] = []
         for handles in Census(self.lineage, self.listed).open_listed():
             found += [procfs.frozen_member(handle.pid) for handle in handles]

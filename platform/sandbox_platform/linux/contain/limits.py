@@ -109,10 +109,11 @@ class Controllers(Part):
 
 
 class FirstToGo(Part):
-    """When memory runs out around the run, the kernel should kill the run and not its keeper.
+    """Raises the command's OOM score, so that the kernel kills the run and not its keeper.
 
-    It takes the largest process, and in a tree of small ones that is the keeper. Nor does it take
-    any that has inherited a score of -1000, even at the run's own limit.
+    When memory runs out, the kernel takes the largest process, and in a tree of small ones that is
+    the keeper. Nor does it take any that has inherited a score of -1000, even at the run's own
+    limit.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -135,7 +136,10 @@ def _host_has_swap() -> bool:
 
 
 def _measure(pid: int) -> Use | None:
-    """Leaves out mapped files: the kernel would drop those rather than kill."""
+    """A process's memory and threads.
+
+    Leaves out mapped files: the kernel would drop those rather than kill.
+    """
     try:
         text = procfs.read(f"/proc/{pid}/status")
         threads = int(text.partition(b"\nThreads:")[2].split(maxsplit=1)[0])
@@ -147,7 +151,10 @@ def _measure(pid: int) -> Use | None:
 
 
 def _live_thread(pid: int) -> str:
-    """A main thread that has exited shows no memory, while the others may hold any amount."""
+    """The /proc folder of a thread that is alive.
+
+    A main thread that has exited shows no memory, while the others may hold any amount.
+    """
     return f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}"
 
 

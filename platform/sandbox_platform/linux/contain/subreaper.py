@@ -10,13 +10,16 @@ from itertools import islice
 from sandbox_platform.contract import Backend, Member, Request, Unavailable
 from sandbox_platform.linux.contain.census import Census
 from sandbox_platform.linux.sys import libc, procfs
-from sandbox_platform.linux.sys.handle import Handle
+from sandbox_platform.linux.sys.procfs import Handle
 
 _SETTLING_PASSES = 10
 
 
 class SubreaperBackend(Backend):
-    """Needs no privilege. The cgroup backends build on it, since a process can leave a cgroup."""
+    """Finds a run's processes by their descent from a subreaper.
+
+    It needs no privilege. The cgroup backends build on it, since a process can leave a cgroup.
+    """
 
     name = "subreaper"
     proof = "no descendant is left"

@@ -40,7 +40,10 @@ _NO_RINGS = [
 
 
 def for_namespace() -> list[Rule]:
-    """Vsock, which leads to a virtual machine's host, pays no heed to network namespaces."""
+    """The rules that shut the ways round a network namespace.
+
+    Vsock, which leads to a virtual machine's host, pays no heed to network namespaces.
+    """
     return [
         Rule("socket", fail(errno.EAFNOSUPPORT), [Argument(0, _AF_VSOCK)]),
         Rule("socketcall", fail(errno.EACCES), [Argument(0, SOCKETCALL_SOCKET)]),
@@ -60,7 +63,11 @@ def for_shutting() -> list[Rule]:
 
 
 def for_confining() -> list[Rule]:
-    """Unix sockets, netlink, and TCP sockets that we have made and tied to the loopback device."""
+    """The rules that hand a run's connections to the gateway, and refuse all other traffic.
+
+    They leave Unix sockets, netlink, and TCP sockets that we have made and tied to the loopback
+    device.
+    """
     rules = [
         Rule("socketcall", fail(errno.EACCES)),  # its arguments are out of a filter's sight
         Rule("socket", ALLOW, [Argument(0, socket.AF_UNIX)]),

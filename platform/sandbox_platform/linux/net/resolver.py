@@ -29,7 +29,7 @@ _AT_FDCWD, _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH = -100, 1, 4
 
 
 def daemon_folders(allowed_sockets: Collection[str]) -> list[str]:
-    """Real paths, without the folders of sockets that the user has allowed."""
+    """The real paths of the resolver daemons' folders, but for those with an allowed socket."""
     spared = {os.path.dirname(os.path.realpath(path)) for path in allowed_sockets}
     return sorted(set(map(os.path.realpath, DAEMON_FOLDERS)) - spared)
 
@@ -73,7 +73,10 @@ def _write(name: str, text: bytes) -> str:
 
 
 def _mount_over(target: str, source: str) -> None:
-    """Unlike mount(2), this covers a symlink itself: resolv.conf often points into /run."""
+    """Bind `source` over `target`.
+
+    Unlike mount(2), this covers a symlink itself: resolv.conf often points into /run.
+    """
     try:
         flags = _OPEN_TREE_CLONE | os.O_CLOEXEC
         tree = libc.syscall(_SYS_OPEN_TREE, _AT_FDCWD, os.fsencode(source), flags)

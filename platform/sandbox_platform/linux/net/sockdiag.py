@@ -108,7 +108,10 @@ def _attributes(data: bytes) -> dict[int, bytes]:
 
 
 def _records(data: bytes, header: str) -> Iterator[tuple[int, bytes]]:
-    """Netlink's messages and their attributes both start with a length and a kind."""
+    """The kind and the body of each record.
+
+    Netlink's messages and their attributes both start with a length and a kind.
+    """
     start, size = 0, struct.calcsize(header)
     while start < len(data):
         length, kind = struct.unpack_from(header, data, start)

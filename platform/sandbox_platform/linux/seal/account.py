@@ -51,7 +51,10 @@ class Account:
             os.close(fd)
 
     def make_temporary_folder(self, is_mounted: bool = False) -> str:
-        """One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above."""
+        """Make a folder that is the run's own, and is removed with it.
+
+        One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above.
+        """
         try:
             # Root must follow no link here: TMPDIR may be a folder of the other user's.
             fd = os.open(
@@ -72,7 +75,7 @@ class Account:
         return f"{scratch}/tmp"
 
     def assume(self, environ: dict[bytes, bytes]) -> None:
-        """In the command's process."""
+        """In the command's process: become the user, and set the variables that go with that."""
         if (entry := self._entry) is None:
             return
         for fd in self._request.fds.values():
@@ -94,7 +97,10 @@ class Account:
                 environ[key] = os.fsencode(login[name])
 
     def share(self, fds: Collection[int]) -> None:
-        """In the keeper, for a further command. The client has made its terminal for it alone."""
+        """In the keeper: let the user open a further command's pipes and terminal.
+
+        The client has made that terminal for it alone.
+        """
         for fd in fds if self._entry else ():
             if os.isatty(fd):
                 os.fchown(fd, self.uid, -1)
@@ -102,7 +108,7 @@ class Account:
                 self._share(fd)
 
     def _share(self, fd: int) -> None:
-        """Opening /dev/stdout checks the permissions of the pipe or terminal behind it."""
+        """Let the user open the pipe or terminal behind `fd`, as /dev/stdout needs."""
         try:
             if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
                 writes = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE

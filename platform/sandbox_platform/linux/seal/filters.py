@@ -53,12 +53,18 @@ def finish(account: Account, environ: dict[bytes, bytes], rules: Iterable[Rule])
 
 
 def no_cgroup_namespaces() -> list[Rule]:
-    """In one of its own, a process can mount its cgroups afresh, and writable."""
+    """Rules against new cgroup namespaces.
+
+    In one of its own, a process can mount its cgroups afresh, and writable.
+    """
     return [Rule(call, _DENY, [any_bit(0, NEW_CGROUP)]) for call in ("clone", "unshare")]
 
 
 def no_mount_namespaces() -> list[Rule]:
-    """A mount point can be renamed or removed from a namespace in which it is not one."""
+    """Rules against other mount namespaces.
+
+    A mount point can be renamed or removed from a namespace in which it is not one.
+    """
     return [
         Rule("clone", _DENY, [any_bit(0, NEW_MOUNTS)]),
         Rule("unshare", _DENY, [any_bit(0, NEW_MOUNTS | _UNSHARE_EMPTY_MOUNTS)]),
@@ -67,7 +73,10 @@ def no_mount_namespaces() -> list[Rule]:
 
 
 def no_meddling(supervisors: Iterable[int]) -> list[Rule]:
-    """One uid is all that it takes to kill a process by a limit, or starve it by priority."""
+    """Rules against changing the limits and priorities of our own processes.
+
+    One uid is all that it takes to kill a process by a limit, or starve it by priority.
+    """
     other = Argument(0, 0, equal=False)
     rules = [
         Rule("prlimit64", _DENY, [other, Argument(2, 0, equal=False)]),
@@ -82,7 +91,10 @@ def no_meddling(supervisors: Iterable[int]) -> list[Rule]:
 
 
 def _bound_capabilities(kept: int) -> None:
-    """Where this is not allowed, no_new_privs still keeps exec from bringing any back."""
+    """Drop all but `kept` from the bounding set.
+
+    Where this is not allowed, no_new_privs still keeps exec from bringing any back.
+    """
     try:
         for bit in range(64):
             if not kept >> bit & 1:
@@ -92,7 +104,10 @@ def _bound_capabilities(kept: int) -> None:
 
 
 def _keep_capabilities(kept: int) -> None:
-    """`kept` is among the first 32. The ambient set empties along with the inheritable one."""
+    """Drop all capabilities but `kept`, which are among the first 32.
+
+    The ambient set empties along with the inheritable one.
+    """
     header = ctypes.create_string_buffer(struct.pack("Ii", _VERSION_3, 0))
     sets = ctypes.create_string_buffer(24)
     libc.call("capget", header, sets)

@@ -33,7 +33,10 @@ _FIRST_USER_NAMESPACE = 0xEFFFFFFD
 
 
 def harden(mounts: list[Mount], for_root: bool) -> list[str]:
-    """Returns notices. Copies that are made afterwards inherit the changes."""
+    """Make the kernel's file systems read-only or cover them, and return notices.
+
+    Copies that are made afterwards inherit the changes.
+    """
     if for_root and can_make_devices():
         _replace_devices()
     top = "/sys" if for_root else "/sys/fs/cgroup"
@@ -58,14 +61,20 @@ def harden(mounts: list[Mount], for_root: bool) -> list[str]:
 
 
 def protect_proc() -> None:
-    """For root, whose uid is all that these files ask for. It stops nested mounts of /proc."""
+    """Make the kernel's settings in /proc read-only.
+
+    For root, whose uid is all that these files ask for. It stops nested mounts of /proc.
+    """
     for name in _PROC_SETTINGS:
         if os.access(path := f"/proc/{name}", os.F_OK):
             mountapi.attach(mountapi.copy(path, READ_ONLY), path)
 
 
 def cover_terminals(but: Iterable[int]) -> None:
-    """What the user types into another window is open to any process of that uid."""
+    """Cover every pseudo-terminal but those that these descriptors are open on.
+
+    What the user types into another window is open to any process of that uid.
+    """
     own = {os.fstat(fd).st_rdev for fd in but}
     for name in os.listdir("/dev/pts") if os.path.isdir("/dev/pts") else ():
         try:
@@ -133,7 +142,7 @@ def usual_devices() -> list[str]:
 
 
 def can_make_devices() -> bool:
-    """Not in a user namespace, even by its root."""
+    """Whether root may make device files, which in a user namespace it may not."""
     return os.stat("/proc/self/ns/user").st_ino == _FIRST_USER_NAMESPACE
 
 

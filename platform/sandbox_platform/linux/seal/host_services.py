@@ -51,7 +51,10 @@ _SEARCH_DEPTH = 3
 
 
 class HostServices:
-    """`places` hides what is shut. `allowed` is what --allow-socket lets through."""
+    """The services of this host, and the places where they listen.
+
+    `places` hides what is shut. `allowed` is what --allow-socket lets through.
+    """
 
     def __init__(self, request: Request, account: Account) -> None:
         self._environ = request.environ
@@ -87,7 +90,7 @@ class HostServices:
         }
 
     def abstract_sockets(self) -> list[str]:
-        """Those of services. They have no path that a mount could cover."""
+        """The services' abstract sockets, which have no path that a mount could cover."""
         named = self._environ.get("DBUS_SESSION_BUS_ADDRESS", "").partition("abstract=")[2]
         bus = "@" + named.split(";")[0].split(",")[0]
         return sorted(
@@ -95,7 +98,10 @@ class HostServices:
         )
 
     def make_multiplexer_folders(self) -> None:
-        """As their first use would. A mount then also covers a server that starts later."""
+        """Make the folders of tmux and screen, as their first use would.
+
+        A mount then also covers a server that starts later.
+        """
         for service, folder in self._own_multiplexer_folders():
             if folder not in self.listeners and is_installed(service):
                 try:
@@ -210,7 +216,7 @@ def _names_in(folder: str) -> list[str]:
 
 
 def _socket_paths(address: str) -> Iterator[str]:
-    """From unix:///path, unix:path=/path,guid=..;.. or /path,pid,session."""
+    """The paths in unix:///path, unix:path=/path,guid=..;.. or /path,pid,session."""
     for each in address.split(";"):
         for field in each.removeprefix("unix://").removeprefix("unix:").split(","):
             first, *escapes = os.fsencode(field.removeprefix("path=")).split(b"%")

@@ -91,12 +91,15 @@ class LandlockSeal(Layer):
             )
 
     def _can_keep(self, rule: PathRule, rules: FileRules) -> bool:
-        """No new file can be made in the folders above it, so none may be in use for that."""
+        """Whether Landlock can enforce a rule that takes something away.
+
+        No new file can be made in the folders above it, so none may be in use for that.
+        """
         above = {folder for way in (rule.path, *rule.links) for folder in parents(way)}
         return not any(rules.access(f) == WRITE and self._account.may_change(f) for f in above)
 
     def _restrict(self, path: str) -> None:
-        """A guard of the seal's, which no --write for a path beneath it lifts."""
+        """Make a path read-only as a guard of the seal's, which no --write beneath it lifts."""
         rule = PathRule(path, READ)
         for given in self._files.rules:
             if given.access == WRITE and pathrules.is_within(given.path, rule.path):
@@ -119,7 +122,10 @@ class LandlockSeal(Layer):
             self._restrict(place)
 
     def _guard_devices(self) -> None:
-        """Through a disk, any file could be read or written."""
+        """Leave the run only the usual devices.
+
+        Through a disk, any file could be read or written.
+        """
         files, hides = self._files, bool(self._request.hide)
         has_disks = (self._account.is_root or hides) and any(hardening.disks(self._account.uid))
         if not has_disks and not self._request.write:
@@ -135,7 +141,10 @@ class LandlockSeal(Layer):
             files.add(PathRule("/dev", HIDE if hides else READ))
 
     def _guard_schedulers(self) -> None:
-        """no_new_privs is enough for others. Root would have to do without new files in /etc."""
+        """Say so if root could start work through cron or at.
+
+        no_new_privs is enough for others. Root would have to do without new files in /etc.
+        """
         if not self._account.is_root or not host_services.schedulers_are_running():
             return
         paths = map(os.path.realpath, filter(os.path.exists, host_services.SCHEDULER_PATHS))
@@ -273,10 +282,12 @@ class Sockets:
             self._admit(seal)
 
     def grant(self, ruleset: landlock.Ruleset) -> None:
-        """The run's own sockets need no grant.
+        """Let the run connect to the host's sockets that are not shut.
 
-        Outside /run each socket gets its own, since a file cannot be moved into a folder that
-        has a right which its old folder lacks.
+        The run's own sockets need no grant.
+
+        Outside /run each socket gets its own, since a file cannot be moved into a folder that has a
+        right which its old folder lacks.
         """
         hidden = [rule for rule in self._files.rules if rule.access == HIDE]
         places = FileRules(WRITE, [*self._host.places.rules, *hidden])
@@ -297,7 +308,10 @@ class Sockets:
             environ.pop(b"TMUX" if service == "tmux" else b"STY", None)
 
     def _plan_multiplexers(self) -> None:
-        """Where the host's server has the usual socket, the run's own needs another folder."""
+        """Choose folders for the run's own tmux and screen.
+
+        Where the host's server has the usual socket, the run's own needs another folder.
+        """
         for service in host_services.MULTIPLEXERS:
             places = [place for place, each in self._host.listeners.items() if each == service]
             opened = any(is_within(path, place) for path in self._allowed for place in places)

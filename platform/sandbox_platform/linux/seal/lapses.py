@@ -28,7 +28,7 @@ _PAUSE = 1.0  # another machine's changes to a shared folder come with no signal
 
 
 class Lapses:
-    """Made in the keeper, before init mounts anything."""
+    """Watches the guarded paths from a helper. Made in the keeper, before init mounts anything."""
 
     def __init__(self, ends_the_run: bool) -> None:
         self._ends_the_run = ends_the_run
@@ -37,7 +37,7 @@ class Lapses:
         self._held: dict[str, tuple[str, bool, int]] = {}
 
     def watch(self, rule: PathRule, hides: bool) -> None:
-        """Raises `OSError`."""
+        """Hold on to what is at a rule's path now. Raises `OSError`."""
         for path in {rule.path, *rule.links} - self._held.keys():
             try:
                 self._held[path] = (rule.named, hides, os.open(path, os.O_PATH | os.O_NOFOLLOW))

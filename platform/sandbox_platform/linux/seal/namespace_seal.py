@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -20,6 +21,32 @@ if TYPE_CHECKING:
     from sandbox_platform.linux.seal.placeholders import Placeholders
 
 _STATE_ENTRIES = {"tag", "open", "done"}
+
+_AS_ROOT = "use `sudo sandbox run --user NAME`"
+_IN_A_CONTAINER = "in a container, add CAP_SYS_ADMIN and allow mounts"
+_RAISE_QUOTA = "run fewer at once, or raise the sysctls user.max_*_namespaces and fs.mount-max"
+_DENIED = (errno.EPERM, errno.EACCES)
+# A setting, its value that turns user namespaces off, the errors that follow, and the fix.
+_SWITCHES = (
+    (
+        "user/max_user_namespaces",
+        b"0",
+        (errno.ENOSPC,),
+        "sudo sysctl user.max_user_namespaces=15000",
+    ),
+    (
+        "kernel/unprivileged_userns_clone",
+        b"0",
+        _DENIED,
+        "sudo sysctl kernel.unprivileged_userns_clone=1",
+    ),
+    (
+        "kernel/apparmor_restrict_unprivileged_userns",
+        b"1",
+        _DENIED,
+        f"load the AppArmor profile of docs/security.md, or {_AS_ROOT}",
+    ),
+)
 
 
 class NamespaceSeal(Layer):
@@ -66,7 +93,7 @@ class NamespaceSeal(Layer):
     # In the keeper
 
     def _may_mount_cgroups(self) -> bool:
-        """Only if what a new mount would show is the run's own cgroup, or is not writable."""
+        """Whether a new mount would show only the run's own cgroup, or one it cannot write."""
         if self._account.is_root and any(mount.kind == "cgroup" for mount in self._mounts):
             return False
         try:
@@ -95,7 +122,7 @@ class NamespaceSeal(Layer):
             self._guard_records(self._request.state_folder)
 
     def _guard_records(self, folder: str) -> None:
-        """Also when this run keeps no record there: its neighbours may."""
+        """Hide the state folder, also if this run keeps no record there: its neighbours may."""
         if _has_other_uses(folder):
             paths = [f"{folder}/open", f"{folder}/done"]
             if os.path.islink(tag := f"{pathrules.follow(folder)[0]}/tag"):
@@ -155,7 +182,10 @@ class NamespaceSeal(Layer):
             self.notices.append(pathrules.unprotected(failed, "for want of a placeholder"))
 
     def _watch_for_lapses(self) -> None:
-        """It takes a process, which a run with only the seal's own guards is spared."""
+        """Have the guarding mounts watched.
+
+        It takes a process, which a run with only the seal's own guards is spared.
+        """
         absent = self._placeholders.files if self._placeholders else set()
         rules = [rule for rule in self._files.rules if rule.path in absent]
         rules += self._view.guarding_mounts()
@@ -267,13 +297,14 @@ class NamespaceSeal(Layer):
         self._enter_folder()
 
     def _try_namespaces(self, step: Callable[[], None]) -> None:
-        """A host may let them be made, and then refuse their use."""
+        """Take a step that raises `Unavailable` if it fails.
+
+        A host may let namespaces be made, and then refuse their use.
+        """
         try:
             step()
         except OSError as error:
-            from sandbox_platform.linux.seal.refusal import explain
-
-            raise explain(error) from None
+            raise explain_refusal(error) from None
 
     def _cover_host(self) -> None:
         if self._has_user_namespace:
@@ -305,7 +336,7 @@ class NamespaceSeal(Layer):
                 os.close(fd)
 
     def _enter_folder(self) -> None:
-        """Again, by name: the folder that we are in lies beneath the new mounts."""
+        """Enter the working folder by name: the one that we are in lies beneath the new mounts."""
         try:
             os.chdir(self._cwd)
         except OSError as error:
@@ -331,7 +362,10 @@ class NamespaceSeal(Layer):
             variables.redirect_temporary_files(environ, self._temporary, self._is_writable)
 
     def _is_writable(self, path: str) -> bool:
-        """A private folder starts out empty, so what the host has in it does not count."""
+        """Whether the run can write there.
+
+        A private folder starts out empty, so what the host has in it does not count.
+        """
         access = self._view.access(path)
         return access == WRITE or (access == PRIVATE and path in self._view.backing)
 
@@ -344,9 +378,24 @@ def _current_folder() -> str:
 
 
 def _has_other_uses(state_folder: str) -> bool:
-    """SANDBOX_STATE_DIR may name a folder that holds more than records, and must stay in sight."""
+    """Whether the state folder holds more than records, and so must stay in sight."""
     try:
         entries = set(os.listdir(state_folder))
         return not entries <= _STATE_ENTRIES or os.path.samefile(state_folder, ".")
     except OSError:
         return False
+
+
+def explain_refusal(error: OSError) -> Unavailable:
+    """Why namespaces could not be made or used, and what would allow them."""
+    reason = f"namespaces are refused: {error.strerror}"
+    for name, refusing, codes, fix in _SWITCHES if os.geteuid() else ():
+        try:
+            if error.errno in codes and procfs.read(f"/proc/sys/{name}").strip() == refusing:
+                setting = name.replace("/", ".")
+                return Unavailable(f"{reason} ({setting})", fix, error.errno, is_passing=False)
+        except OSError:
+            pass
+    if error.errno in (errno.ENOSPC, errno.EUSERS):
+        return Unavailable("a quota of namespaces or mounts is used up", _RAISE_QUOTA, error.errno)
+    return Unavailable(reason, _AS_ROOT if os.geteuid() else _IN_A_CONTAINER, error.errno)

@@ -104,7 +104,7 @@ def clear(folders: Iterable[str], made: Container[str] = ()) -> None:
 
 
 def _clear(fd: int, folder: str, made: Container[str], depth: int) -> bool:
-    """False if another run still needs them."""
+    """Remove the placeholders in one folder. False if another run still needs them."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         with os.scandir(fd) as listing:
@@ -152,7 +152,10 @@ def _is_ours(folder: str) -> bool:
 
 
 def _succeeds(function: str, *arguments: object) -> bool:
-    """Through libc, as a build of Python may lack the calls for extended attributes."""
+    """Whether a call for extended attributes works.
+
+    It goes through libc, as a build of Python may lack these calls.
+    """
     try:
         libc.call(function, *arguments)
     except OSError:

@@ -55,7 +55,7 @@ class View:
         ]
 
     def build(self) -> None:
-        """In init. Raises `Refused`."""
+        """In init: make the mounts. Raises `Refused`."""
         rules = self._mounts()
         path = "/"
         umask = os.umask(0)
@@ -114,7 +114,10 @@ class View:
             mountapi.mount_tmpfs(rule.path, f"mode={mode},{owner}")
 
     def _covered_links(self) -> dict[str, str]:
-        """With `--hide ~ --read ~/tools`, that name has to work even if it is a link."""
+        """The links to make anew in covered folders, with their targets.
+
+        With `--hide ~ --read ~/tools`, that name has to work even if it is a link.
+        """
         shown = [rule for rule in self._files.rules if rule.access != HIDE]
         links = {link for rule in shown for link in rule.links if self.is_covered(link)}
         return {link: os.readlink(link) for link in links}

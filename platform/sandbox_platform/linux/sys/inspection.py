@@ -1,4 +1,4 @@
-"""What a process is doing. These readings can hang on a stuck one: use a side process."""
+"""What a process is doing. These readings can hang on a stuck one: use a helper."""
 
 from __future__ import annotations
 

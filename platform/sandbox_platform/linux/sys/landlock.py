@@ -25,7 +25,7 @@ _ASK_VERSION = _PATH_BENEATH = 1
 
 
 def version() -> int:
-    """0 if the kernel has no Landlock, or it is turned off."""
+    """The version of Landlock's interface. 0 if the kernel has no Landlock, or it is turned off."""
     try:
         return libc.syscall(_CREATE, 0, 0, _ASK_VERSION)
     except OSError:
@@ -33,7 +33,7 @@ def version() -> int:
 
 
 class Ruleset:
-    """Of the `handled` rights, only those granted remain."""
+    """A Landlock ruleset. Of the `handled` rights, only those granted remain."""
 
     def __init__(self, handled: int, scopes: int) -> None:
         self._handled = handled
@@ -42,7 +42,10 @@ class Ruleset:
         self._fd = libc.syscall(_CREATE, attributes, len(attributes), 0)
 
     def grant(self, path: str, rights: int) -> None:
-        """For all beneath `path`. What cannot be opened, or is a link, gets nothing."""
+        """Grant rights for all beneath `path`.
+
+        What cannot be opened, or is a link, gets nothing.
+        """
         self._grants[path] = self._grants.get(path, 0) | rights
 
     def grant_open(self, fd: int, rights: int) -> None:

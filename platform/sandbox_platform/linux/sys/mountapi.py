@@ -45,7 +45,7 @@ def copy(path: str, attributes: int = 0, recursive: bool = True) -> int:
 
 
 def attach(tree: int, path: str) -> None:
-    """Takes over the descriptor."""
+    """Mount a detached tree at `path`, and close its descriptor."""
     target = locate(path)
     try:
         libc.syscall(_MOVE_MOUNT, tree, b"", target, b"", _BOTH_BY_DESCRIPTOR)
@@ -71,7 +71,10 @@ def mount_tmpfs(path: str, options: str) -> None:
 
 
 def mount_proc(like: list[str]) -> None:
-    """In a user namespace, the access-time options have to be those of the host's /proc."""
+    """Mount a new /proc, with the access-time options in `like`.
+
+    In a user namespace they have to be those of the host's /proc.
+    """
     flags = NO_SUID | NO_DEVICES | _NO_EXEC | _NO_FOLDER_ATIME * ("nodiratime" in like)
     if "relatime" not in like:
         flags |= _NO_ATIME if "noatime" in like else _STRICT_ATIME

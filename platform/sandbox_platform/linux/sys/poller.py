@@ -83,4 +83,26 @@ class Poller:
         return self._poll.poll(min(max(until - now(), 0), longest) * 1000)
 
     def close(self) -> None:
-        """Nothing is held but the alarm, which lasts as long as its process."""
+        """Does nothing: only the alarm is held, which lasts as long as its process."""
+
+
+class Inflow:
+    """For a thread that copies one stream: waits for input, for a stop, or for its sink's end."""
+
+    def __init__(self, source: int, sink: int, stop: int) -> None:
+        self._source = source
+        self._poll = select.poll()
+        self._poll.register(source, select.POLLIN)
+        self._poll.register(stop, select.POLLIN)
+        self._poll.register(sink, 0)  # errors are reported unasked
+
+    def wait(self) -> bool:
+        """True once `source` can be read; False on input at `stop`, or if `sink` is dead."""
+        ready = self._poll.poll()
+        return len(ready) == 1 and ready[0][0] == self._source
+
+
+def wait_until_writable(fd: int) -> None:
+    poll = select.poll()
+    poll.register(fd, select.POLLOUT)
+    poll.poll()

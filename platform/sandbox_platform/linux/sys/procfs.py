@@ -6,10 +6,15 @@ in progress, and `cmdline` and `environ` for the memory map: see `inspection` fo
 
 from __future__ import annotations
 
+import errno
 import os
+import sys
 from typing import Literal, NamedTuple
 
 from sandbox_platform.contract import Member
+from sandbox_platform.linux.sys import libc
+
+assert sys.platform == "linux"
 
 HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")  # CONFIG_PROC_CHILDREN
 _STAT_HEAD = 100  # past the session's id, and short of the end, which takes a second call to find
@@ -23,7 +28,10 @@ class Status(NamedTuple):
 
     @property
     def is_dead(self) -> bool:
-        """A main thread that has exited shows as a zombie while the other threads run on."""
+        """Whether all its threads have exited.
+
+        A main thread that has exited shows as a zombie while the other threads run on.
+        """
         return self.state in "ZX" and self.threads <= 1
 
 
@@ -39,7 +47,7 @@ def read(path: str, limit: int = 1 << 26, dir_fd: int | None = None) -> bytes:
 
 
 def status(pid: int) -> Status | None:
-    """None if the process is gone, or hidden from us."""
+    """One reading of a process. None if the process is gone, or hidden from us."""
     try:
         text = read(f"/proc/{pid}/status")
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -63,7 +71,7 @@ def numbers(status: bytes, label: bytes) -> list[int]:
 
 
 def children(pid: int, threads: int = 2) -> list[int]:
-    """Each thread has children of its own. The list may miss some while others are reaped."""
+    """The children of all its threads. The list may miss some while others are reaped."""
     found: list[int] = []
     try:
         tasks = [str(pid)] if threads == 1 else os.listdir(f"/proc/{pid}/task")
@@ -92,7 +100,7 @@ def stat_fields(pid: int | Literal["self"]) -> list[bytes]:
 
 
 def frozen_member(pid: int) -> Member:
-    """All in one reading of `stat`, which is safe: a frozen process is not inside an exec."""
+    """A frozen process, from one reading of `stat`. That is safe: it is not inside an exec."""
     try:
         before, _, after = read(f"/proc/{pid}/stat", _STAT_HEAD).rpartition(b")")
     except OSError:  # gone, or hidden from us by hidepid
@@ -128,12 +136,12 @@ class Mount:
         self.root, self.point = map(_unescape, fields[3:5])
         self.options = fields[5].decode().split(",")
         self.kind = os.fsdecode(after.partition(b" ")[0])
-        self.kind_options = os.fsdecode(after.rpartition(b" ")[2]).split(",")
+        self.hides_pids = b",hidepid=" in after.rpartition(b" ")[2]
         self.is_writable = "rw" in self.options
         self.device = os.makedev(*map(int, fields[2].split(b":")))
 
     def is_in_sight(self) -> bool:
-        """False if a later mount, there or further up, lies over it."""
+        """Whether no later mount, there or further up, lies over it."""
         try:
             return os.stat(self.point).st_dev == self.device
         except OSError:
@@ -151,3 +159,63 @@ def _unescape(field: bytes) -> str:
     for escaped, plain in ((b"040", b" "), (b"011", b"\t"), (b"012", b"\n"), (b"134", b"\\")):
         field = field.replace(b"\\" + escaped, plain)
     return os.fsdecode(field)
+
+
+class Handle:
+    """A pidfd. Whatever is read about the pid after opening, and before `exists` is seen to
+    hold, was read about this very process.
+
+    Before Linux 5.3, or where seccomp refuses pidfds, it is the process's /proc folder, checked
+    just before kill(2). That leaves microseconds in which all pids would have to be used up.
+    """
+
+    __slots__ = ("_fd", "_is_pidfd", "pid")
+
+    def __init__(self, pid: int) -> None:
+        """Raises ProcessLookupError if there is no such process."""
+        self.pid = pid
+        try:
+            self._fd, self._is_pidfd = libc.pidfd_open(pid), True
+        except OSError as error:
+            code = error.errno
+            if code in (errno.EINVAL, errno.ENOENT):  # a thread's id, or a process being reaped
+                raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH)) from None
+            if code not in (errno.ENOSYS, errno.EPERM):
+                raise
+            try:
+                self._fd, self._is_pidfd = os.open(f"/proc/{pid}", os.O_RDONLY), False
+            except FileNotFoundError:
+                raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH)) from None
+
+    def send(self, number: int) -> bool:
+        """Send a signal.
+
+        False if the kernel denies us. A process that has gone counts as reached.
+        """
+        try:
+            self._send(number)
+        except PermissionError:
+            return False
+        except (ProcessLookupError, FileNotFoundError):
+            pass
+        return True
+
+    def exists(self) -> bool:
+        """Whether the process, if only as a zombie, still has its pid."""
+        try:
+            self._send(0)
+        except PermissionError:
+            pass
+        except (ProcessLookupError, FileNotFoundError):
+            return False
+        return True
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    def _send(self, number: int) -> None:
+        if self._is_pidfd:
+            libc.pidfd_send_signal(self._fd, number)
+        else:
+            os.stat("status", dir_fd=self._fd)
+            os.kill(self.pid, number)

@@ -75,10 +75,10 @@ _NUMBERS: dict[str, tuple[int, ...]] = {
 
 
 class Argument:
-    """Holds if `argument & mask == value`, or with `equal=False` if it does not.
+    """A test of a call's argument: `argument & mask == value`, or with `equal=False` its opposite.
 
-    It looks at the low 32 bits, which are all that the kernel reads of an `int`. To test a
-    pointer for NULL, add a second one with `high=True`.
+    It looks at the low 32 bits, which are all that the kernel reads of an `int`. To test a pointer
+    for NULL, add a second one with `high=True`.
     """
 
     def __init__(
@@ -114,7 +114,10 @@ def number(call: str) -> int:
 
 
 def is_call(seen: int, call: str) -> bool:
-    """For a listener whose calls' numbers differ from each other across both ABIs."""
+    """Whether a listener's call is that one, in either ABI.
+
+    It is only for a listener whose calls' numbers differ from each other across both.
+    """
     return any(seen == _NUMBERS[call][abi] for abi in _abis())
 
 

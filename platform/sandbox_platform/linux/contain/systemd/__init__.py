@@ -1,6 +1,6 @@
 """The `systemd` backend: the `cgroup` backend, in a delegated scope that the keeper moves into.
 
-    sandbox-<id>.scope/keeper/          keeper, init and side processes
+    sandbox-<id>.scope/keeper/          keeper, init and helpers
     sandbox-<id>.scope/sandbox-<id>/    the `cgroup` backend's box
 
 The keeper holds the scope open until the proof has been read. The manager removes it afterwards.
@@ -63,7 +63,10 @@ def _find_bus(environ: dict[str, str]) -> str:
 
 
 def _require_freedom_to_move(request: Request) -> None:
-    """Checked first, since the move into a scope cannot be taken back."""
+    """Raise `Unavailable` if the keeper must stay in its cgroup.
+
+    Checked first, since the move into a scope cannot be taken back.
+    """
     own = cgroupfs.own_path()
     if RUN_ID_VARIABLE in request.environ or re.search(r"/sandbox-[^/.]+/run(/|$)", own):
         raise Unavailable("a scope would lie outside the run that this one is part of")

@@ -46,7 +46,10 @@ class CallFailed(Exception):
 
 
 class Bus:
-    """`patience` is the time that the manager gets for all calls together."""
+    """The line to one service manager.
+
+    `patience` is the time that the manager gets for all calls together.
+    """
 
     def __init__(
         self, socket_path: str, manager: int, patience: float, environ: dict[str, str]
@@ -181,7 +184,10 @@ def _call_pystemd(
 
 
 def _exec_busctl(address: str, method: str, unit: str, properties: list[Property] | None) -> None:
-    """`systemd-run --scope` would not do: it makes a scope only around a program that it runs."""
+    """Become a busctl that makes the call.
+
+    `systemd-run --scope` would not do: it makes a scope only around a program that it runs.
+    """
     words: list[object] = ["s", unit]
     if properties is not None:
         words = ["ssa(sv)a(sa(sv))", unit, "fail", len(properties)]

@@ -62,7 +62,7 @@ class Manager:
     def start(
         self, unit: str, properties: list[Property], optional: list[Property]
     ) -> list[Property]:
-        """Returns those of `optional` that this manager knows."""
+        """Start a transient unit. Returns those of `optional` that this manager knows."""
         while True:
             try:
                 self._bus.start_transient_unit(unit, properties + optional)
@@ -74,7 +74,10 @@ class Manager:
                 optional = known
 
     def _await_move(self, unit: str) -> None:
-        """The reply says only that a job was queued. Our own cgroup is the evidence."""
+        """Wait until this process is in the unit.
+
+        The reply says only that a job was queued. Our own cgroup is the evidence.
+        """
         ending = f"/{unit}".encode()
         pause, ask_at = 0.0002, now() + _FIRST_LOOK_AT_JOB
         while not any(
@@ -97,7 +100,10 @@ def _microseconds(seconds: float) -> int:
 
 
 def _require_shared_view(socket_path: str) -> int:
-    """Returns the manager's pid. Ours would name another process in another PID namespace."""
+    """Raise `Unavailable` unless the manager shares our namespaces, and return its pid.
+
+    Ours would name another process in another PID namespace.
+    """
     pid, uid = _listener(socket_path)
     if uid != os.geteuid():
         raise Unavailable(f"the bus {socket_path} is another user's")

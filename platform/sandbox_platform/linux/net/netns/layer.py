@@ -1,6 +1,6 @@
 """The namespace route: the run has a network of its own, with no way out but the gateway.
 
-keeper    listens on the published ports; has `uplink` fit the namespace out
+keeper    listens on the published ports; has `setup` fit the namespace out
 init      replaces the resolver's files; then, in a thread, makes sockets for the gateway
 gateway   stays outside, and holds sockets of both networks
 """
@@ -15,13 +15,14 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Layer, Request, Service, Unavailable
-from sandbox_platform.linux.net import filters, parcels, resolver
+from sandbox_platform.contract import Handover, Layer, Request, Service, Unavailable
+from sandbox_platform.linux.net import filters, resolver
 from sandbox_platform.linux.sys import seccomp
 from sandbox_platform.posix import hostrules, variables
+from sandbox_platform.posix.channel import receive_packet, send_with_fds
 
 if TYPE_CHECKING:
-    from sandbox_platform.linux.net.netns.listeners import Listeners
+    from sandbox_platform.linux.net.netns.setup import GatewaySockets
 
 assert sys.platform == "linux"
 
@@ -45,15 +46,16 @@ class NamespaceLayer(Layer):
             self.enforcement["allow_host"] = "stand-in addresses, which the gateway forwards"
         if request.publish:
             self.enforcement["publish"] = "the gateway forwards from the host's loopback"
-        self._listeners: Listeners | None = None
+        self._sockets: GatewaySockets | None = None
         if request.allow_host or request.publish:
-            from sandbox_platform.linux.net.netns import listeners
+            from sandbox_platform.linux.net.netns import setup
 
-            self._listeners = listeners.Listeners(request)
+            self._sockets = setup.GatewaySockets(request)
+            self.gateway_route = "namespace"
 
     def adopt(self, init: int) -> None:
-        if self._listeners and self._request.allow_host:
-            self._listeners.aim_at(init)
+        if self._sockets and self._request.allow_host:
+            self._sockets.aim_at(init)
 
     def in_init(self) -> None:
         try:
@@ -63,12 +65,12 @@ class NamespaceLayer(Layer):
             raise Unavailable.of(error, "cannot set up the run's network") from None
 
     def init_fds(self) -> Sequence[int]:
-        return [self._listeners.init_end.fileno()] if self._listeners else []
+        return [self._sockets.init_end.fileno()] if self._sockets else []
 
     def beside_command(self) -> None:
-        if self._listeners:
+        if self._sockets:
             threading.Thread(
-                target=_make_sockets, args=(self._listeners.init_end,), daemon=True
+                target=_make_sockets, args=(self._sockets.init_end,), daemon=True
             ).start()
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
@@ -76,14 +78,20 @@ class NamespaceLayer(Layer):
         seccomp.install(filters.for_namespace(), with_32_bit=True)
 
     def before_launch(self) -> list[Service]:
-        return [self._listeners.service()] if self._listeners else []
+        if self._sockets:
+            self._sockets.make_inner_ones()
+        return []
+
+    def hand_over(self) -> Handover:
+        assert self._sockets
+        return self._sockets.hand_over()
 
     def after_launch(self) -> None:
         self.release()
 
     def release(self) -> None:
-        if self._listeners:
-            self._listeners.close()
+        if self._sockets:
+            self._sockets.close()
 
 
 def _bring_up_loopback() -> None:
@@ -95,12 +103,15 @@ def _bring_up_loopback() -> None:
 
 
 def _make_sockets(end: socket.socket) -> None:
-    """A socket belongs for good to the namespace that it was made in, whoever then holds it."""
-    while wanted := parcels.receive(end)[0]:
+    """In a thread of init: make each socket that the gateway asks for.
+
+    A socket belongs for good to the namespace that it was made in, whoever then holds it.
+    """
+    while wanted := receive_packet(end)[0]:
         try:
             made = socket.socket(*wanted)
         except OSError as error:
-            parcels.send(end, bytes([error.errno or 0]))
+            send_with_fds(end, bytes([error.errno or 0]))
         else:
-            parcels.send(end, b"\0", [made.fileno()])
+            send_with_fds(end, b"\0", [made.fileno()])
             made.close()

@@ -1,4 +1,4 @@
-"""The gateway's side of the namespace route: its listeners inside, and the published ports."""
+"""The namespace route's front end: the gateway's listeners inside, and the published ports."""
 
 from __future__ import annotations
 
@@ -9,83 +9,81 @@ import sys
 import threading
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
-from sandbox_platform.contract import Peer, Refused, Request, Service
-from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.dial import CONNECT_LIMIT, family_of
-from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, QUERY_LIMIT, Names
-from sandbox_platform.gateway.traffic import not_allowed
-from sandbox_platform.linux.net import parcels
-from sandbox_platform.linux.net.netns import setup
+from sandbox_platform.contract.gateway import (
+    CONNECT_LIMIT,
+    DNS_PORT,
+    OWN_ADDRESS,
+    QUERY_LIMIT,
+    Gateway,
+    Sockets,
+)
 from sandbox_platform.linux.net.sockdiag import SOCK_DIAG, has_left
 from sandbox_platform.posix import hostrules
+from sandbox_platform.posix.channel import receive_packet, send_with_fds
 
 assert sys.platform == "linux"
 
 
-class Listeners:
-    def __init__(self, request: Request) -> None:
-        """In the keeper. Raises `Refused`."""
-        self._gateway = Gateway(request, "namespace", self._has_left)
-        self._names = Names(self._gateway, self._listen_for)
+def attach(gateway: Gateway, sockets: Sockets, settings: dict[str, Any]) -> None:
+    """The `FrontEnd`, for the sockets of `setup.GatewaySockets`."""
+    inside = _Inside(dict(sockets)["init"])
+    gateway.has_left = inside.has_left
+    for purpose, each in sockets:
+        if purpose == "published":
+            gateway.listen(each, partial(_lead_in, gateway, inside))
+    if gateway.has_hosts:
+        _WayOut(gateway, inside).serve(sockets)
+
+
+class _Inside:
+    """Gets sockets of the run's namespace, from the thread of init that makes them."""
+
+    def __init__(self, init: socket.socket) -> None:
+        self._init = init
         self._asking = threading.Lock()
         self._inquiring = threading.Lock()
         self._netlink: socket.socket | None = None
-        self._sockets: list[tuple[str, socket.socket]] = []
-        self._spaces: list[int] = []
-        self._gateway_end, self.init_end = parcels.pair()
-        try:
-            for port in dict.fromkeys(request.publish):
-                self._reserve(port)
-        except Refused:
-            self.close()
-            raise
 
-    def _reserve(self, port: int) -> None:
-        if self._gateway.rules.allows(hostrules.LOCALHOST, port):
-            raise Refused(f"--publish {port} and --allow-host both claim that port of loopback")
-        for address in hostrules.LOOPBACK_ADDRESSES:
+    def has_left(self, inner: socket.socket) -> bool:
+        with self._inquiring:
             try:
-                if listener := setup.listen_on(address, port):
-                    self._sockets.append(("published", listener))
-            except OSError as error:
-                cause = os.strerror(error.errno or 0).lower()
-                place = hostrules.join(address, port)
-                raise Refused(f"--publish cannot listen on {place}: {cause}") from None
+                self._netlink = self._netlink or self._socket(*SOCK_DIAG)
+            except OSError:
+                return False
+            return has_left(inner, self._netlink)
 
-    def aim_at(self, init: int) -> None:
-        self._spaces = setup.namespaces_of(init)
+    def tcp_socket(self, address: str) -> socket.socket:
+        return self._socket(hostrules.family_of(address), socket.SOCK_STREAM, 0)
 
-    def service(self) -> Service:
-        if self._spaces:
-            self._sockets += setup.fit_out(self._spaces, self._gateway.rules.addresses())
-        fds = [each.fileno() for _, each in self._sockets]
-        return Service("gateway", self._serve, [self._gateway_end.fileno(), *fds], drains=True)
+    def _socket(self, family: int, kind: int, protocol: int) -> socket.socket:
+        with self._asking:
+            send_with_fds(self._init, bytes([family, kind, protocol]))
+            answer, fds = receive_packet(self._init)
+        if not fds:
+            code = int.from_bytes(answer) or errno.EMFILE
+            raise OSError(code, os.strerror(code))
+        return socket.socket(fileno=fds[0])
 
-    def close(self) -> None:
-        for each in (self._gateway_end, self.init_end, *(each for _, each in self._sockets)):
-            each.close()
-        while self._spaces:
-            os.close(self._spaces.pop())
 
-    # In the gateway's process
+class _WayOut:
+    """Answers the run's lookups, listens at the addresses that it is told, and counts the rest."""
 
-    def _serve(self, keeper: Peer) -> None:
-        gateway = self._gateway
-        gateway.open()
+    def __init__(self, gateway: Gateway, inside: _Inside) -> None:
+        self._gateway = gateway
+        self._inside = inside
+        self._names = gateway.name_server(self._listen_for)
+
+    def serve(self, sockets: Sockets) -> None:
         readers = {"dns": self._answer, "attempts": self._note_attempt}
-        handlers = {
-            "dns-stream": self._names.serve_stream,
-            "allowed": self._lead_out,
-            "published": self._lead_in,
-        }
-        for purpose, each in self._sockets:
+        handlers = {"dns-stream": self._names.serve_stream, "allowed": self._lead_out}
+        for purpose, each in sockets:
             if purpose in readers:
                 each.setblocking(False)
-                gateway.watch(each, partial(readers[purpose], each))
-            else:
-                gateway.listen(each, handlers[purpose])
-        gateway.run(keeper)
+                self._gateway.watch(each, partial(readers[purpose], each))
+            elif purpose in handlers:
+                self._gateway.listen(each, handlers[purpose])
 
     def _answer(self, server: socket.socket) -> None:
         try:
@@ -96,7 +94,7 @@ class Listeners:
             pass
 
     def _note_attempt(self, watcher: socket.socket) -> None:
-        """The kernel has refused the connection, unless we listen there. We only count it."""
+        """Count a connection that the kernel has refused, since we do not listen there."""
         try:
             packet = watcher.recv(128)
         except OSError:
@@ -105,13 +103,13 @@ class Listeners:
         segment = packet[4 * (packet[0] & 0xF) :]
         port = int.from_bytes(segment[2:4])
         if host != OWN_ADDRESS and port != DNS_PORT and not self._gateway.rules.allows(host, port):
-            self._gateway.traffic.denied(host, port, not_allowed(host, port))
+            self._gateway.count_denial(host, port)
 
     def _listen_for(self, name: str, address: str) -> None:
         with ExitStack() as undo:
             listeners = []
             for port in self._gateway.rules.ports(name):
-                listeners.append(listener := undo.enter_context(self._inner_socket(address)))
+                listeners.append(listener := undo.enter_context(self._inside.tcp_socket(address)))
                 try:
                     listener.bind((address.encode(), port))
                 except OSError as error:
@@ -128,31 +126,12 @@ class Listeners:
         host = self._gateway.rules.host_for(self._names.host_at(address), port)
         self._gateway.forward(host, port, inner)
 
-    def _lead_in(self, outer: socket.socket) -> None:
-        port = outer.getsockname()[1]
-        for address in hostrules.LOOPBACK_ADDRESSES:
-            with self._inner_socket(address) as inner:
-                inner.settimeout(CONNECT_LIMIT)
-                if not inner.connect_ex((address.encode(), port)):
-                    return self._gateway.carry_in(outer, inner, has_left)
-        raise ConnectionRefusedError
 
-    def _has_left(self, inner: socket.socket) -> bool:
-        with self._inquiring:
-            try:
-                self._netlink = self._netlink or self._socket_inside(*SOCK_DIAG)
-            except OSError:
-                return False
-            return has_left(inner, self._netlink)
-
-    def _inner_socket(self, address: str) -> socket.socket:
-        return self._socket_inside(family_of(address), socket.SOCK_STREAM, 0)
-
-    def _socket_inside(self, family: int, kind: int, protocol: int) -> socket.socket:
-        with self._asking:
-            parcels.send(self._gateway_end, bytes([family, kind, protocol]))
-            answer, fds = parcels.receive(self._gateway_end)
-        if not fds:
-            code = int.from_bytes(answer) or errno.EMFILE
-            raise OSError(code, os.strerror(code))
-        return socket.socket(fileno=fds[0])
+def _lead_in(gateway: Gateway, inside: _Inside, outer: socket.socket) -> None:
+    port = outer.getsockname()[1]
+    for address in hostrules.LOOPBACK_ADDRESSES:
+        with inside.tcp_socket(address) as inner:
+            inner.settimeout(CONNECT_LIMIT)
+            if not inner.connect_ex((address.encode(), port)):
+                return gateway.carry_in(outer, inner, has_left)
+    raise ConnectionRefusedError

@@ -14,15 +14,15 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 
-from sandbox_platform.contract import Refused
+from sandbox_platform.contract import Handover, Refused, Request
 from sandbox_platform.contract.causes import cannot_import, in_words
-from sandbox_platform.gateway.dial import family_of
-from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS
-from sandbox_platform.linux.net import parcels
+from sandbox_platform.contract.gateway import DNS_PORT, OWN_ADDRESS
 from sandbox_platform.linux.sys import libc
-from sandbox_platform.posix import forking
+from sandbox_platform.posix import forking, hostrules
+from sandbox_platform.posix.channel import packet_pair, receive_packet, send_with_fds
 
 assert sys.platform == "linux"
 
@@ -49,8 +49,56 @@ _SYN_FILTER = (
 )
 
 
+class GatewaySockets:
+    """In the keeper: the sockets that `listeners` is to get, on both sides of the namespace."""
+
+    def __init__(self, request: Request) -> None:
+        """Listens on the published ports. Raises `Refused`."""
+        self._rules = hostrules.Rules(request.allow_host)
+        self._spaces: list[int] = []
+        gateway_end, self.init_end = packet_pair()
+        self._sockets = [("init", gateway_end)]
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            for port in dict.fromkeys(request.publish):
+                self._reserve(port)
+            undo.pop_all()
+
+    def _reserve(self, port: int) -> None:
+        if self._rules.allows(hostrules.LOCALHOST, port):
+            raise Refused(f"--publish {port} and --allow-host both claim that port of loopback")
+        for address in hostrules.LOOPBACK_ADDRESSES:
+            try:
+                if listener := listen_on(address, port):
+                    self._sockets.append(("published", listener))
+            except OSError as error:
+                cause = os.strerror(error.errno or 0).lower()
+                place = hostrules.join(address, port)
+                raise Refused(f"--publish cannot listen on {place}: {cause}") from None
+
+    def aim_at(self, init: int) -> None:
+        self._spaces = namespaces_of(init)
+
+    def make_inner_ones(self) -> None:
+        """Fit out the namespace that it was aimed at, if any. Raises `Refused`."""
+        if self._spaces:
+            self._sockets += fit_out(self._spaces, self._rules.addresses())
+
+    def hand_over(self) -> Handover:
+        return Handover([(purpose, each.fileno()) for purpose, each in self._sockets], {})
+
+    def close(self) -> None:
+        for each in (self.init_end, *(each for _, each in self._sockets)):
+            each.close()
+        while self._spaces:
+            os.close(self._spaces.pop())
+
+
 def namespaces_of(init: int) -> list[int]:
-    """Descriptors for those to enter, in order. They cannot be had once init refuses tracing."""
+    """Descriptors for init's namespaces, in the order in which to enter them.
+
+    They cannot be had once init refuses tracing.
+    """
     paths = {kind: f"/proc/{init}/ns/{kind}" for kind in ("user", "net")}
     if os.readlink(paths["user"]) == os.readlink("/proc/self/ns/user"):
         del paths["user"]
@@ -58,23 +106,26 @@ def namespaces_of(init: int) -> list[int]:
 
 
 def fit_out(spaces: Sequence[int], addresses: Addresses) -> list[tuple[str, socket.socket]]:
-    """Returns sockets in those namespaces, each with its purpose. Raises `Refused`."""
-    ours, theirs = parcels.pair()
+    """Configure the network in those namespaces, and make the gateway's sockets there.
+
+    Each comes with its purpose. Raises `Refused`.
+    """
+    ours, theirs = packet_pair()
     child = forking.spawn(partial(_in_child, spaces, addresses, theirs))
     theirs.close()
     made = []
     try:
         ours.settimeout(_PATIENCE)
-        while (parcel := parcels.receive(ours))[1]:
-            made.append((parcel[0].decode(), socket.socket(fileno=parcel[1][0])))
+        while (packet := receive_packet(ours))[1]:
+            made.append((packet[0].decode(), socket.socket(fileno=packet[1][0])))
     finally:
         ours.close()
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-    if parcel[0] != b"done":
+    if packet[0] != b"done":
         for _, each in made:
             each.close()
-        raise Refused(f"cannot set up the run's network: {parcel[0].decode() or 'no answer'}")
+        raise Refused(f"cannot set up the run's network: {packet[0].decode() or 'no answer'}")
     return made
 
 
@@ -84,15 +135,15 @@ def _in_child(spaces: Sequence[int], addresses: Addresses, keeper: socket.socket
             libc.call("setns", space, 0)
         _configure({address for address, _ in addresses})
         for purpose, made in _sockets(addresses):
-            parcels.send(keeper, purpose.encode(), [made.fileno()])
+            send_with_fds(keeper, purpose.encode(), [made.fileno()])
     except ImportError as error:
-        parcels.send(keeper, cannot_import(error).encode(errors="replace"))
+        send_with_fds(keeper, cannot_import(error).encode(errors="replace"))
     except OSError as error:
-        parcels.send(keeper, in_words(error).encode(errors="replace"))
+        send_with_fds(keeper, in_words(error).encode(errors="replace"))
     except Exception as error:  # pyroute2 has errors of its own
-        parcels.send(keeper, str(error).encode(errors="replace"))
+        send_with_fds(keeper, str(error).encode(errors="replace"))
     else:
-        parcels.send(keeper, b"done")
+        send_with_fds(keeper, b"done")
 
 
 def _configure(addresses: set[str]) -> None:
@@ -134,9 +185,9 @@ def _sockets(addresses: Addresses) -> Iterator[tuple[str, socket.socket]]:
 
 
 def listen_on(address: str, port: int) -> socket.socket | None:
-    """None for ::1 on a machine without IPv6."""
+    """A TCP listener there. None for ::1 on a machine without IPv6."""
     try:
-        family = family_of(address)
+        family = hostrules.family_of(address)
         return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         if address == "::1" and error.errno in _NO_IPV6:

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import errno
 import os
-import select
 import socket
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 
+from sandbox_platform import host
 from sandbox_platform.contract import Peer
-from sandbox_platform.gateway.workers import Workers
-from sandbox_platform.linux.net import parcels, sockdiag
+from sandbox_platform.contract.gateway import OWN_ADDRESS
+from sandbox_platform.contract.messages import Message
+from sandbox_platform.linux.net import sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
 from sandbox_platform.linux.net.notify.credentials import Identity
 from sandbox_platform.linux.net.notify.reader import Connect, Listener
 from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import libc
 from sandbox_platform.linux.sys.libc import failure
+from sandbox_platform.posix.channel import receive_packet
+from sandbox_platform.posix.loop import Loop
+from sandbox_platform.posix.workers import Workers
 
 assert sys.platform == "linux"
+
+PROXY = (OWN_ADDRESS, 3128)  # nothing listens there: it is only a name for the gateway's proxy
 
 _CALL_LIMIT = 1024  # that wait at one time
 _REMEMBERED = 1 << 14
@@ -38,6 +44,8 @@ def connect(own: socket.socket, address: bytes) -> None:
 
 
 class Connector:
+    """Takes the calls that `reader` sends, and answers each once it has been made or refused."""
+
     def __init__(
         self,
         reader_end: socket.socket,
@@ -47,43 +55,51 @@ class Connector:
     ) -> None:
         """`route` connects a TCP socket. Without one, the network is not confined."""
         self._reader_end = reader_end
-        self._listener = Listener(parcels.receive(reader_end)[1][0])
+        self._listener = Listener(receive_packet(reader_end)[1][0])
         self._ownership = ownership
         self._socket_rules = socket_rules
         self._route = route
         self._own = Identity.read(credentials.status_of("self"))
+        self._loop = Loop()
+        self._is_looking = False  # for signals
         self._workers = Workers(_CALL_LIMIT)
         self._waiting: dict[int, tuple[int, float]] = {}  # call -> its thread, and since when
         self._given: set[int] = set()  # the inodes of the sockets that we put in others' place
 
     def run(self, keeper: Peer | None = None) -> None:
-        """Until `keeper` has its say; without one, for ever."""
-        poller = select.poll()
-        for fd in (self._reader_end.fileno(), *([keeper.fd] if keeper else [])):
-            poller.register(fd, select.POLLIN)
-        due = 0.0
-        while not keeper or (keeper.receive() is None and not keeper.ended):
-            ready = dict(poller.poll(1000 * _SIGNAL_DELAY if self._waiting else None))
-            if self._reader_end.fileno() in ready and not self._take_call():
-                poller.unregister(self._reader_end.fileno())
-            if time.monotonic() >= due:
-                due = time.monotonic() + _SIGNAL_DELAY
-                self._let_signals_in()
+        """Take calls until `keeper` has its say; without one, for ever."""
+        heard: list[Message] = []
+        self._loop.on_readable(self._reader_end.fileno(), self._take_call)
+        if keeper:
+            self._loop.on_message(keeper, heard.append)
+        self._loop.run_until(lambda: heard or (keeper and keeper.ended))
 
-    def _take_call(self) -> bool:
-        data, fds = parcels.receive(self._reader_end)
+    def _take_call(self) -> None:
+        data, fds = receive_packet(self._reader_end)
         if not data:
-            return False
+            self._loop.on_readable(self._reader_end.fileno(), None)
+            return
         call = Connect.unpack(data)
         self._waiting[call.id] = (call.thread, time.monotonic())
         if len(fds) < call.has_socket + bool(reader.path_in(call.address)):
             self._finish(call, fds, errno.ENFILE)
         elif not self._workers.start(partial(self._handle, call, fds)):
             self._finish(call, fds, errno.EAGAIN)
-        return True
+        if not self._is_looking:
+            self._look_for_signals()
+
+    def _look_for_signals(self) -> None:
+        """Look now, and again from time to time for as long as a call waits."""
+        self._let_signals_in()
+        self._is_looking = bool(self._waiting)
+        if self._is_looking:
+            self._loop.at(host.now() + _SIGNAL_DELAY, self._look_for_signals)
 
     def _let_signals_in(self) -> None:
-        """While we make its call, a thread heeds only fatal signals. A slow connect heeds all."""
+        """Interrupt each slow call whose thread has a signal pending.
+
+        While we make its call, a thread heeds only fatal signals. A slow connect heeds all.
+        """
         for call, (thread, since) in self._waiting.copy().items():
             if time.monotonic() - since < _SIGNAL_DELAY:
                 continue
@@ -135,7 +151,7 @@ class Connector:
             own.close()
 
     def _replace(self, call: Connect, files: list[int]) -> None:
-        """We cannot have the caller's socket, so a connected one takes its number."""
+        """Put a connected socket in the place of the caller's, which we cannot have."""
         family = reader.family_in(call.address)
         if call.inode in self._given:
             raise failure(errno.EISCONN)
@@ -159,7 +175,10 @@ class Connector:
             made.close()
 
     def _new_unix_socket(self, call: Connect, files: list[int]) -> socket.socket:
-        """We do not know the caller's type of socket either, but only one fits the server."""
+        """A socket that is connected to the call's Unix server.
+
+        We do not know the caller's type of socket, but only one fits the server.
+        """
         address, kinds = self._unix_target(call, files, *_UNIX_TYPES)
         code = errno.ECONNREFUSED
         for kind in kinds:

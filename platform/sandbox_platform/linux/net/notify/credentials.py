@@ -63,7 +63,10 @@ def as_owner(owner: Identity, work: Callable[[], _T]) -> _T:
 
 
 def looking_into(owner: Identity, work: Callable[[], _T]) -> _T:
-    """Without CAP_SYS_PTRACE, as in Docker, root can look into a process only as its user."""
+    """Do `work`, which reads another process, as its owner if need be.
+
+    Without CAP_SYS_PTRACE, as in Docker, root can look into a process only as its user.
+    """
     try:
         return work()
     except PermissionError:

@@ -13,18 +13,15 @@ import sys
 import threading
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Layer, Peer, Request, Service, Unavailable
-from sandbox_platform.linux.net import filters, parcels, resolver, sockdiag
+from sandbox_platform.contract import Handover, Layer, Peer, Request, Service, Unavailable
+from sandbox_platform.linux.net import filters, resolver, sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
-from sandbox_platform.linux.net.notify.connector import Connector
+from sandbox_platform.linux.net.notify.connector import PROXY, Connector
 from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import procfs, seccomp
 from sandbox_platform.posix import forking, hostrules, variables
-
-if TYPE_CHECKING:
-    from sandbox_platform.linux.net.notify.router import Router
+from sandbox_platform.posix.channel import packet_pair, send_with_fds
 
 assert sys.platform == "linux"
 
@@ -33,21 +30,23 @@ _WAY_OUT = "allow namespaces (see `sandbox doctor`), or use `sudo sandbox run --
 
 
 class BrokerLayer(Layer):
+    """Has seccomp hand the run's connections to us. Raises `Unavailable`.
+
+    It confines the network if the request asks for that, and shuts Unix sockets by `socket_rules`.
+    """
+
     def __init__(self, request: Request, socket_rules: SocketRules) -> None:
         super().__init__()
         _check_access(request)
         _check_listener_is_free()
         self._request = request
         self._socket_rules = socket_rules
-        self._router: Router | None = None
         if request.confines_network:
             self._confine(request)
-        self._gateway_end, self._init_end = parcels.pair()
+        self._gateway_end, self._init_end = packet_pair()
 
     def _confine(self, request: Request) -> None:
-        from sandbox_platform.linux.net.notify import router
-
-        self._router = router.Router(request)
+        self.gateway_route = "seccomp"
         daemons = resolver.daemon_folders(request.allow_socket)
         self._socket_rules = self._socket_rules._replace(shut_folders=daemons)
         self.network = hostrules.empty_account("seccomp")
@@ -63,7 +62,7 @@ class BrokerLayer(Layer):
             self.notices.append("the run cannot reach loopback, since this kernel lacks sock_diag")
 
     def adopt(self, init: int) -> None:
-        self._ownership = sockdiag.Ownership(init)
+        self._init = init
 
     def init_fds(self) -> Sequence[int]:
         return [self._init_end.fileno()]
@@ -72,28 +71,34 @@ class BrokerLayer(Layer):
         threading.Thread(target=reader.serve, args=(self._init_end,), daemon=True).start()
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
-        if self._router and self._request.allow_host:
-            self._router.prepare(environ)
-        elif self._router:
+        confines = self._request.confines_network
+        if self._request.allow_host:
+            # The GNU C library then sends its queries over TCP, and asks for each name only once.
+            environ[b"RES_OPTIONS"] = b"use-vc"
+            environ[b"LOCALDOMAIN"] = b"."
+            variables.point_at_proxy(environ, *PROXY)
+        elif confines:
             variables.forget_proxy(environ, self._request.environ)
-        listener = _install(filters.for_confining() if self._router else filters.for_shutting())
+        listener = _install(filters.for_confining() if confines else filters.for_shutting())
         try:
             for end in (self._gateway_end, self._init_end):  # each arrives at the other
-                parcels.send(end, b"listener", [listener])
+                send_with_fds(end, b"listener", [listener])
         finally:
             os.close(listener)
 
     def before_launch(self) -> list[Service]:
-        fds = [self._gateway_end.fileno()]
-        return [Service("gateway", self._serve, fds, drains=self._router is not None)]
+        if self.gateway_route:
+            return []
+        return [Service("gateway", self._shut_sockets, [self._gateway_end.fileno()])]
 
-    def _serve(self, keeper: Peer) -> None:
-        route = partial(self._router.route, self._ownership) if self._router else None
-        connector = Connector(self._gateway_end, self._ownership, self._socket_rules, route)
-        if self._router:
-            self._router.serve(keeper, connector.run)
-        else:
-            connector.run(keeper)
+    def hand_over(self) -> Handover:
+        settings = {"init": self._init, "socket_rules": self._socket_rules}
+        return Handover([("init", self._gateway_end.fileno())], settings)
+
+    def _shut_sockets(self, keeper: Peer) -> None:
+        """Make the calls of a run whose network is not confined. That takes only a helper."""
+        ownership = sockdiag.Ownership(self._init)
+        Connector(self._gateway_end, ownership, self._socket_rules, None).run(keeper)
 
     def after_launch(self) -> None:
         self.release()
@@ -124,7 +129,10 @@ def _check_access(request: Request) -> None:
 
 
 def _check_listener_is_free() -> None:
-    """A process can have one supervisor. Found out now, the seal can still do without us."""
+    """Raise `Unavailable` unless a filter with a listener can be installed.
+
+    A process can have one supervisor. Found out now, the seal can still do without us.
+    """
 
     def try_it() -> int:
         try:
@@ -141,7 +149,7 @@ def _check_listener_is_free() -> None:
 
 
 def _try_taking_a_descriptor() -> int | None:
-    """Returns the errno, if it fails."""
+    """Try pidfd_getfd on this process. Returns the errno, if it fails."""
     probe = os.open("/", os.O_PATH)
     try:
         os.close(reader.take_descriptor(os.getpid(), os.getpid(), probe))

@@ -17,11 +17,11 @@ import struct
 import sys
 from typing import NamedTuple
 
-from sandbox_platform.linux.net import parcels
 from sandbox_platform.linux.net.notify import credentials
 from sandbox_platform.linux.net.notify.credentials import Identity
 from sandbox_platform.linux.sys import libc, procfs, seccomp
 from sandbox_platform.linux.sys.libc import failure
+from sandbox_platform.posix.channel import receive_packet, send_with_fds
 
 assert sys.platform == "linux"
 
@@ -62,12 +62,15 @@ def family_in(address: bytes) -> int:
 
 
 def path_in(address: bytes) -> bytes:
-    """Empty unless it is the address of a Unix socket in the file system."""
+    """The path in the address of a Unix socket. Empty for any other address."""
     return address[2:].partition(b"\0")[0] if family_in(address) == socket.AF_UNIX else b""
 
 
 def loopback_socket(family: int) -> socket.socket:
-    """Whatever address it is later bound to, nothing beyond this machine can reach it."""
+    """A TCP socket that is tied to the loopback device.
+
+    Whatever address it is later bound to, nothing beyond this machine can reach it.
+    """
     made = socket.socket(family)
     try:
         made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
@@ -89,8 +92,11 @@ def take_descriptor(thread: int, process: int, fd: int) -> int:
 
 
 def serve(gateway: socket.socket) -> None:
-    """Until the filter has no process left. The command's first parcel brings the listener."""
-    if not (fds := parcels.receive(gateway)[1]):
+    """Receive calls until the filter has no process left.
+
+    The first packet, which is the command's, brings the listener.
+    """
+    if not (fds := receive_packet(gateway)[1]):
         return
     listener = Listener(fds[0])
     poller = select.poll()
@@ -136,7 +142,7 @@ class _Reader:
         try:
             connect = credentials.looking_into(self._identity, self._gather)
             listener.check(self._call.id)
-            parcels.send(gateway, connect.pack(), self._fds)
+            send_with_fds(gateway, connect.pack(), self._fds)
         finally:
             self._let_go()
 
@@ -186,7 +192,10 @@ class _Reader:
         return found.st_ino, flags & (os.O_NONBLOCK | os.O_CLOEXEC)
 
     def _take(self, fd: int, inode: int) -> bool:
-        """Docker's default profile refuses this. The gateway then swaps in a new socket."""
+        """Copy the caller's socket, and return whether that worked.
+
+        Docker's default profile refuses this. The gateway then swaps in a new socket.
+        """
         try:
             self._fds.append(take_descriptor(self._call.thread, self._process, fd))
         except OSError:
@@ -205,7 +214,10 @@ class _Reader:
         return folder + (b"/root" if path.startswith(b"/") else b"/cwd/") + path
 
     def _trusted(self) -> Identity:
-        """Capabilities that a process has in a user namespace of its own count for nothing here."""
+        """The caller's identity, as far as we believe it.
+
+        Capabilities that a process has in a user namespace of its own count for nothing here.
+        """
         if self._identity.capabilities:
             theirs, ours = (os.stat(f"{each}/ns/user") for each in (self._folder, "/proc/self"))
             if not os.path.samestat(theirs, ours):
@@ -230,7 +242,10 @@ class Listener:
         self.fd = fd
 
     def receive(self) -> Call:
-        """Raises `FileNotFoundError` if the caller has been interrupted meanwhile."""
+        """The next call.
+
+        Raises `FileNotFoundError` if the caller has been interrupted meanwhile.
+        """
         fcntl.ioctl(self.fd, _RECEIVE, buffer := bytearray(_NOTIFICATION.size))
         call, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
         return Call(call, thread, number, tuple(arguments))

@@ -1,4 +1,4 @@
-"""The seccomp route's TCP: a socket is joined to the run's own server or to the gateway, only."""
+"""The seccomp route's front end: it joins a TCP socket to the run's server or to the gateway."""
 
 from __future__ import annotations
 
@@ -9,49 +9,43 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from sandbox_platform.contract import Peer, Request
-from sandbox_platform.gateway import proxy
-from sandbox_platform.gateway.core import Gateway, Handler
-from sandbox_platform.gateway.dial import family_of
-from sandbox_platform.gateway.names import DNS_PORT, OWN_ADDRESS, Names
-from sandbox_platform.gateway.pump import is_connected
-from sandbox_platform.gateway.traffic import not_allowed
+from sandbox_platform.contract.gateway import DNS_PORT, Gateway, Handler, Sockets
 from sandbox_platform.linux.net import sockdiag
-from sandbox_platform.linux.net.notify.connector import connect
+from sandbox_platform.linux.net.notify.connector import PROXY, Connector, connect
 from sandbox_platform.linux.net.notify.reader import Connect
+from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys.libc import failure
-from sandbox_platform.posix import hostrules, variables
+from sandbox_platform.posix import hostrules
+from sandbox_platform.posix.hostrules import family_of, is_connected
 
 assert sys.platform == "linux"
 
-_PROXY = (OWN_ADDRESS, 3128)  # nothing listens there: it is only a name for `proxy.serve`
 _HANDSHAKE_LIMIT = 5.0
 _THIS_MACHINE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
+def attach(gateway: Gateway, sockets: Sockets, settings: dict[str, Any]) -> None:
+    """The `FrontEnd`, for what `layer.BrokerLayer` hands over."""
+    gateway.has_left = sockdiag.has_left
+    ownership = sockdiag.Ownership(settings["init"])
+    rules, router = SocketRules(*settings["socket_rules"]), Router(gateway, ownership)
+    connector = Connector(dict(sockets)["init"], ownership, rules, router.route)
+    threading.Thread(target=_or_exit, args=(connector.run,), daemon=True).start()
+
+
 class Router:
-    def __init__(self, request: Request) -> None:
-        """In the keeper. Raises `Refused`."""
-        self._has_hosts = bool(request.allow_host)
-        self._gateway = Gateway(request, "seccomp", sockdiag.has_left)
-        self._names = Names(self._gateway)
+    """Decides where each TCP connection of the run leads, and makes it."""
+
+    def __init__(self, gateway: Gateway, ownership: sockdiag.Ownership) -> None:
+        self._gateway = gateway
+        self._ownership = ownership
+        self._names = gateway.name_server() if gateway.has_hosts else None
         self._joining = threading.Lock()
         self._entrances: dict[str, socket.socket] = {}
 
-    def prepare(self, environ: dict[bytes, bytes]) -> None:
-        """Show programs the two ways to the gateway."""
-        # The GNU C library then sends its queries over TCP, and asks for each name only once.
-        environ[b"RES_OPTIONS"] = b"use-vc"
-        environ[b"LOCALDOMAIN"] = b"."
-        variables.point_at_proxy(environ, *_PROXY)
-
-    def serve(self, keeper: Peer, take_calls: Callable[[], None]) -> None:
-        self._gateway.open()
-        threading.Thread(target=_or_exit, args=(take_calls,), daemon=True).start()
-        self._gateway.run(keeper)
-
-    def route(self, ownership: sockdiag.Ownership, call: Connect, own: socket.socket) -> None:
+    def route(self, call: Connect, own: socket.socket) -> None:
         """Connect `own` as the call asks, or raise the `OSError` that the caller is to get."""
         address, port = _destination(call.address, own.family)
         if is_connected(own):
@@ -61,21 +55,24 @@ class Router:
         servers = None
         if address == "::1" or address.startswith("127."):
             servers = sockdiag.at_port(address, port)
-            if servers and all(ownership.is_the_runs(each, call.identity) for each in servers):
+            if servers and all(
+                self._ownership.is_the_runs(each, call.identity) for each in servers
+            ):
                 return connect(own, _sockaddr(own.family, address, port))
-        host = self._gateway.rules.host_for(self._names.host_at(address), port)
+        meant = self._names.host_at(address) if self._names else address
+        host = self._gateway.rules.host_for(meant, port)
         if handle := self._handler(host, port):
             return self._join(own, "::1" if ":" in address else "127.0.0.1", handle)
         if servers != []:  # where nothing listens, nothing was denied
-            self._gateway.traffic.denied(host, port, not_allowed(host, port))
+            self._gateway.count_denial(host, port)
         raise failure(errno.ECONNREFUSED)
 
     def _handler(self, host: str, port: int) -> Handler | None:
         if self._gateway.rules.allows(host, port):
             return partial(self._gateway.forward, host, port)
-        if self._has_hosts and (host, port) == _PROXY:
-            return partial(proxy.serve, self._gateway)
-        return self._names.serve_stream if self._has_hosts and port == DNS_PORT else None
+        if self._gateway.has_hosts and (host, port) == PROXY:
+            return self._gateway.serve_proxy
+        return self._names.serve_stream if self._names and port == DNS_PORT else None
 
     def _join(self, own: socket.socket, loopback: str, handle: Handler) -> None:
         with self._joining:
@@ -92,7 +89,10 @@ class Router:
 
 
 def _or_exit(work: Callable[[], None]) -> None:
-    """Without that thread every call would hang. If we go, the keeper ends the run."""
+    """Do the work of the thread that takes the calls, and exit if it ever ends.
+
+    Without that thread every call would hang. If we go, the keeper ends the run.
+    """
     try:
         work()
     finally:

@@ -1,13 +1,12 @@
-"""Linux's process table. `darwin/table.py` has the same names."""
+"""Linux's process table, for the `session` backend: see `contract.host.ProcessTable`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection
 
-from sandbox_platform.contract import Events, Unavailable
+from sandbox_platform.contract import Events, ProcessReading, Unavailable
 from sandbox_platform.linux.sys import procfs
-from sandbox_platform.posix.process import Process
 
 
 def require() -> None:
@@ -21,8 +20,11 @@ def pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def read(pid: int) -> Process | None:
-    """None if it is gone. Waits for as long as the process is stuck in an exec."""
+def read(pid: int) -> ProcessReading | None:
+    """One reading of a process.
+
+    None if it is gone. Waits for as long as the process is stuck in an exec.
+    """
     try:
         head, _, tail = procfs.read(f"/proc/{pid}/stat").rpartition(b")")
     except (FileNotFoundError, ProcessLookupError, PermissionError):
@@ -32,11 +34,11 @@ def read(pid: int) -> Process | None:
     state, name = fields[0].decode(), os.fsdecode(head.partition(b"(")[2])
     ppid, pgid, sid = map(int, fields[1:4])
     is_dead = state in "ZX" and int(fields[17]) <= 1  # else only its main thread has exited
-    return Process(pid, int(fields[19]), ppid, pgid, sid, name, state, is_dead)
+    return ProcessReading(pid, int(fields[19]), ppid, pgid, sid, name, state, is_dead)
 
 
 def environ(pid: int) -> dict[str, str]:
-    """As the process was started with it; empty if it cannot be seen. This too may wait."""
+    """The environment that it was started with; empty if it cannot be seen. This too may wait."""
     try:
         tasks = os.listdir(f"/proc/{pid}/task")
     except OSError:

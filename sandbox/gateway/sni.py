@@ -5,7 +5,7 @@ Whatever two servers might read differently, such as a second name, is malformed
 
 from __future__ import annotations
 
-from sandbox_platform.gateway.traffic import Denied, harmless
+from sandbox.gateway.traffic import Denied, harmless
 from sandbox_platform.posix import hostrules
 
 HELLO_LIMIT = 1 << 16
@@ -80,7 +80,7 @@ def is_handshake(start: bytes) -> bool:
 
 
 def server_name(body: bytes) -> str | None:
-    """Raises `Malformed`."""
+    """The name in a ClientHello's body, if it has one. Raises `Malformed`."""
     rest = body[2 + 32 :]  # after the version and the random bytes
     for width in (1, 2, 1):  # session id, cipher suites, compression methods
         _, rest = _take(rest, width)

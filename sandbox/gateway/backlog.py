@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sandbox_platform.gateway.pump import STALL_LIMIT, Direction
+from sandbox.gateway.pump import STALL_LIMIT, Direction
 
 _TO_CONNECT = 1.0  # once the run is over, for a connection on which it has sent nothing yet
 
@@ -28,7 +28,10 @@ class Carried(NamedTuple):
 
 
 class Backlog:
-    """Connections' threads keep it up to date. The gateway's loop reads it."""
+    """The connections that are open or being made.
+
+    Connections' threads keep it up to date. The gateway's loop reads it.
+    """
 
     def __init__(self) -> None:
         # By the accepted socket; None until that is joined to another.
@@ -44,8 +47,11 @@ class Backlog:
             carried.inward.is_over = True
 
     def begin_draining(self) -> None:
-        """Replies are dropped from here on. One that reached a closed socket of the run's would
-        make the kernel discard all that this has yet to send."""
+        """Note that the run is over.
+
+        Replies are dropped from here on. One that reached a closed socket of the run's would make
+        the kernel discard all that this has yet to send.
+        """
         self.is_final = True
         self._began = self._progress_at = time.monotonic()
         for carried in filter(None, self.connections.copy().values()):

@@ -10,16 +10,18 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from sandbox_platform.contract import Peer, Request
+from sandbox.gateway.backlog import Backlog, Carried, Dial
+from sandbox.gateway.dial import Dialler
+from sandbox.gateway.protocol import GatewayRules
+from sandbox.gateway.pump import Pump, break_off
+from sandbox.gateway.sni import Screen, is_handshake
+from sandbox.gateway.traffic import ENTRY_LIMIT, Denied, Traffic, harmless, not_allowed
+from sandbox.gateway.upstream import Upstream
+from sandbox_platform.contract import Peer
+from sandbox_platform.contract.gateway import Handler, HasLeft
 from sandbox_platform.contract.messages import Measured, Notice
-from sandbox_platform.gateway.backlog import Backlog, Carried, Dial
-from sandbox_platform.gateway.dial import Dialler
-from sandbox_platform.gateway.pump import HasLeft, Pump, break_off
-from sandbox_platform.gateway.sni import Screen, is_handshake
-from sandbox_platform.gateway.traffic import ENTRY_LIMIT, Denied, Traffic, harmless, not_allowed
-from sandbox_platform.gateway.upstream import Upstream
-from sandbox_platform.gateway.workers import Workers
 from sandbox_platform.posix import hostrules
+from sandbox_platform.posix.workers import Workers
 
 CONNECTION_LIMIT = 512
 _REPORT_EVERY = 1.0
@@ -27,17 +29,17 @@ _REPORT_NEWS_AFTER = 0.05
 _LINGER = 0.5  # for what the run sent just before it was ended
 _FAREWELL = 4096  # a host that has hung up misses nothing in so few bytes, such as TLS's goodbye
 
-Handler = Callable[[socket.socket], None]
-
 
 class Gateway:
-    """Made in the keeper, where it may raise `Refused`. All else happens in the side process."""
+    """Checks, makes, carries and counts a run's connections. See `contract.gateway.Gateway`."""
 
-    def __init__(self, request: Request, route: str, has_left: HasLeft = lambda _: False) -> None:
-        self._has_left = has_left
-        self.rules = hostrules.Rules(request.allow_host)
+    def __init__(self, given: GatewayRules, route: str) -> None:
+        """Raises `Refused` for an upstream proxy that cannot be used."""
+        self.has_hosts = bool(given.allow_host)
+        self.has_left: HasLeft = lambda connection: False
+        self.rules = hostrules.Rules(given.allow_host)
         self.traffic = Traffic(route)
-        self._dialler = Dialler(self.rules, Upstream(request.environ if request.allow_host else {}))
+        self._dialler = Dialler(self.rules, Upstream(given.environ if given.allow_host else {}))
         self._workers = Workers(CONNECTION_LIMIT)
         self._backlog = Backlog()
         self._notices: dict[str, bool] = {}  # text -> whether it is an alert
@@ -46,6 +48,7 @@ class Gateway:
         self._report_at = 0.0
 
     def open(self) -> None:
+        """Make the loop. It is not a `Loop`: other threads add listeners, by the thousand."""
         self._selector = selectors.DefaultSelector()
         bell, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
@@ -64,7 +67,7 @@ class Gateway:
         self.watch(listener, partial(self._accept, listener, handle))
 
     def run(self, keeper: Peer) -> None:
-        """Serve until the keeper says `finish`, or has gone. Then deliver what the run has sent."""
+        """Serve until the keeper says `Finish`, or has gone. Then deliver what the run has sent."""
         self.watch(keeper.fd, lambda: None)
         while keeper.receive() is None and not keeper.ended:
             if time.monotonic() >= self._report_at:
@@ -78,7 +81,10 @@ class Gateway:
         self._report(keeper)
 
     def _drain(self, keeper: Peer) -> None:
-        """What is left afterwards is reset by this process's exit."""
+        """Deliver what the run has sent.
+
+        What is left afterwards is reset by this process's exit.
+        """
         self._backlog.begin_draining()
         began, give_up = time.monotonic(), float("inf")
         while (now := time.monotonic()) < give_up:
@@ -135,6 +141,9 @@ class Gateway:
             del self._backlog.connections[connection]
             connection.close()
 
+    def count_denial(self, host: str, port: int) -> None:
+        self.traffic.denied(host, port, not_allowed(host, port))
+
     def admit(self, host: str, port: int) -> None:
         """Raises `Denied`, and counts that, unless the rules allow it."""
         if not self.rules.allows(host, port):
@@ -142,8 +151,11 @@ class Gateway:
             raise denial
 
     def dial(self, host: str, port: int, holds_data: Callable[[], bool]) -> socket.socket:
-        """Raises `Denied` or `OSError`, and counts that. `holds_data` tells whether the run has
-        sent anything that would then be lost."""
+        """Connect to a host for the run.
+
+        Raises `Denied` or `OSError`, and counts that. `holds_data` tells whether the run has sent
+        anything that would then be lost.
+        """
         self.admit(host, port)
         self._backlog.dials.add(dial := Dial(host, port, holds_data))
         try:
@@ -167,16 +179,14 @@ class Gateway:
         self.traffic.reached(host, port)
         by_name = not hostrules.as_address(host) and host != hostrules.LOCALHOST
         try:
-            pump = Pump(
-                inner, outer, self._has_left, first, Screen(host, port) if by_name else None
-            )
+            pump = Pump(inner, outer, self.has_left, first, Screen(host, port) if by_name else None)
             self._pump(inner, pump, Carried(host, port, pump.request, pump.reply))
         except Denied as denial:
             self.traffic.denied(host, port, denial)
             raise
 
     def carry_in(self, outer: socket.socket, inner: socket.socket, has_left: HasLeft) -> None:
-        """For a client on the host's loopback, at a published port."""
+        """Copy both ways for a client on the host's loopback, at a published port."""
         pump = Pump(outer, inner, has_left)
         port = outer.getsockname()[1]
         self._pump(outer, pump, Carried(hostrules.LOCALHOST, port, pump.reply, pump.request))
@@ -197,7 +207,7 @@ class Gateway:
         self._tell_of_loss(host, port, "the connection was reset")
 
     def _tell_of_loss(self, host: str, port: int, how: str) -> None:
-        """The run cannot learn of it any more, so the user must."""
+        """Alert the user to lost data, since the run cannot learn of it any more."""
         place = hostrules.join(harmless(host), port)
         self._notice(f"not all that the run sent to {place} could be delivered; {how}", True)
 
@@ -219,7 +229,10 @@ class Gateway:
 
 
 def _holds_data(inner: socket.socket) -> bool:
-    """A TLS client has sent nothing of its own until its handshake is answered."""
+    """Whether the run has sent data on it.
+
+    A TLS client has sent nothing of its own until its handshake is answered.
+    """
     try:
         first = inner.recv(2, socket.MSG_PEEK | socket.MSG_DONTWAIT)
     except OSError:

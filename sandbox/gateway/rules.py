@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from sandbox_platform.gateway.traffic import Denied
+from sandbox.gateway.traffic import Denied
 from sandbox_platform.posix import hostrules
 
 # Not `ipaddress.is_global`, which changes between Python releases, and which rules out

@@ -15,7 +15,7 @@ class Workers:
         self._busy = 0
 
     def start(self, work: Callable[[], object]) -> bool:
-        """False if there is no room."""
+        """Do `work` in a new thread. False if there is no room."""
         with self._lock:
             if self._busy >= self._limit:
                 return False

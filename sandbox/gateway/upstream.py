@@ -10,8 +10,8 @@ from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from sandbox.gateway.rules import internal_kind
 from sandbox_platform.contract import Refused
-from sandbox_platform.gateway.addresses import internal_kind
 from sandbox_platform.posix import hostrules
 
 _REPLY_LIMIT = 1 << 14

@@ -11,10 +11,11 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Callable
 
-from sandbox_platform.gateway.sni import Screen
-from sandbox_platform.posix import streams
+from sandbox.gateway.sni import Screen
+from sandbox_platform import host
+from sandbox_platform.contract.gateway import HasLeft
+from sandbox_platform.posix.hostrules import is_connected
 
 CHUNK = 1 << 17
 STALL_LIMIT = 30.0  # for a peer to take more of what a side that has gone left behind
@@ -22,9 +23,6 @@ STALL_LIMIT = 30.0  # for a peer to take more of what a side that has gone left 
 _FIRST_PAUSE = 0.001  # no event tells of an acknowledgement, or of a close after a shutdown
 _LONGEST_PAUSE_FOR_BYTES, _LONGEST_PAUSE = 0.05, 1.0
 _KEEPALIVE_AFTER = 5
-
-# Whether the local peer of a connection has closed its socket, and not only stopped sending.
-HasLeft = Callable[[socket.socket], bool]
 
 
 class Direction:
@@ -101,7 +99,10 @@ class Direction:
 
 
 class Pump:
-    """`client` is the socket that was accepted, and `first` has already been read from it."""
+    """Copies both ways between two connected sockets.
+
+    `client` is the socket that was accepted, and `first` has already been read from it.
+    """
 
     def __init__(
         self,
@@ -125,7 +126,10 @@ class Pump:
             self.request.take(first)
 
     def run(self) -> None:
-        """Until both have finished, or one has reset and the other stalls. Raises `Denied`."""
+        """Copy until both have finished, or one has reset and the other stalls.
+
+        Raises `Denied`.
+        """
         both = (self.request, self.reply)
         pause, look_at = _FIRST_PAUSE, 0.0
         while True:
@@ -162,7 +166,10 @@ class Pump:
         return time.monotonic() > self._progress_at + STALL_LIMIT
 
     def _client_has_left(self) -> bool:
-        """A server may keep its side open for good, and one client may be waiting for it."""
+        """Whether the client has closed its socket.
+
+        A server may keep its side open for good, and one client may be waiting for it.
+        """
         if self.request.is_reading:
             return False
         if not self._is_probing:  # for where `has_left` cannot tell: a probe is answered by a reset
@@ -203,16 +210,8 @@ def _keep_alive(connection: socket.socket) -> None:
         pass
 
 
-def is_connected(connection: socket.SocketType) -> bool:
-    try:
-        connection.getpeername()
-    except OSError:
-        return False
-    return True
-
-
 def _unacknowledged(connection: socket.socket) -> int:
     try:
-        return streams.unacknowledged(connection)
+        return host.unacknowledged(connection)
     except (OSError, ValueError):
         return 0

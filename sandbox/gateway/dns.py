@@ -7,26 +7,25 @@ import threading
 from collections.abc import Callable
 from ipaddress import ip_network
 
-from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.traffic import not_allowed
+import dnslib
+
+from sandbox.gateway.core import Gateway
+from sandbox.gateway.traffic import not_allowed
+from sandbox_platform.contract.gateway import QUERY_LIMIT, STAND_IN_RANGE
 from sandbox_platform.posix import hostrules
 
-STAND_INS = ip_network("198.18.0.0/15")  # set aside for benchmarks, so on no real network
-OWN_ADDRESS = str(STAND_INS[1])
-DNS_PORT = 53
 NAME_LIMIT = 4096
-QUERY_LIMIT = 512
 
+_STAND_INS = ip_network(STAND_IN_RANGE)
 _TIME_TO_LIVE = 3600  # a name keeps its stand-in for the whole run
 _PATIENCE = 10.0
 
 
 class Names:
+    """The stand-ins of one run, and the answers that give them out."""
+
     def __init__(self, gateway: Gateway, prepare: Callable[[str, str], None] | None = None) -> None:
         """`prepare(name, address)` runs before a stand-in is first given out."""
-        import dnslib  # here, so that a fork server need not carry it for runs without a gateway
-
-        self._dns = dnslib
         self._gateway = gateway
         self._prepare = prepare
         self._lock = threading.Lock()
@@ -38,27 +37,26 @@ class Names:
         return self._names.get(address, address)
 
     def answer(self, packet: bytes) -> bytes | None:
-        """None for what is not a query."""
-        dns = self._dns
+        """The reply to a query; None for what is not one."""
         try:
-            query = dns.DNSRecord.parse(packet[:QUERY_LIMIT])
+            query = dnslib.DNSRecord.parse(packet[:QUERY_LIMIT])
             (question,) = query.questions
-            header = dns.DNSHeader(id=query.header.id, qr=1, aa=1, ra=1, rd=query.header.rd)
-            reply = dns.DNSRecord(header, q=question)
+            header = dnslib.DNSHeader(id=query.header.id, qr=1, aa=1, ra=1, rd=query.header.rd)
+            reply = dnslib.DNSRecord(header, q=question)
             reply.pack()
         except Exception:  # on bad input dnslib raises more than its own errors
             return None
-        if query.header.qr or query.header.opcode or question.qclass != dns.CLASS.IN:
+        if query.header.qr or query.header.opcode or question.qclass != dnslib.CLASS.IN:
             return None
         text = b".".join(label.replace(b".", b"?") for label in question.qname.label)
         name = text.decode("latin-1")
         header.rcode, address = self._look_up(hostrules.as_name(name) or name, question.qtype)
         if address:
-            reply.add_answer(dns.RR(question.qname, rdata=dns.A(address), ttl=_TIME_TO_LIVE))
+            reply.add_answer(dnslib.RR(question.qname, rdata=dnslib.A(address), ttl=_TIME_TO_LIVE))
         return bytes(reply.pack())
 
     def _look_up(self, name: str, kind: int) -> tuple[int, str | None]:
-        codes, wants_address = self._dns.RCODE, kind == self._dns.QTYPE.A
+        codes, wants_address = dnslib.RCODE, kind == dnslib.QTYPE.A
         if name.rpartition(".")[2] == hostrules.LOCALHOST and not self._is_named(name):
             return codes.NOERROR, "127.0.0.1" if wants_address else None  # RFC 6761
         if not self._is_named(name):
@@ -83,7 +81,7 @@ class Names:
                 if len(self._addresses) >= NAME_LIMIT:
                     raise OSError(f"the run has looked up more than {NAME_LIMIT} allowed names")
                 # From the top, since an outer gateway's or a VPN's own come from the bottom.
-                address = str(STAND_INS[-2 - len(self._addresses)])
+                address = str(_STAND_INS[-2 - len(self._addresses)])
                 if self._prepare:
                     self._prepare(name, address)
                 self._names[address] = name

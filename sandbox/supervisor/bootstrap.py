@@ -1,10 +1,12 @@
-"""The fork server's first code. It arrives on standard input, from the caller's memory.
+"""The first code of the fork server and of a gateway. It arrives on standard input, from memory.
 
-A server may be started again, and a keeper may import a dependency, long after the caller's first
-run. If a run could write where those come from, a file that has changed since is not loaded.
-So this imports nothing but what is built into the interpreter until that check is in place.
+Either may be started, and a keeper may import a dependency, long after the caller's first run.
+If a run could write where those come from, a file that has changed since is not loaded. So this
+imports nothing but what is built into the interpreter until that check is in place.
 
-    python -P -S - DESCRIPTOR EXPOSED_SINCE HOME HOME [FOLDER...]
+    python -P -S - MODULE DESCRIPTOR EXPOSED_SINCE HOME HOME [FOLDER...]
+
+It calls `MODULE.main(DESCRIPTOR, distrust_changes)`, or prints why it cannot.
 """
 
 import os
@@ -70,19 +72,22 @@ def distrust_changes(since: int) -> None:
 
 
 def main() -> None:
-    requests, since = map(int, sys.argv[1:3])
-    homes, others = sys.argv[3:5], sys.argv[5:]
+    module, fd, since = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    homes, others = sys.argv[4:6], sys.argv[6:]
     distrust_changes(since)
     sys.meta_path[sys.meta_path.index(PathFinder)] = UnchangedFinder
     # Our two packages come from where the caller found them, and the caller's other folders last.
     standard = sys.path[:]
-    sys.path[:] = standard + homes
-    for package in ("sandbox", "sandbox_platform"):
-        __import__(package)
-    sys.path[:] = dict.fromkeys(standard + others + homes)
-    from sandbox.library import server
-
-    server.main(requests, distrust_changes)
+    try:
+        sys.path[:] = standard + homes
+        for package in ("sandbox", "sandbox_platform"):
+            __import__(package)
+        sys.path[:] = dict.fromkeys(standard + others + homes)
+        program = __import__(module, fromlist=["main"])
+    except Exception as error:
+        os.write(1, os.fsencode(str(error) or repr(error)))
+        sys.exit(1)
+    program.main(fd, distrust_changes)
 
 
 if __name__ == "__main__":

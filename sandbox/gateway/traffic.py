@@ -13,7 +13,10 @@ ENTRY_LIMIT = 256  # in each list
 
 
 class Denied(Exception):
-    """`reason` is a word for the report; `allow` the rule that would let the connection through."""
+    """A connection that the rules forbid.
+
+    `reason` is a word for the report; `allow` the rule that would let the connection through.
+    """
 
     def __init__(self, reason: str, detail: str | None = None, allow: str | None = None) -> None:
         super().__init__(detail or "it is not among the allowed hosts")

@@ -9,11 +9,12 @@ import socket
 import time
 from collections.abc import Sequence
 
-from sandbox_platform.gateway import addresses
-from sandbox_platform.gateway.upstream import Proxy, Upstream
+from sandbox.gateway.rules import usable
+from sandbox.gateway.upstream import Proxy, Upstream
+from sandbox_platform.contract.gateway import CONNECT_LIMIT
 from sandbox_platform.posix import hostrules
+from sandbox_platform.posix.hostrules import family_of
 
-CONNECT_LIMIT = 30.0
 _HEAD_START = 0.25  # that one address gets before the next is tried as well (RFC 8305)
 _ADDRESS_LIMIT = 8
 _CACHE_LIFE = 10.0
@@ -28,16 +29,16 @@ class Dialler:
         self._left_to_proxy: set[str] = set()
 
     def dial(self, host: str, port: int) -> socket.socket:
-        """For a host that the rules allow. Raises `Denied` or `OSError`."""
+        """Connect to a host that the rules allow. Raises `Denied` or `OSError`."""
         if proxy := self._upstream.proxy_for(host, port):
             return self._dial_through(proxy, host, port)
-        return connect(addresses.usable(self._rules, self._resolve(host), port), port)
+        return connect(usable(self._rules, self._resolve(host), port), port)
 
     def _dial_through(self, proxy: Proxy, host: str, port: int) -> socket.socket:
         try:
             if host not in self._left_to_proxy:
                 for address in self._resolve(host):  # the proxy might pick any of them
-                    addresses.usable(self._rules, [address], port)
+                    usable(self._rules, [address], port)
         except socket.gaierror:
             # Behind a proxy there is often no DNS, and each try may take many seconds.
             if len(self._left_to_proxy) < _CACHE_SIZE:
@@ -71,12 +72,8 @@ class Dialler:
         return found
 
 
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
 def connect(candidates: Sequence[str], port: int) -> socket.socket:
-    """The first of them to answer. Raises `OSError`."""
+    """A connection to the first of these addresses to answer. Raises `OSError`."""
     waiting = _alternate_families(candidates)[:_ADDRESS_LIMIT]
     trying: dict[int, socket.socket] = {}
     poller = select.poll()

@@ -10,8 +10,8 @@ import re
 import socket
 from typing import NamedTuple
 
-from sandbox_platform.gateway.core import Gateway
-from sandbox_platform.gateway.traffic import Denied, harmless
+from sandbox.gateway.core import Gateway
+from sandbox.gateway.traffic import Denied, harmless
 from sandbox_platform.posix import hostrules
 
 HEAD_LIMIT = 1 << 16
@@ -29,7 +29,7 @@ class Asked(NamedTuple):
 
 
 def parse(head: bytes) -> Asked:
-    """From a request's line and headers. Raises `ValueError`."""
+    """What a request's line and headers ask for. Raises `ValueError`."""
     line, *headers = head.splitlines() or [b""]
     if not (request := _REQUEST_LINE.fullmatch(line)):
         raise ValueError("this is not an HTTP/1 request")

@@ -1,0 +1,53 @@
+"""How to start one of our programs in a new interpreter: the fork server, or a gateway.
+
+The interpreter reads `SOURCE` on its standard input, and so loads no file that has changed since
+a run could write it. It runs without `site`: a .pth file may start a thread, and every start
+would pay for its imports.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from sandbox.supervisor import own_code
+from sandbox_platform.contract import Refused
+
+# Not a virtual environment's, which is a link or a copy that a run is more likely to reach.
+PATH = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable or "")
+
+_loader: Any = __spec__.loader  # in a fork server it makes the same check, for this file too
+SOURCE: bytes = _loader.get_data(os.path.join(os.path.dirname(__file__), "bootstrap.py"))
+
+_KEPT_VARIABLES = ("PYTHONHOME", "PYTHONPROFILEIMPORTTIME")
+
+# When one of this program's runs could first write to our code, in nanoseconds; 0 if none could.
+# The library's caller keeps it, and tells each keeper. The command line has only its one run.
+exposed_since = 0
+
+
+def command(module: str, fd: int, folders: Iterable[str]) -> list[str]:
+    """The arguments that run `main` of that module on `fd`, with `folders` on the import path.
+
+    Raises `Refused` if the interpreter itself may be a run's work, or `OSError`.
+    """
+    if 0 < exposed_since <= os.lstat(PATH).st_ctime_ns:
+        raise Refused("it has changed since a run could write it; restart the program")
+    flags = ["-P", "-S", "-X", f"utf8={sys.flags.utf8_mode}"]
+    if sys.dont_write_bytecode or exposed_since:  # bytecode that is written now would be refused
+        flags.append("-B")
+    if sys.pycache_prefix and os.path.isabs(sys.pycache_prefix):
+        flags += ["-X", f"pycache_prefix={sys.pycache_prefix}"]
+    homes = map(os.path.dirname, own_code.PACKAGES)
+    return [PATH, *flags, "-", module, str(fd), str(exposed_since), *homes, *folders]
+
+
+def environment() -> dict[str, str]:
+    """Our own variables, without those that would change what Python loads."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _KEPT_VARIABLES or not name.startswith("PYTHON")
+    }
