@@ -14,6 +14,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	PYTHONPATH=.:platform $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy --platform linux
 	$(BIN)/mypy --cache-dir .mypy_cache/vagrant vagrant/vm vagrant/guest
 	$(BIN)/mypy --cache-dir .mypy_cache/scripts action examples/demo.py
