@@ -159,7 +159,7 @@ def _run_bootstrap(requests: int) -> str | None:
         interpreter.command("sandbox.library.server", requests, folders),
         cwd="/",
         env=interpreter.environment(),
-        input=interpreter.SOURCE,
+        input=interpreter.script(),
         capture_output=True,
         pass_fds=[requests],
         start_new_session=True,

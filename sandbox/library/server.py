@@ -17,6 +17,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 from sandbox.policy import profiles
@@ -35,7 +36,7 @@ _MOST_SPARES_LOST = 8
 _TAKEN, _NO_MORE = b"+", b"."
 
 
-def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
+def main(requests: int) -> None:
     """Where `supervisor.bootstrap` enters: load all that keepers need, and serve requests."""
     for name in (
         "sandbox.changes.protection",
@@ -48,6 +49,9 @@ def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
         __import__(name)
     profiles.stack(profiles.names())
     host.preload()
+    bootstrap = sys.modules["__main__"]
+    bootstrap.keep("sandbox.gateway")
+    interpreter.kept_code = bootstrap.kept
     if os.fork():
         os.write(1, READY)
         os._exit(0)  # so that the caller, which waits for this, has no child of ours
@@ -57,7 +61,7 @@ def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
     os.set_blocking(requests, True)  # it is not, if the caller has set a default socket timeout
     host.take_role("sandbox-server")
     gc.freeze()  # a collection in a fork would copy every page that it looks at
-    _Server(requests, distrust_changes).run()
+    _Server(requests, bootstrap.distrust_changes).run()
     os._exit(0)
 
 

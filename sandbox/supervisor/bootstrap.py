@@ -6,21 +6,29 @@ imports nothing but what is built into the interpreter until that check is in pl
 
     python -P -S - MODULE DESCRIPTOR EXPOSED_SINCE HOME HOME [FOLDER...]
 
-It calls `MODULE.main(DESCRIPTOR, distrust_changes)`, or prints why it cannot.
+`interpreter.script` adds the call of `main`, which runs `MODULE.main(DESCRIPTOR)` or prints why
+it cannot.
 """
 
+import marshal
 import os
 import sys
 
 # They are `importlib.machinery`'s too, which unlike this module is read from the disk.
-from _frozen_importlib_external import PathFinder, SourceFileLoader
+from _frozen_importlib_external import PathFinder, SourceFileLoader, spec_from_file_location
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
+    from types import CodeType
 
 _CHANGED = "has changed since this program started a run that could write it; restart the program"
+_OURS = ("sandbox", "sandbox_platform")
+
+# Module -> its file and its code, for ours. The fork server keeps what it has loaded, so that a
+# gateway can be given the code as it was, and goes on working whatever becomes of the files.
+kept: "dict[str, tuple[str, CodeType]]" = {}
 
 
 class ChangedError(ModuleNotFoundError):
@@ -40,6 +48,9 @@ class UnchangedFinder:
     def find_spec(
         cls, name: str, path: "Sequence[str] | None" = None, target: object = None
     ) -> "ModuleSpec | None":
+        if name in kept:
+            origin = kept[name][0]
+            return spec_from_file_location(name, origin, loader=UnchangedLoader(name, origin))
         changed = None
         for folder in sys.path if path is None else path:
             spec = PathFinder.find_spec(name, [folder])
@@ -58,6 +69,14 @@ class UnchangedFinder:
 
 
 class UnchangedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> "CodeType | None":
+        if fullname in kept:
+            return kept[fullname][1]
+        code = super().get_code(fullname)
+        if code and fullname.partition(".")[0] in _OURS:
+            kept[fullname] = (self.path, code)
+        return code
+
     def get_data(self, path: str) -> bytes:
         """Bytecode that is refused is compiled anew from its source."""
         with open(path, "rb") as file:
@@ -71,7 +90,19 @@ def distrust_changes(since: int) -> None:
     UnchangedFinder.exposed_since = since
 
 
-def main() -> None:
+def keep(package: str) -> None:
+    """Keep the code of each module of a package that has been imported, and run none of it."""
+    folders = sys.modules[package].__path__
+    for file in os.listdir(folders[0]):
+        if file.endswith(".py") and file != "__init__.py":
+            spec = UnchangedFinder.find_spec(name := f"{package}.{file[:-3]}", folders)
+            if spec and isinstance(spec.loader, UnchangedLoader):
+                spec.loader.get_code(name)
+
+
+def main(given: bytes) -> None:
+    """`given` is a part of another process's `kept`."""
+    kept.update(marshal.loads(given))
     module, fd, since = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     homes, others = sys.argv[4:6], sys.argv[6:]
     distrust_changes(since)
@@ -80,15 +111,11 @@ def main() -> None:
     standard = sys.path[:]
     try:
         sys.path[:] = standard + homes
-        for package in ("sandbox", "sandbox_platform"):
+        for package in _OURS:
             __import__(package)
         sys.path[:] = dict.fromkeys(standard + others + homes)
         program = __import__(module, fromlist=["main"])
     except Exception as error:
         os.write(1, os.fsencode(str(error) or repr(error)))
         sys.exit(1)
-    program.main(fd, distrust_changes)
-
-
-if __name__ == "__main__":
-    main()
+    program.main(fd)

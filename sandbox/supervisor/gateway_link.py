@@ -27,7 +27,7 @@ from sandbox_platform import host
 from sandbox_platform.contract import Layer, Refused, Request
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.contract.messages import Failed, Message, Ready
-from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.channel import Channel, send_with_fds
 from sandbox_platform.posix.loop import Loop
 
 _CANNOT_START = f"cannot start the gateway with {interpreter.PATH}"
@@ -48,8 +48,8 @@ class GatewayLink:
             if request.allow_host or request.publish:
                 self._console, console = socket.socketpair()
                 theirs.callback(console.close)
-                self._console.sendall(interpreter.SOURCE)  # it fits a socket's buffer
-                self._console.shutdown(socket.SHUT_WR)
+                self._console.setblocking(False)
+                self._feed(self._console, memoryview(interpreter.script()))
                 life: Callable[[Channel], None] = partial(_execute, console.fileno())
                 fds = [console.fileno()]
             else:
@@ -78,8 +78,7 @@ class GatewayLink:
             raise Refused(self._answer.reason)
         if not isinstance(self._answer, Ready) and not is_cancelled():
             raise Refused(self._why_silent())
-        if self._console:
-            self._console.close()
+        self._close_console()
 
     def abort(self) -> None:
         """End and reap it, so that the keeper can try another seal."""
@@ -87,6 +86,18 @@ class GatewayLink:
         self._helpers.kill(self.pid)
         os.waitpid(self.pid, 0)
         self._helpers.pids.discard(self.pid)
+
+    def _feed(self, console: socket.socket, script: memoryview) -> None:
+        """Write the script as the interpreter takes it, and then end its input."""
+        try:
+            if not (script := script[send_with_fds(console, script) :]):
+                console.shutdown(socket.SHUT_WR)
+        except BlockingIOError:
+            pass
+        except OSError:
+            script = script[:0]  # it has died, which its channel tells
+        rest = partial(self._feed, console, script) if script else None
+        self._loop.on_writable(console.fileno(), rest)
 
     def _hear(self, message: Message) -> None:
         self._answer = message
@@ -96,7 +107,7 @@ class GatewayLink:
         if not self.channel.ended:
             return f"the gateway was not ready within {timing.SET_UP:g}s"
         try:
-            said = self._console.recv(1 << 12, socket.MSG_DONTWAIT) if self._console else b""
+            said = self._console.recv(1 << 12) if self._console else b""
         except OSError:
             said = b""
         if not said:
@@ -106,8 +117,13 @@ class GatewayLink:
     def _close(self) -> None:
         self._loop.forget(self.channel)
         self.channel.close()
-        if self._console:
-            self._console.close()
+        self._close_console()
+
+    def _close_console(self) -> None:
+        if console := self._console:
+            self._loop.on_writable(console.fileno(), None)
+            console.close()
+        self._console = None
 
 
 def _is_proxy(name: str) -> bool:

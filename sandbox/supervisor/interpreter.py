@@ -1,15 +1,17 @@
 """How to start one of our programs in a new interpreter: the fork server, or a gateway.
 
-The interpreter reads `SOURCE` on its standard input, and so loads no file that has changed since
+The interpreter reads the `script` on its standard input, and so loads no file that has changed since
 a run could write it. It runs without `site`: a .pth file may start a thread, and every start
 would pay for its imports.
 """
 
 from __future__ import annotations
 
+import marshal
 import os
 import sys
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 from sandbox.supervisor import own_code
@@ -19,13 +21,15 @@ from sandbox_platform.contract import Refused
 PATH = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable or "")
 
 _loader: Any = __spec__.loader  # in a fork server it makes the same check, for this file too
-SOURCE: bytes = _loader.get_data(os.path.join(os.path.dirname(__file__), "bootstrap.py"))
+_BOOTSTRAP: bytes = _loader.get_data(os.path.join(os.path.dirname(__file__), "bootstrap.py"))
 
 _KEPT_VARIABLES = ("PYTHONHOME", "PYTHONPROFILEIMPORTTIME")
 
 # When one of this program's runs could first write to our code, in nanoseconds; 0 if none could.
 # The library's caller keeps it, and tells each keeper. The command line has only its one run.
 exposed_since = 0
+# In the fork server and its keepers: `bootstrap.kept`.
+kept_code: dict[str, tuple[str, CodeType]] = {}
 
 
 def command(module: str, fd: int, folders: Iterable[str]) -> list[str]:
@@ -44,6 +48,12 @@ def command(module: str, fd: int, folders: Iterable[str]) -> list[str]:
     return [PATH, *flags, "-", module, str(fd), str(exposed_since), *homes, *folders]
 
 
+def script() -> bytes:
+    """`bootstrap`, with the code that we have kept of each module whose file has changed."""
+    changed = {name: each for name, each in kept_code.items() if _has_changed(each[0])}
+    return b"%b\nmain(%a)\n" % (_BOOTSTRAP, marshal.dumps(changed))
+
+
 def environment() -> dict[str, str]:
     """Our own variables, without those that would change what Python loads."""
     return {
@@ -51,3 +61,12 @@ def environment() -> dict[str, str]:
         for name, value in os.environ.items()
         if name in _KEPT_VARIABLES or not name.startswith("PYTHON")
     }
+
+
+def _has_changed(path: str) -> bool:
+    if not exposed_since:
+        return False
+    try:
+        return exposed_since <= max(os.lstat(path).st_ctime_ns, os.stat(path).st_ctime_ns)
+    except OSError:
+        return True

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import sys
 import time
 
@@ -125,7 +126,7 @@ def test_the_command_waits_for_it(net, ending):
         go.touch()
     else:
         run.terminate()
-    assert run.finish().returncode == (0 if ending == "ready" else 143)
+    assert run.finish().returncode == (0 if ending == "ready" else -signal.SIGTERM)
     assert is_dead(gateway)
 
 
@@ -162,16 +163,24 @@ print(attempt("true"))
 
 
 @each_route
-@pytest.mark.parametrize("module", ["__init__.py", "gateway/pump.py", "gateway/dns.py"])
-def test_the_librarys_gateway_loads_nothing_that_an_earlier_run_has_changed(net, module):
-    with_dnslib(net, "")
+@pytest.mark.parametrize(
+    ("module", "then"),
+    [
+        ("sandbox/__init__.py", "exited"),
+        ("sandbox/gateway/dns.py", "exited"),
+        ("part.py", "part.py has changed since"),
+    ],
+)
+def test_the_librarys_gateway_loads_nothing_that_an_earlier_run_has_changed(net, module, then):
+    """It gets our own code as the fork server had it. A changed dependency has the run refused."""
+    with_dnslib(net, "import part")
     folder, marker = net.cli.folder / "modules", net.cli.folder / "ran outside"
+    (folder / "part.py").touch()
     shutil.copytree(ROOT / "sandbox", folder / "sandbox")
-    time.sleep(0.02)  # change times are coarse
     seal = "namespaces" if net.is_namespace else "landlock"
     program = [sys.executable, "-W", "ignore", "-c", CALLER]
-    done = net.world.host(net.cli, seal, marker, folder / "sandbox" / module, program=program)
+    done = net.world.host(net.cli, seal, marker, folder / module, program=program)
     first, second, third = done.out.splitlines()
     assert (first, second) == ("exited", "exited")
-    assert f"{module} has changed since" in third and "restart the program" in third
+    assert then in third
     assert not marker.exists()

@@ -295,7 +295,7 @@ class Layer(Part):
         """In the command's process, before exec; may edit `environ`. Layers go last to first."""
 
     def hand_over(self) -> Handover:
-        """In the keeper, after `before_launch`, for a layer with a `gateway_route`."""
+        """In the keeper, once the seal holds: what the gateway gets, for a `gateway_route`."""
         raise NotImplementedError
 
     def init_fds(self) -> Sequence[int]:

@@ -126,7 +126,13 @@ def preload() -> None:
     preload_for_client(has_file_rules=True)
     names = ["contain.systemd.manager", "contain.limits", "sealing", "seal.namespace_seal"]
     names += ["seal.landlock_seal", "seal.lapses", "net.netns.layer"]
-    for name in [*names, "net.netns.setup", "net.notify.layer", "net.notify.router"]:
+    for name in [
+        *names,
+        "net.netns.setup",
+        "net.netns.listeners",
+        "net.notify.layer",
+        "net.notify.router",
+    ]:
         __import__(f"sandbox_platform.linux.{name}")
 
 

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Handover, Layer, Request, Service, Unavailable
+from sandbox_platform.contract import Handover, Layer, Request, Unavailable
 from sandbox_platform.linux.net import filters, resolver
 from sandbox_platform.linux.sys import seccomp
 from sandbox_platform.posix import hostrules, variables
@@ -76,11 +76,6 @@ class NamespaceLayer(Layer):
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         variables.forget_proxy(environ, self._request.environ)
         seccomp.install(filters.for_namespace(), with_32_bit=True)
-
-    def before_launch(self) -> list[Service]:
-        if self._sockets:
-            self._sockets.make_inner_ones()
-        return []
 
     def hand_over(self) -> Handover:
         assert self._sockets

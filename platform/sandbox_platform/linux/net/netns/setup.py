@@ -79,12 +79,10 @@ class GatewaySockets:
     def aim_at(self, init: int) -> None:
         self._spaces = namespaces_of(init)
 
-    def make_inner_ones(self) -> None:
-        """Fit out the namespace that it was aimed at, if any. Raises `Refused`."""
+    def hand_over(self) -> Handover:
+        """All of them, once any namespace that it was aimed at is fitted out. Raises `Refused`."""
         if self._spaces:
             self._sockets += fit_out(self._spaces, self._rules.addresses())
-
-    def hand_over(self) -> Handover:
         return Handover([(purpose, each.fileno()) for purpose, each in self._sockets], {})
 
     def close(self) -> None:
