@@ -2,13 +2,14 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from support import IN_GUEST, SHAPE, SLOWDOWN
+from support import IN_GUEST, SHAPE, SLOWDOWN, wait_for
 from support.cli import Sandbox, argv_for, ordinary_user
 from support.seals import seal_with
 from support.setups import Setup, setups
@@ -157,3 +158,15 @@ def tree(trees):
 def as_root():
     if os.geteuid() != 0:
         pytest.skip("needs root")
+
+
+@pytest.fixture
+def freezer(tmp_path):
+    """A cgroup of the v1 freezer, whose frozen members not even KILL can end."""
+    subprocess.run(["mount", "-t", "cgroup", "-o", "freezer", "cgroup", tmp_path], check=True)
+    (cgroup := tmp_path / f"test-{os.getpid()}").mkdir()
+    yield cgroup
+    (cgroup / "freezer.state").write_text("THAWED")
+    wait_for(lambda: not (cgroup / "tasks").read_text(), "the thawed process to die")
+    cgroup.rmdir()
+    subprocess.run(["umount", tmp_path], check=True)

@@ -164,18 +164,6 @@ def test_without_clone3_and_cgroup_kill_a_hopper_is_caught_by_freezing(cli, tree
     cancel_and_expect_clean(run, tree)
 
 
-@pytest.fixture
-def freezer(tmp_path):
-    """A cgroup of the v1 freezer, whose frozen members not even KILL can end."""
-    subprocess.run(["mount", "-t", "cgroup", "-o", "freezer", "cgroup", tmp_path], check=True)
-    (cgroup := tmp_path / f"test-{os.getpid()}").mkdir()
-    yield cgroup
-    (cgroup / "freezer.state").write_text("THAWED")
-    wait_for(lambda: not (cgroup / "tasks").read_text(), "the thawed process to die")
-    cgroup.rmdir()
-    subprocess.run(["umount", tmp_path], check=True)
-
-
 @needs_root_shape
 @pytest.mark.parametrize("name", ["systemd", *when_full("cgroup", "subreaper")])
 def test_a_process_that_cannot_be_killed_is_a_leak_with_its_state_named(cli, freezer, tree, name):

@@ -12,7 +12,16 @@ import pytest
 
 from support import wait_for
 from support.host import CONNECTIONS, SCOPES
-from support.seals import at_home, attempt, landlock_version, outside, probe, seal_with, shell
+from support.seals import (
+    SEALS,
+    at_home,
+    attempt,
+    landlock_version,
+    outside,
+    probe,
+    seal_with,
+    shell,
+)
 
 
 @pytest.mark.smoke
@@ -175,3 +184,11 @@ def test_an_engine_on_the_network_is_listed_as_open(cli):
     report = cli.run(command=["true"], env=env).report
     assert "a container engine, through $DOCKER_HOST" in report["open_ways"]
     assert "$DOCKER_HOST" in cli.run("--strict", command=["true"], env=env).report["reason"]
+
+
+@pytest.mark.parametrize("name", [*SEALS, "off"])
+def test_init_shows_neither_our_command_line_nor_the_callers_environment(cli, name):
+    seal_with(at_home(cli), name).env["CALLERS_SECRET"] = "hunter22"
+    script = "cat /proc/$PPID/cmdline; cat /proc/$PPID/environ /proc/$PPID/task/*/environ || :"
+    done = shell(cli, "--clean-env", "--name", "our-word", script=script)
+    assert done.out.strip("\0") == "sandbox-init"
