@@ -66,6 +66,9 @@ class WholeRun:
         keeper, init = keepers.request_keeper(self._launch)
         self._launch.descriptors.close(keep=["report"])
         self.client = Client(self._launch, loop, keeper, init)
+        self._resources.callback(
+            delattr, self, "client"
+        )  # which refers to the worker, and so to us
         self._resources.callback(self.client.close)
         return self.client
 
@@ -111,6 +114,7 @@ class OneCommand:
     def close(self) -> None:
         if self._client:
             self._client.close()
+            self._client = None
         if connection := self._connection:
             self._connection = None
             if self._is_over:

@@ -111,11 +111,12 @@ class _FileFeeder(Copier):
     def __init__(self, file: int, inlet: int, outlet: int) -> None:
         super().__init__(os.dup(file), inlet)
         self._file, self._outlet = file, outlet
-        self._position = os.lseek(file, 0, os.SEEK_CUR)
+        self._start = self._position = os.lseek(file, 0, os.SEEK_CUR)
 
     def release(self) -> None:
         self.close()
-        os.lseek(self._file, self._position - unread(self._outlet), os.SEEK_SET)
+        taken_to = self._position - unread(self._outlet)  # the command may have written there too
+        os.lseek(self._file, max(taken_to, self._start), os.SEEK_SET)
         os.close(self._file)
         os.close(self._outlet)
 

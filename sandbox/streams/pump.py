@@ -78,7 +78,7 @@ class Pump:
         left = left_in(self.route.source) if self._open else 0
         while left > 0 and (moved := self._move()):
             left -= moved
-        self.is_unfinished = self._open and self._has_reader
+        self.is_unfinished = self._open and self._has_reader and bool(unread(stop))
         self._open = False
         source = None if self.is_unfinished else self.route.source
         for fd in (source, self.route.sink, self.route.copy):

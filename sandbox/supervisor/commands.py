@@ -40,6 +40,7 @@ from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
 
 _CANCELLED = 128 + signal.SIGTERM
+_CLOSING = protocol.Declined("it has ended; its result says why", is_closed=True)
 _NO_SESSION = -1
 _NO_OPTIONS = Policy()
 
@@ -87,6 +88,10 @@ class Commands:
 
     def serve(self, channel: Channel) -> None:
         """Take over a new connection."""
+        if self._is_shut:
+            channel.send(_CLOSING)
+            channel.close()
+            return
         self._connections[channel] = None
         policy = self.spec.policy
         confines_files = bool(policy.write or policy.read or policy.hide or policy.protect)
@@ -114,6 +119,7 @@ class Commands:
     def hang_up(self) -> None:
         """Once the sandbox's record is written, which a client may then read."""
         for channel in list(self._connections):
+            channel.send(_CLOSING)  # for a request that is on its way
             channel.push()
             self._drop(channel)
 
@@ -156,7 +162,7 @@ class Commands:
         try:
             if self._is_shut or self.sandbox.endings.chosen:
                 descriptors.close()
-                channel.send(protocol.Declined("it is closing", is_closed=True))
+                channel.send(_CLOSING)
                 return
             command = CommandWatch(self, channel, request, descriptors)
         except OSError as error:

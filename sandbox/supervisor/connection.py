@@ -97,7 +97,7 @@ class Connection:
         if not isinstance(answer, protocol.Declined):
             return ClosedError("the sandbox has ended, or its keeper does not answer")
         kind = ClosedError if answer.is_closed else SandboxError
-        return kind(f"the sandbox refuses: {answer.reason}")
+        return kind(f"the sandbox takes no such request: {answer.reason}")
 
 
 def await_record(run_id: str) -> Report | None:
@@ -275,7 +275,7 @@ class CommandClient:
                 while self._lookers:
                     self._lookers.pop()(processes)
             case protocol.Finished() | protocol.Declined():
-                self._finished = message
+                self._finished = self._finished or message
 
     def _conclude(self, finished: protocol.Finished) -> None:
         final = self.report

@@ -101,6 +101,7 @@ class Runner:
         self._shared_fds = {number: fd for number, fd in own.items() if number > 2}
         self._home = os.open(".", host.OPEN_FOLDER)
         self._unsealed, self._sealed = _as_table(launch.sandbox.environ), _as_table(environ)
+        self._spawner = forking.Spawner(host.SPAWN_IN_NEW_SESSION, self._inherited.blocked_signals)
         self._loop = Loop()
         self._reaper: Reaper | None = None
         self._leftovers: list[int] = []
@@ -202,24 +203,14 @@ class Runner:
         self, command: CommandSpec, environ: Environ, fds: dict[int, int]
     ) -> int | ExecFailed:
         """The quick way, which copies none of our memory."""
-        actions = [(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in fds.items()]
-        pid = 0
+        entries, pid = _as_entries(environ), 0
 
         def attempt(path: bytes, argv: Sequence[bytes]) -> int:
             nonlocal pid
             try:
-                pid = os.posix_spawn(
-                    path,
-                    list(argv),
-                    environ,
-                    file_actions=actions,
-                    setsid=True,
-                    setsigmask=self._inherited.blocked_signals,
-                )
+                pid = self._spawner.spawn(path, argv, entries, fds)
             except OSError as error:
                 return error.errno or errno.EIO
-            except ValueError:  # an empty word for a name
-                return errno.ENOENT
             return 0
 
         return search(command.argv, environ.get(b"PATH"), attempt) or pid
@@ -235,8 +226,7 @@ class Runner:
             if command.terminal is not None:
                 fcntl.ioctl(fds[command.terminal], termios.TIOCSCTTY, 0)
             forking.allow_many_descriptors()
-            entries = [name + b"=" + value for name, value in environ.items()]
-            return execute(command.argv, entries, fds, self._inherited, theirs)
+            return execute(command.argv, _as_entries(environ), fds, self._inherited, theirs)
 
         ours, theirs = Channel.pair()
         try:
@@ -292,6 +282,10 @@ def _as_table(entries: list[bytes]) -> Environ:
         if name:
             table.setdefault(name, value)
     return table
+
+
+def _as_entries(table: Environ) -> list[bytes]:
+    return [name + b"=" + value for name, value in table.items()]
 
 
 def _transfer(command: CommandSpec, fds: dict[int, int]) -> int:

@@ -111,7 +111,7 @@ def test_the_death_of_a_joined_client_ends_its_command_alone(cli, box, trees):
     box.run(other.command("daemon", then_exit=True))
     source = "import sys, sandbox; sandbox.Sandbox.attach(sys.argv[1]).run(sys.argv[2:])"
     program = [sys.executable, "-c", source]
-    client = cli.popen(box.id, *its.command("daemon"), program=program, env=os.environ)
+    client = cli.popen(box.id, *its.command("daemon"), program=program, env=os.environ, stderr=None)
     its.wait_for()
     client.kill()
     its.wait_until_gone()
@@ -145,7 +145,8 @@ def check_loss_of(victim, box, trees):
     result = running.wait(PATIENCE)
     assert kept.is_gone() and busy.is_gone()
     assert (result.outcome, result.exit_code, result.cleanup.verdict) == ("abandoned", 125, "clean")
-    assert victim in result.reason
+    # The end of a PID namespace takes the runners with it, and either news may come first.
+    assert victim in result.reason or (victim == "init" and "runner" in result.reason)
     assert box.close().outcome == "abandoned"
     wait_for(lambda: all(map(is_dead, parts.values())), "our own processes to go")
 

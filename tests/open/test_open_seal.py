@@ -109,7 +109,8 @@ def test_a_command_cannot_look_into_its_runner_or_the_spawner(seal, opener, monk
 
 ORDERS = """
 import socket, sys
-(line := socket.socket(socket.AF_UNIX)).connect(sys.argv[1])
+if (line := socket.socket(socket.AF_UNIX)).connect_ex(sys.argv[1]):
+    sys.exit("out of reach")
 try:
     line.sendall(b'{"event": "%s"}\\n' % sys.argv[2].encode())
 except OSError:
@@ -127,7 +128,7 @@ def test_no_run_can_give_it_orders(cli, opener, how, order):
     from_inside = box.run(command, capture_output=True, text=True)
     from_another = sandbox.run(command, seal="off", capture_output=True, text=True, quiet=True)
     assert "declined" in from_another.stdout
-    assert "declined" in from_inside.stdout or "connect" in from_inside.stderr
+    assert "declined" in from_inside.stdout or "out of reach" in from_inside.stderr
     assert box.run(["true"]).exit_code == 0
     control = cli(path, "join", program=[sys.executable, "-c", ORDERS])
     assert "joined" in control.out

@@ -32,6 +32,7 @@ BACKENDS = ("session",)
 SEALS = ("seatbelt",)
 WAIT_ALL = 0
 KEEPS_SOCKETS_IN_FLIGHT = False
+SPAWN_IN_NEW_SESSION = 0x400  # bsd/sys/spawn.h
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 _F_GETPATH = 50  # bsd/sys/fcntl.h

@@ -23,6 +23,7 @@ BACKENDS = ("systemd", "cgroup", "subreaper", "session")  # strongest first
 SEALS = ("namespaces", "landlock")
 WAIT_ALL = 0x40000000  # __WALL: also children that were cloned with another exit signal
 KEEPS_SOCKETS_IN_FLIGHT = True  # so a socket that has been passed on can be closed at once
+SPAWN_IN_NEW_SESSION = 0x80  # POSIX_SPAWN_SETSID
 OPEN_FOLDER = os.O_PATH | os.O_DIRECTORY  # enough for fchdir, with no need to read it
 
 

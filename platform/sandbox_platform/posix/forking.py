@@ -7,10 +7,11 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NoReturn
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_SET_MASK = 0x08  # POSIX_SPAWN_SETSIGMASK, on Linux and macOS alike
 _FD_FOLDER = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 
 ALL_SIGNALS: frozenset[int] = frozenset(signal.valid_signals())
@@ -145,6 +146,45 @@ def execve(path: bytes, argv: Sequence[bytes], environ: Sequence[bytes]) -> int:
     """Returns the errno. Unlike `os.execve` it takes any entries, doubled or without `=`."""
     _libc.execve(path, _c_strings(argv), _c_strings(environ))
     return ctypes.get_errno()
+
+
+class Spawner:
+    """posix_spawn, which copies none of our memory. Portable builds of Python lack it, or its
+    flag for a new session."""
+
+    def __init__(self, new_session_flag: int, blocked_signals: Iterable[int]) -> None:
+        """Each program leads a session, and starts with just those signals blocked."""
+        self._attributes, mask = _opaque(), _opaque()
+        for number in blocked_signals:
+            _libc.sigaddset(mask, number)
+        _check(_libc.posix_spawnattr_init(self._attributes))
+        _check(_libc.posix_spawnattr_setsigmask(self._attributes, mask))
+        _check(_libc.posix_spawnattr_setflags(self._attributes, _SET_MASK | new_session_flag))
+
+    def spawn(
+        self, path: bytes, argv: Sequence[bytes], environ: Sequence[bytes], fds: Mapping[int, int]
+    ) -> int:
+        """Returns the pid. `fds` maps the program's numbers to ours, none of which is among them."""
+        actions, pid = _opaque(), ctypes.c_int()
+        _check(_libc.posix_spawn_file_actions_init(actions))
+        try:
+            for number, fd in fds.items():
+                _check(_libc.posix_spawn_file_actions_adddup2(actions, fd, number))
+            words = _c_strings(argv), _c_strings(environ)
+            _check(_libc.posix_spawn(ctypes.byref(pid), path, actions, self._attributes, *words))
+        finally:
+            _libc.posix_spawn_file_actions_destroy(actions)
+        return pid.value
+
+
+def _opaque() -> ctypes.Array[ctypes.c_long]:
+    """Zeroed room for any of the C library's structures here, of which the largest has 336 bytes."""
+    return (ctypes.c_long * 128)()
+
+
+def _check(code: int) -> None:
+    if code:
+        raise OSError(code, os.strerror(code))
 
 
 def _c_strings(items: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:

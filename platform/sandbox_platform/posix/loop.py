@@ -32,6 +32,7 @@ class Loop:
         self._readers: dict[int, Action] = {}
         self._writers: dict[int, Action] = {}
         self._channels: dict[int, Peer] = {}
+        self._hearings: dict[int, object] = {}  # a channel may be forgotten, and heard anew
         self._unread: list[Action] = []
         self._timers: dict[Action, float] = {}
         self._waits: dict[Outcome, tuple[Callable[[], object], float | None]] = {}
@@ -52,7 +53,8 @@ class Loop:
         self, channel: Peer, action: Callable[[Message], object], ended: Action = lambda: None
     ) -> None:
         """Call `action` with each message, and `ended` once when the other side has gone."""
-        read = partial(self._read, channel, action, ended)
+        read = partial(self._read, channel, action, ended, hearing := object())
+        self._hearings[channel.fd] = hearing
         self._channels[channel.fd] = channel
         self._poller.wake_on(channel.fd)
         self.on_readable(channel.fd, read)
@@ -60,7 +62,7 @@ class Loop:
 
     def forget(self, channel: Peer) -> None:
         if self._channels.get(channel.fd) is channel:
-            del self._channels[channel.fd]
+            del self._channels[channel.fd], self._hearings[channel.fd]
             self.on_readable(channel.fd, None)
             self.on_writable(channel.fd, None)
 
@@ -145,9 +147,11 @@ class Loop:
                     self._has_new_waits = True
                     action(held)
 
-    def _read(self, channel: Peer, action: Callable[[Message], object], ended: Action) -> None:
+    def _read(
+        self, channel: Peer, action: Callable[[Message], object], ended: Action, hearing: object
+    ) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if self._channels.get(channel.fd) is not channel:
+            if self._hearings.get(channel.fd) is not hearing:
                 return
             if (message := channel.receive()) is None:
                 if channel.ended:
@@ -155,7 +159,7 @@ class Loop:
                     ended()
                 return
             action(message)
-        self._unread.append(partial(self._read, channel, action, ended))
+        self._unread.append(partial(self._read, channel, action, ended, hearing))
 
     def _register(self, table: dict[int, Action], fd: int, action: Action | None) -> None:
         if action is None:
