@@ -1,8 +1,8 @@
 """How to start one of our programs in a new interpreter: the fork server, or a gateway.
 
-The interpreter reads the `script` on its standard input, and so loads no file that has changed since
-a run could write it. It runs without `site`: a .pth file may start a thread, and every start
-would pay for its imports.
+The interpreter reads the `script` on its standard input, and so loads no file that has changed
+since a run could write it. It runs without `site`: a .pth file may start a thread, and every
+start would pay for its imports.
 """
 
 from __future__ import annotations

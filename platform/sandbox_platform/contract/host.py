@@ -4,6 +4,7 @@ Nothing imports this at run time.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from ctypes import CDLL
 from socket import socket
 from typing import Any, Protocol
 
@@ -88,9 +89,11 @@ class ProcessTable(Protocol):
 class Host(Protocol):
     """All that differs between operating systems. `linux/host.py` says what each name is for."""
 
+    LIBC: CDLL
     BACKENDS: tuple[str, ...]
     SEALS: tuple[str, ...]
     WAIT_ALL: int
+    SPAWN_IN_NEW_SESSION: int
     OPEN_FOLDER: int
     FD_FOLDER: str
     SYSTEM_PYTHON: str | None
@@ -110,7 +113,6 @@ class Host(Protocol):
     # This process
     def fork(self, clone_flags: int) -> int: ...
     def explain_refused_fork(self, error: OSError) -> Unavailable: ...
-    def execve(self, path: bytes, argv: object, environ: object) -> None: ...
     def become_subreaper(self) -> None: ...
     def take_role(self, name: str) -> None: ...
     def forget_origin(self, name: str) -> None: ...

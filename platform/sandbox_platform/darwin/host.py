@@ -31,10 +31,12 @@ birth = table.birth
 now = poller.now
 wait_until_writable = poller.wait_until_writable
 
+LIBC = libsystem.LIBC
 BACKENDS: tuple[str, ...] = ("session",)
 SEALS: tuple[str, ...] = ("seatbelt",)
 WAIT_ALL = 0
 KEEPS_SOCKETS_IN_FLIGHT = False
+SPAWN_IN_NEW_SESSION = 0x400  # bsd/sys/spawn.h
 OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY
 FD_FOLDER = "/dev/fd"
 SYSTEM_PYTHON: str | None = None  # /usr/bin/python3 may only offer to install one
@@ -132,10 +134,6 @@ def terminals() -> Terminals:
     from sandbox_platform.darwin import terminals
 
     return terminals
-
-
-def execve(path: bytes, argv: object, environ: object) -> None:
-    libsystem.execve(path, argv, environ)
 
 
 def fork(clone_flags: int) -> int:

@@ -29,10 +29,12 @@ birth = procfs.birth
 now = poller.now
 wait_until_writable = poller.wait_until_writable
 
+LIBC = libc.LIBC
 BACKENDS: tuple[str, ...] = ("systemd", "cgroup", "subreaper", "session")  # strongest first
 SEALS: tuple[str, ...] = ("namespaces", "landlock")
 WAIT_ALL = 0x40000000  # __WALL: also children that were cloned with another exit signal
 KEEPS_SOCKETS_IN_FLIGHT = True  # so a socket that has been passed on can be closed at once
+SPAWN_IN_NEW_SESSION = 0x80  # POSIX_SPAWN_SETSID
 OPEN_FOLDER = os.O_PATH | os.O_DIRECTORY  # enough for fchdir, with no need to read it
 FD_FOLDER = "/proc/self/fd"
 SYSTEM_PYTHON: str | None = "/usr/bin/python3"  # one that any user can run, if it exists
@@ -157,11 +159,6 @@ def terminals() -> Terminals:
     from sandbox_platform.linux import terminals
 
     return terminals
-
-
-def execve(path: bytes, argv: object, environ: object) -> None:
-    """Replace this process, given two C arrays of strings. Raises `OSError`."""
-    libc.call("execve", path, argv, environ)
 
 
 def fork(clone_flags: int) -> int:

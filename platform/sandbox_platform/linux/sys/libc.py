@@ -13,7 +13,7 @@ assert sys.platform == "linux"
 # PyDLL keeps the interpreter's lock over a call, which a child of `clone` must be born holding.
 _libc = ctypes.PyDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
-_waiting_libc = ctypes.CDLL(None, use_errno=True)  # lets other threads run meanwhile
+LIBC = ctypes.CDLL(None, use_errno=True)  # lets other threads run meanwhile
 
 MACHINE = os.uname().machine
 
@@ -44,7 +44,7 @@ def call(name: str, *arguments: object) -> int:
 
 def waiting_call(name: str, *arguments: object) -> int:
     """Like `call`, for a function that may block."""
-    return _call(_waiting_libc, name, arguments)
+    return _call(LIBC, name, arguments)
 
 
 def failure(code: int) -> OSError:
