@@ -168,15 +168,17 @@ print(attempt("true"))
     [
         ("sandbox/__init__.py", "exited"),
         ("sandbox/gateway/dns.py", "exited"),
-        ("part.py", "part.py has changed since"),
+        ("dependency.py", "dependency.py has changed since"),
     ],
 )
 def test_the_librarys_gateway_loads_nothing_that_an_earlier_run_has_changed(net, module, then):
     """It gets our own code as the fork server had it. A changed dependency has the run refused."""
-    with_dnslib(net, "import part")
     folder, marker = net.cli.folder / "modules", net.cli.folder / "ran outside"
-    (folder / "part.py").touch()
     shutil.copytree(ROOT / "sandbox", folder / "sandbox")
+    (folder / "dependency.py").touch()
+    with open(folder / "sandbox/gateway/dns.py", "a") as file:
+        file.write("import dependency\n")
+    net.cli.env["PYTHONPATH"] = str(folder)
     seal = "namespaces" if net.is_namespace else "landlock"
     program = [sys.executable, "-W", "ignore", "-c", CALLER]
     done = net.world.host(net.cli, seal, marker, folder / module, program=program)
