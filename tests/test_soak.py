@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from support import ROOT, wait_for
+from support.cgroups import strays
 from support.marks import needs_root_shape
 from support.schema import validate
 
@@ -39,11 +39,6 @@ def check(run, record):
             assert record["cleanup"]["verdict"] == "clean", context
     if record:
         validate(record)
-
-
-def strays(tag):
-    units = subprocess.check_output(["systemctl", "list-units", "--all", f"*{tag}*", "--no-legend"])
-    return units.split() + list(Path("/sys/fs/cgroup").glob(f"**/*{tag}*"))
 
 
 @pytest.mark.rough

@@ -70,3 +70,9 @@ def systemctl(*arguments, user=None):
 def units_of(*run_ids, user=None):
     listing = systemctl("list-units", "--all", "--plain", "--no-legend", "sandbox-*", user=user)
     return [line for line in listing.splitlines() if any(run_id in line for run_id in run_ids)]
+
+
+def strays(tag):
+    """The units and cgroups of the runs of the state folder with that tag."""
+    units = subprocess.check_output(["systemctl", "list-units", "--all", f"*{tag}*", "--no-legend"])
+    return units.split() + list(Path("/sys/fs/cgroup").glob(f"**/*{tag}*"))

@@ -178,7 +178,7 @@ class Spawner:
 
 
 def _opaque() -> ctypes.Array[ctypes.c_long]:
-    """Zeroed room for any of the C library's structures here, of which the largest has 336 bytes."""
+    """Zeroed room for any of the C library's structures here. The largest has 336 bytes."""
     return (ctypes.c_long * 128)()
 
 
