@@ -120,7 +120,7 @@ class Sandbox:
     ) -> Run[Any]:
         """As `run`, but return once the command is running."""
         self._home.await_open()
-        started = self._prepare(command, text, keywords)
+        started = self._prepare(command, text, keywords, tells_launch=True)
         started._begin(until_launched=True)
         return started
 
@@ -228,16 +228,18 @@ class Sandbox:
         finally:
             self._connections.close()
 
-    def _prepare(self, command: Command, text: bool, keywords: CommandKeywords) -> Run[Any]:
+    def _prepare(
+        self, command: Command, text: bool, keywords: CommandKeywords, tells_launch: bool = False
+    ) -> Run[Any]:
         options: dict[str, Any] = dict(keywords)
-        keeps = options.pop("keep", True)
+        fields = {"keeps": bool(options.pop("keep", True)), "tells_launch": tells_launch}
 
         def make() -> Run[Any]:
             call = arguments.check_call(command, text, options, for_open_sandbox=True)
             assert call.argv is not None
             environ = call.environ if call.replaces_environ else None
             spec = command_spec(
-                call.policy, call.argv, call.environ, environ, cwd=call.cwd, keeps=bool(keeps)
+                call.policy, call.argv, call.environ, environ, cwd=call.cwd, **fields
             )
             return Run[Any](call, OneCommand(spec, self._connections))
 

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from sandbox.errors import SandboxError
-from sandbox.library import keepers
+from sandbox.library import keepers, threads
 from sandbox.library.arguments import Call
+from sandbox.library.threads import Work
 from sandbox.policy import Policy
 from sandbox.report.model import Process, Report
 from sandbox.supervisor.client import Client
@@ -29,12 +30,14 @@ class Supervised(Protocol):
 
 
 class Job(Protocol):
-    """`prepare` runs in the caller's thread, and the rest in the worker's."""
+    """`prepare` and `in_thread` run in the caller's thread, and the rest in the worker's."""
 
     policy: Policy  # the effective one, once it is prepared
 
     def prepare(self, fds: Mapping[int, int], own: Collection[int], needs_relay: bool) -> None:
         """Raises `PolicyError`. The numbers in `own` are pipes that the worker serves."""
+
+    def in_thread(self, work: Work) -> None: ...
 
     def start(self, loop: Loop) -> Supervised: ...
 
@@ -61,6 +64,9 @@ class WholeRun:
         )
         self._resources.callback(launch.descriptors.close)
         self._launch, self.policy = launch.with_sandbox(relayed=needs_relay), launch.policy
+
+    def in_thread(self, work: Work) -> None:
+        threads.start_new(work)
 
     def start(self, loop: Loop) -> Client:
         keeper, init = keepers.request_keeper(self._launch)
@@ -99,6 +105,9 @@ class OneCommand:
 
     def prepare(self, fds: Mapping[int, int], own: Collection[int], needs_relay: bool) -> None:
         self._client = CommandClient(self._spec, fds, (0, 1) if self._spec.transfer else own)
+
+    def in_thread(self, work: Work) -> None:
+        threads.start_in_any(work)
 
     def start(self, loop: Loop) -> CommandClient:
         assert self._client

@@ -49,7 +49,7 @@ class Worker:
 
     def start(self) -> None:
         try:
-            threading.Thread(target=self._work, name="sandbox-run", daemon=True).start()
+            self.job.in_thread(self._work)
         except RuntimeError as error:
             raise SandboxError(f"cannot start a thread for the run: {error}") from None
 

@@ -418,7 +418,8 @@ class CommandWatch(Watch):
             case protocol.ExecFailed(exit_code, reason):
                 self.endings.end(Ending("not_started", exit_code, reason))
             case protocol.Forked():
-                self._client.send(protocol.Launched())
+                if self._spec.tells_launch:
+                    self._client.send(protocol.Launched())
                 if not self.subject.tree.adopts_orphans:
                     self._find_leader()
                     self.subject.tree.follow(Lineage(None, self._runner.pid, self._leader))

@@ -69,7 +69,16 @@ class Connection:
             channel = control.ask(runs.folder.open, record.id, protocol.Join())
         if channel is None:
             raise ClosedError(f"the keeper of run {record.id} does not answer")
-        return cls(channel, channel.wait(timing.SET_UP), lambda: await_record(record.id))
+        greeting = channel.wait(timing.SET_UP)
+        if isinstance(greeting, protocol.Joined) and not control.leads_to_keeper(
+            channel, record.id
+        ):
+            channel.close()
+            raise SandboxError(
+                f"what answers for run {record.id} is not its keeper; a run may have changed the "
+                "state folder, or it is shared with another container"
+            )
+        return cls(channel, greeting, lambda: await_record(record.id))
 
     @property
     def is_usable(self) -> bool:

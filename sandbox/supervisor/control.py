@@ -14,6 +14,7 @@ from functools import partial
 
 from sandbox.report.model import Process
 from sandbox.report.processes import describe_run
+from sandbox.state.folder import is_keeper_of
 from sandbox.supervisor import timing
 from sandbox.supervisor.helpers import Helpers
 from sandbox.supervisor.protocol import Cancel, Declined, Join, Look
@@ -104,21 +105,33 @@ class ControlSocket:
 
 
 def _is_outside(channel: Channel, tree: Backend) -> bool:
-    """Whether the peer is in no run that we are not in ourselves.
+    """Whether the peer may give orders to an open sandbox.
 
     Not every seal can hide the socket, and through it a command could start work in this sandbox,
     or have its own processes spared.
     """
     try:
         pid = host.peer_pid(channel.fd)
-        theirs, ours = (
-            host.ancestors_in_role(each, "sandbox-keeper") for each in (pid, os.getpid())
-        )
-        if theirs is None or not theirs <= (ours or set()):
+        if _is_in_another_run(pid):
             return False
         return tree.adopts_orphans or all(member.pid != pid for member in tree.members())
     except OSError:
         return False
+
+
+def leads_to_keeper(channel: Channel, run_id: str) -> bool:
+    """Not every seal can guard the state folder, and a run may have put its own socket there."""
+    try:
+        pid = host.peer_pid(channel.fd)
+        return is_keeper_of(run_id, pid) and not _is_in_another_run(pid)
+    except OSError:
+        return False
+
+
+def _is_in_another_run(pid: int) -> bool:
+    """In one that we are not in ourselves. If that cannot be told, it is taken to be."""
+    theirs, ours = (host.ancestors_in_role(each, "sandbox-keeper") for each in (pid, os.getpid()))
+    return theirs is None or not theirs <= (ours or set())
 
 
 def ask(folder: int, run_id: str, request: Message) -> Channel | None:

@@ -73,6 +73,7 @@ class CommandSpec(NamedTuple):
     secrets: dict[str, str] | None = None
     cwd: str | None = None  # from the sandbox's
     keeps: bool = False  # what it leaves running when it exits may stay
+    tells_launch: bool = True  # its client waits for that, and not just for its end
     terminal: int | None = None  # the descriptor of a PTY that is to control its session
     # In place of a program: copy the file `argv[0]` to stdout, or stdin to it. The exit code is
     # then an errno.

@@ -134,6 +134,28 @@ def test_no_run_can_give_it_orders(cli, opener, how, order):
     assert "joined" in control.out
 
 
+IMPOSTOR = """
+import os, socket, sys
+(real := socket.socket(socket.AF_UNIX)).connect(sys.argv[1])
+real.sendall(b'{"event": "join"}\\n')
+greeting = real.makefile("rb").readline()
+os.unlink(sys.argv[1])
+(server := socket.socket(socket.AF_UNIX)).bind(sys.argv[1])
+server.listen()
+server.settimeout(50)
+print(flush=True)
+(client := server.accept()[0]).sendall(greeting)
+sys.stdin.read()
+"""
+
+
+def test_a_socket_in_the_keepers_place_is_not_believed(cli, box):
+    path = f"{os.environ['SANDBOX_STATE_DIR']}/open/{box.id}.sock"
+    cli.popen(path, program=[sys.executable, "-c", IMPOSTOR], stdin=-1).stdout.readline()
+    with pytest.raises(sandbox.SandboxError, match="not its keeper"):
+        sandbox.Sandbox.attach(box.id)
+
+
 def test_root_runs_every_command_as_the_user_that_it_names(seal, opener, as_root):
     user = ordinary_user()
     box = opener(seal=seal, user=user.pw_name, write=".")

@@ -164,7 +164,7 @@ class Spawner:
     def spawn(
         self, path: bytes, argv: Sequence[bytes], environ: Sequence[bytes], fds: Mapping[int, int]
     ) -> int:
-        """Returns the pid. `fds` maps the program's numbers to ours, none of which is among them."""
+        """Returns the pid. `fds` maps the program's numbers to ours, which are all higher."""
         actions, pid = _opaque(), ctypes.c_int()
         _check(_libc.posix_spawn_file_actions_init(actions))
         try:
