@@ -7,31 +7,23 @@ import io
 import os
 import shutil
 import signal
-import threading
 from collections.abc import Callable, Iterable
 from subprocess import DEVNULL
-from typing import IO, Any, Literal, Self, TypeVar, Unpack, overload
+from typing import IO, Any, Literal, Self, Unpack, overload
 
-from sandbox import errors
-from sandbox.errors import ClosedError, PolicyError, SandboxError
+from sandbox.errors import PolicyError, SandboxError
 from sandbox.forks import fork_lock
 from sandbox.library import arguments, calls, keepers
+from sandbox.library.access import Attached, ConnectionPool, Owned
 from sandbox.library.arguments import Command, CommandKeywords, Duration, Path, SandboxKeywords
-from sandbox.library.handle import Run, error_message
-from sandbox.library.jobs import OneCommand, WholeRun
+from sandbox.library.handle import Run, prepared
+from sandbox.library.jobs import OneCommand
 from sandbox.policy import Policy
 from sandbox.report import messages
-from sandbox.report.model import Report
-from sandbox.report.result import Cleanup, Process, Result, cleanup_from, process_from, result_from
-from sandbox.state.records import Runs
-from sandbox.supervisor import control, protocol, timing
-from sandbox.supervisor.connection import Connection, await_record, command_spec
+from sandbox.report.result import Cleanup, Process, Result, cleanup_from
+from sandbox.supervisor.connection import command_spec
 from sandbox.text import printable
 from sandbox_platform.contract.causes import in_words
-from sandbox_platform.posix.channel import Channel
-
-_T = TypeVar("_T")
-_MOST_IDLE_CONNECTIONS = 16
 
 
 class Sandbox:
@@ -53,7 +45,7 @@ class Sandbox:
 
         Raises `PolicyError` for bad input. A refusal is a `NotStartedError` from that first use.
         """
-        self._use(_Owned(keywords))
+        self._use(Owned(keywords))
 
     @classmethod
     def attach(cls, run: str) -> Self:
@@ -63,25 +55,25 @@ class Sandbox:
         """
         box = cls.__new__(cls)
         try:
-            box._use(_Attached(run))
+            box._use(Attached(run))
         except OSError as error:
             raise SandboxError(f"cannot join the sandbox: {in_words(error)}") from error
         return box
 
-    def _use(self, home: _Owned | _Attached) -> None:
-        self._home = home
-        self._connections = _Connections(home.connect)
+    def _use(self, access: Owned | Attached) -> None:
+        self._access = access
+        self._connections = ConnectionPool(access.connect)
 
     @property
     def id(self) -> str:
         """As `sandbox ps` shows it, and its commands see it in SANDBOX_RUN_ID."""
-        self._home.await_open()
-        return self._home.id
+        self._access.await_open()
+        return self._access.id
 
     @property
     def result(self) -> Result[bytes] | None:
         """The whole sandbox's, once it has ended."""
-        return self._home.result()
+        return self._access.result()
 
     @overload
     def run(
@@ -102,7 +94,7 @@ class Sandbox:
         a cancel ends its whole tree, and no other command's. Raises `ClosedError` once the sandbox
         has ended.
         """
-        self._home.await_open()
+        self._access.await_open()
         return calls.see_through(self._prepare(command, text, keywords))
 
     @overload
@@ -119,7 +111,7 @@ class Sandbox:
         self, command: Command, *, text: bool = False, **keywords: Unpack[CommandKeywords]
     ) -> Run[Any]:
         """As `run`, but return once the command is running."""
-        self._home.await_open()
+        self._access.await_open()
         started = self._prepare(command, text, keywords, tells_launch=True)
         started._begin(until_launched=True)
         return started
@@ -140,7 +132,7 @@ class Sandbox:
         self, command: Command, *, text: bool = False, **keywords: Unpack[CommandKeywords]
     ) -> Result[Any]:
         """As `run`, for asyncio. Cancelling the task finishes the teardown before it propagates."""
-        await self._home.await_open_async()
+        await self._access.await_open_async()
         started = self._prepare(command, text, keywords)
         started._begin(until_launched=False)
         return await started.wait_async()
@@ -162,7 +154,7 @@ class Sandbox:
             raise PolicyError("keep: name each command by its Run, its Result or its id")
         spared = [each if isinstance(each, str) else each.id for each in commands]
         seconds = None if grace is None else Policy(grace=grace).grace
-        self._home.await_open()
+        self._access.await_open()
         cleanup = self._connections.use(lambda connection: connection.end_all(spared, seconds))
         if cleanup["verdict"] != "clean":
             self.close()
@@ -171,8 +163,8 @@ class Sandbox:
 
     def processes(self) -> list[Process]:
         """All that runs in it at this moment, parents first; none once it has ended."""
-        self._home.await_open()
-        return self._home.processes()
+        self._access.await_open()
+        return self._access.processes()
 
     @overload
     def read_file(self, path: Path, *, timeout: Duration = None) -> bytes: ...
@@ -204,27 +196,27 @@ class Sandbox:
         Raises `LeakError` or `UnverifiedError` unless everything is known to be gone.
         """
         try:
-            return self._home.close()
+            return self._access.close()
         finally:
             self._connections.close()
 
     def __enter__(self) -> Self:
-        self._home.await_open()
+        self._access.await_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            self._home.leave()
+            self._access.leave()
         finally:
             self._connections.close()
 
     async def __aenter__(self) -> Self:
-        await self._home.await_open_async()
+        await self._access.await_open_async()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         try:
-            await self._home.leave_async()
+            await self._access.leave_async()
         finally:
             self._connections.close()
 
@@ -243,7 +235,7 @@ class Sandbox:
             )
             return Run[Any](call, OneCommand(spec, self._connections))
 
-        return calls.prepared(make, options)
+        return prepared(make, options)
 
     def _transfer(
         self,
@@ -252,7 +244,7 @@ class Sandbox:
         timeout: Duration,
         copy: Callable[[IO[bytes]], object],
     ) -> None:
-        self._home.await_open()
+        self._access.await_open()
         with fork_lock:
             read_end, write_end = os.pipe()
             ends = [io.FileIO(read_end, "r"), io.FileIO(write_end, "w")]
@@ -295,183 +287,3 @@ def _feed(source: IO[bytes], pipe: IO[bytes]) -> None:
                     return
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-class _Connections:
-    """Those to one sandbox's keeper: one for each request that is under way, and a few spare."""
-
-    def __init__(self, connect: Callable[[], Connection]) -> None:
-        self._connect = connect
-        self._idle: list[Connection] = []
-        self._lock = threading.Lock()
-        self._is_closed = False
-
-    def take(self) -> Connection:
-        while True:
-            try:
-                connection = self._idle.pop()
-            except IndexError:
-                return self._connect()
-            if connection.is_usable:
-                return connection
-            connection.channel.close()
-
-    def give_back(self, connection: Connection) -> None:
-        with self._lock:
-            if self._is_closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
-                connection.channel.close()
-            else:
-                self._idle.append(connection)
-
-    def use(self, request: Callable[[Connection], _T]) -> _T:
-        connection = self.take()
-        try:
-            answer = request(connection)
-        except BaseException:  # its answer may still come
-            connection.channel.close()
-            raise
-        self.give_back(connection)
-        return answer
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            while self._idle:
-                self._idle.pop().channel.close()
-
-
-class _Owned:
-    """A sandbox that this program has opened, and is the client of."""
-
-    def __init__(self, keywords: SandboxKeywords) -> None:
-        def make() -> Run[Any]:
-            call = arguments.check_opening(keywords)
-            self._job = WholeRun(call)
-            return Run[Any](call, self._job)
-
-        self._run: Run[bytes] = calls.prepared(make, keywords)
-        self._worker = self._run._worker
-        self._is_open = False
-        self._run._begin(until_launched=False)
-
-    @property
-    def id(self) -> str:
-        return self._run.id
-
-    def await_open(self) -> None:
-        self._worker.require_own_process()
-        if not self._is_open:
-            self._run._await_launch()
-            self._is_open = True
-
-    async def await_open_async(self) -> None:
-        if not self._is_open:
-            await self._run._await_launch_async()
-        self.await_open()
-
-    def connect(self) -> Connection:
-        with fork_lock:
-            ours, theirs = Channel.pair()
-            keepers.not_for_forks.update((ours, theirs))
-        greeting = None
-        try:
-            self._worker.post(lambda _: self._job.client.keeper.send(protocol.Connect([theirs.fd])))
-            while not (greeting or self._worker.finished):
-                greeting = ours.wait(timing.LONGEST_PAUSE)
-        finally:
-            theirs.close()
-        if greeting is None:
-            ours.close()
-            final = self._worker.report
-            raise ClosedError(
-                f"the sandbox has ended: {error_message(final) if final else 'see its result'}"
-            )
-        return Connection(ours, greeting, self._final_report)
-
-    def processes(self) -> list[Process]:
-        return self._run.processes()
-
-    def result(self) -> Result[bytes] | None:
-        final = self._worker.report if self._worker.finished else None
-        return self._run._result_of(final) if final else None
-
-    def close(self) -> Result[bytes]:
-        self._ask_to_close()
-        return self._run.wait()
-
-    def leave(self) -> None:
-        """What has been raised once is not raised again."""
-        if not self._worker.is_in_fork and not self._run._raised:
-            self.close()
-
-    async def leave_async(self) -> None:
-        if not self._worker.is_in_fork and not self._run._raised:
-            self._ask_to_close()
-            await self._run.wait_async()
-
-    def _ask_to_close(self) -> None:
-        self._worker.post(lambda _: self._job.client.close_sandbox())
-
-    def _final_report(self) -> Report | None:
-        with self._worker.changed:
-            self._worker.changed.wait_for(lambda: self._worker.finished)
-        return self._worker.report
-
-
-class _Attached:
-    """A sandbox that another process has opened, reached through its control socket."""
-
-    def __init__(self, wanted: str) -> None:
-        with Runs(lambda text: None) as runs:
-            self.id = runs.find(wanted).id
-        self._result: Result[bytes] | None = None
-        self.connect().channel.close()
-
-    def await_open(self) -> None:
-        """It was, or we could not have joined."""
-
-    async def await_open_async(self) -> None:
-        pass
-
-    def connect(self) -> Connection:
-        connection = Connection.join(self.id)
-        with fork_lock:
-            keepers.not_for_forks.add(connection.channel)
-        return connection
-
-    def processes(self) -> list[Process]:
-        with Runs(lambda text: None) as runs:
-            record = runs.find(self.id)
-            assert runs.folder
-            entries = control.ask_for_processes(runs.folder.open, self.id, record.location)
-        if entries is None and self.result() is None:
-            raise SandboxError(f"the keeper of run {self.id} does not answer; try again")
-        return [process_from(each) for each in messages.in_tree_order(entries or [])]
-
-    def result(self) -> Result[bytes] | None:
-        if self._result is None:
-            with Runs(lambda text: None) as runs:
-                if (record := runs.find(self.id)).state == "finished":
-                    self._result = result_from(record.report)
-        return self._result
-
-    def close(self) -> Result[bytes]:
-        try:
-            final = self.connect().close_sandbox()
-        except ClosedError:
-            final = await_record(self.id)
-        if final is None:
-            raise SandboxError(f"run {self.id} is lost, and may have processes; run `sandbox gc`")
-        self._result = result = result_from(final)
-        if messages.is_unsound(final["cleanup"]):
-            leaked = result.cleanup.verdict == "leaked"
-            raise (errors.LeakError if leaked else errors.UnverifiedError)(
-                error_message(final), result
-            )
-        return result
-
-    def leave(self) -> None:
-        """It stays open."""
-
-    async def leave_async(self) -> None:
-        pass

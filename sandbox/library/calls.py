@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from typing import Any, Literal, Unpack, overload
 
-from sandbox.errors import SandboxError
 from sandbox.library import loading
 from sandbox.library.arguments import Command, Keywords, check_call
-from sandbox.library.handle import Run
+from sandbox.library.handle import Run, prepared
 from sandbox.library.jobs import WholeRun
-from sandbox.report import stale as stale_report
 from sandbox.report.result import Result
-from sandbox_platform.contract.causes import in_words
 
 loading.load_all()
 
@@ -80,14 +76,3 @@ def _prepare(command: Command, text: bool, keywords: Keywords) -> Run[Any]:
         return Run[Any](call, WholeRun(call))
 
     return prepared(make, keywords)
-
-
-def prepared(make: Callable[[], Run[Any]], keywords: Mapping[str, object]) -> Run[Any]:
-    """After a mistake in the keywords, an earlier run's report must not pass for this one's."""
-    try:
-        return make()
-    except Exception as error:
-        stale_report.remove_for_call(keywords.get("report"), keywords.get("policy"))
-        if isinstance(error, OSError):
-            raise SandboxError(f"cannot start the run: {in_words(error)}") from error
-        raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from sandbox import errors
@@ -13,10 +13,12 @@ from sandbox.library.jobs import Job
 from sandbox.library.worker import Worker
 from sandbox.policy.options import Policy
 from sandbox.report import messages, model
+from sandbox.report import stale as stale_report
 from sandbox.report.model import Report, notices_to_tell
 from sandbox.report.result import Output, Process, Result, process_from, result_from
 from sandbox.streams.capture import LineReader
 from sandbox.text import printable
+from sandbox_platform.contract.causes import in_words
 
 _T = TypeVar("_T")
 
@@ -266,6 +268,17 @@ class Run(Generic[Output]):
         if self._codec is None:
             return data
         return data.decode(*self._codec).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def prepared(make: Callable[[], Run[Any]], keywords: Mapping[str, object]) -> Run[Any]:
+    """After a mistake in the keywords, an earlier run's report must not pass for this one's."""
+    try:
+        return make()
+    except Exception as error:
+        stale_report.remove_for_call(keywords.get("report"), keywords.get("policy"))
+        if isinstance(error, OSError):
+            raise errors.SandboxError(f"cannot start the run: {in_words(error)}") from error
+        raise
 
 
 def _levels_to_caller() -> int:

@@ -1,0 +1,205 @@
+"""How a `Sandbox` reaches its keeper: as its owner, or through the control socket."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from sandbox import errors
+from sandbox.errors import ClosedError, SandboxError
+from sandbox.forks import fork_lock
+from sandbox.library import arguments, keepers
+from sandbox.library.arguments import SandboxKeywords
+from sandbox.library.handle import Run, error_message, prepared
+from sandbox.library.jobs import WholeRun
+from sandbox.report import messages
+from sandbox.report.model import Report
+from sandbox.report.result import Process, Result, process_from, result_from
+from sandbox.state.records import Runs
+from sandbox.supervisor import control, protocol, timing
+from sandbox.supervisor.connection import Connection, await_record
+from sandbox_platform.posix.channel import Channel
+
+_T = TypeVar("_T")
+_MOST_IDLE_CONNECTIONS = 16
+
+
+class ConnectionPool:
+    """Those to one sandbox's keeper: one for each request that is under way, and a few spare."""
+
+    def __init__(self, connect: Callable[[], Connection]) -> None:
+        self._connect = connect
+        self._idle: list[Connection] = []
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def take(self) -> Connection:
+        while True:
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                return self._connect()
+            if connection.is_usable:
+                return connection
+            connection.channel.close()
+
+    def give_back(self, connection: Connection) -> None:
+        with self._lock:
+            if self._is_closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
+                connection.channel.close()
+            else:
+                self._idle.append(connection)
+
+    def use(self, request: Callable[[Connection], _T]) -> _T:
+        connection = self.take()
+        try:
+            answer = request(connection)
+        except BaseException:  # its answer may still come
+            connection.channel.close()
+            raise
+        self.give_back(connection)
+        return answer
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            while self._idle:
+                self._idle.pop().channel.close()
+
+
+class Owned:
+    """A sandbox that this program has opened, and is the client of."""
+
+    def __init__(self, keywords: SandboxKeywords) -> None:
+        def make() -> Run[Any]:
+            call = arguments.check_opening(keywords)
+            self._job = WholeRun(call)
+            return Run[Any](call, self._job)
+
+        self._run: Run[bytes] = prepared(make, keywords)
+        self._worker = self._run._worker
+        self._is_open = False
+        self._run._begin(until_launched=False)
+
+    @property
+    def id(self) -> str:
+        return self._run.id
+
+    def await_open(self) -> None:
+        self._worker.require_own_process()
+        if not self._is_open:
+            self._run._await_launch()
+            self._is_open = True
+
+    async def await_open_async(self) -> None:
+        if not self._is_open:
+            await self._run._await_launch_async()
+        self.await_open()
+
+    def connect(self) -> Connection:
+        with fork_lock:
+            ours, theirs = Channel.pair()
+            keepers.not_for_forks.update((ours, theirs))
+        greeting = None
+        try:
+            self._worker.post(lambda _: self._job.client.keeper.send(protocol.Connect([theirs.fd])))
+            while not (greeting or self._worker.finished):
+                greeting = ours.wait(timing.LONGEST_PAUSE)
+        finally:
+            theirs.close()
+        if greeting is None:
+            ours.close()
+            final = self._worker.report
+            raise ClosedError(
+                f"the sandbox has ended: {error_message(final) if final else 'see its result'}"
+            )
+        return Connection(ours, greeting, self._final_report)
+
+    def processes(self) -> list[Process]:
+        return self._run.processes()
+
+    def result(self) -> Result[bytes] | None:
+        final = self._worker.report if self._worker.finished else None
+        return self._run._result_of(final) if final else None
+
+    def close(self) -> Result[bytes]:
+        self._ask_to_close()
+        return self._run.wait()
+
+    def leave(self) -> None:
+        """What has been raised once is not raised again."""
+        if not self._worker.is_in_fork and not self._run._raised:
+            self.close()
+
+    async def leave_async(self) -> None:
+        if not self._worker.is_in_fork and not self._run._raised:
+            self._ask_to_close()
+            await self._run.wait_async()
+
+    def _ask_to_close(self) -> None:
+        self._worker.post(lambda _: self._job.client.close_sandbox())
+
+    def _final_report(self) -> Report | None:
+        with self._worker.changed:
+            self._worker.changed.wait_for(lambda: self._worker.finished)
+        return self._worker.report
+
+
+class Attached:
+    """A sandbox that another process has opened, reached through its control socket."""
+
+    def __init__(self, wanted: str) -> None:
+        with Runs(lambda text: None) as runs:
+            self.id = runs.find(wanted).id
+        self._result: Result[bytes] | None = None
+        self.connect().channel.close()
+
+    def await_open(self) -> None:
+        """It was, or we could not have joined."""
+
+    async def await_open_async(self) -> None:
+        pass
+
+    def connect(self) -> Connection:
+        connection = Connection.join(self.id)
+        with fork_lock:
+            keepers.not_for_forks.add(connection.channel)
+        return connection
+
+    def processes(self) -> list[Process]:
+        with Runs(lambda text: None) as runs:
+            record = runs.find(self.id)
+            assert runs.folder
+            entries = control.ask_for_processes(runs.folder.open, self.id, record.location)
+        if entries is None and self.result() is None:
+            raise SandboxError(f"the keeper of run {self.id} does not answer; try again")
+        return [process_from(each) for each in messages.in_tree_order(entries or [])]
+
+    def result(self) -> Result[bytes] | None:
+        if self._result is None:
+            with Runs(lambda text: None) as runs:
+                if (record := runs.find(self.id)).state == "finished":
+                    self._result = result_from(record.report)
+        return self._result
+
+    def close(self) -> Result[bytes]:
+        try:
+            final = self.connect().close_sandbox()
+        except ClosedError:
+            final = await_record(self.id)
+        if final is None:
+            raise SandboxError(f"run {self.id} is lost, and may have processes; run `sandbox gc`")
+        self._result = result = result_from(final)
+        if messages.is_unsound(final["cleanup"]):
+            leaked = result.cleanup.verdict == "leaked"
+            raise (errors.LeakError if leaked else errors.UnverifiedError)(
+                error_message(final), result
+            )
+        return result
+
+    def leave(self) -> None:
+        """It stays open."""
+
+    async def leave_async(self) -> None:
+        pass
