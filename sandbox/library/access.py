@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from sandbox import errors
@@ -19,6 +19,7 @@ from sandbox.report.result import Process, Result, process_from, result_from
 from sandbox.state.records import Runs
 from sandbox.supervisor import control, protocol, timing
 from sandbox.supervisor.connection import Connection, await_record
+from sandbox_platform import host
 from sandbox_platform.posix.channel import Channel
 
 _T = TypeVar("_T")
@@ -31,7 +32,6 @@ class ConnectionPool:
     def __init__(self, connect: Callable[[], Connection]) -> None:
         self._connect = connect
         self._idle: list[Connection] = []
-        self._lock = threading.Lock()
         self._is_closed = False
 
     def take(self) -> Connection:
@@ -45,7 +45,7 @@ class ConnectionPool:
             connection.channel.close()
 
     def give_back(self, connection: Connection) -> None:
-        with self._lock:
+        with fork_lock:
             if self._is_closed or len(self._idle) >= _MOST_IDLE_CONNECTIONS:
                 connection.channel.close()
             else:
@@ -62,7 +62,7 @@ class ConnectionPool:
         return answer
 
     def close(self) -> None:
-        with self._lock:
+        with fork_lock:
             self._is_closed = True
             while self._idle:
                 self._idle.pop().channel.close()
@@ -101,15 +101,23 @@ class Owned:
         with fork_lock:
             ours, theirs = Channel.pair()
             keepers.not_for_forks.update((ours, theirs))
+
+        def hand_over(client: object) -> None:
+            self._job.client.keeper.send(protocol.Connect([theirs.fd]))
+            if host.KEEPS_SOCKETS_IN_FLIGHT:
+                theirs.close()
+
+        self._worker.post(hand_over)  # until that has run, only it may close `theirs`
         greeting = None
-        try:
-            self._worker.post(lambda _: self._job.client.keeper.send(protocol.Connect([theirs.fd])))
-            while not (greeting or self._worker.finished):
+        with ExitStack() as undo:
+            undo.callback(ours.close)
+            while not (greeting or ours.ended or self._worker.finished):
                 greeting = ours.wait(timing.LONGEST_PAUSE)
-        finally:
+            if greeting:
+                undo.pop_all()
+        if self._worker.finished or not host.KEEPS_SOCKETS_IN_FLIGHT:
             theirs.close()
         if greeting is None:
-            ours.close()
             final = self._worker.report
             raise ClosedError(
                 f"the sandbox has ended: {error_message(final) if final else 'see its result'}"
@@ -141,8 +149,12 @@ class Owned:
         self._worker.post(lambda _: self._job.client.close_sandbox())
 
     def _final_report(self) -> Report | None:
-        with self._worker.changed:
-            self._worker.changed.wait_for(lambda: self._worker.finished)
+        """A dead keeper is soon noticed. One that hangs is replaced only once it is cancelled."""
+        for patience in (timing.INIT_SLACK, None):
+            with self._worker.changed:
+                if self._worker.changed.wait_for(lambda: self._worker.finished, patience):
+                    break
+            self._run.cancel()
         return self._worker.report
 
 

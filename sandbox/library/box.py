@@ -147,7 +147,7 @@ class Sandbox:
 
         The commands in `keep` are spared, with whatever they have started. Each is a `Run`, a
         `Result` or an id. Raises `LeakError` or `UnverifiedError` unless the verdict is "clean";
-        the whole sandbox has then been ended.
+        the whole sandbox has then been ended. Raises `ClosedError` if that has ended anyway.
         """
         commands = [keep] if isinstance(keep, Run | Result | str) else list(keep)
         if not all(isinstance(each, Run | Result | str) for each in commands):

@@ -26,8 +26,9 @@ Which = Literal["stdout", "stderr"]
 
 
 class Run(Generic[Output]):
-    """A run, or a command in a `Sandbox`, that has been started. Leaving its `with` block ends it.
+    """A run, or a command in a `Sandbox`, that has been started.
 
+    Leaving its `with` block ends it, unless it has finished: what a command has kept then stays.
     Every method may be called from any thread.
     """
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from sandbox.errors import SandboxError
+from sandbox.forks import fork_lock
 from sandbox.library import keepers, threads
 from sandbox.library.arguments import Call
 from sandbox.library.threads import Work
@@ -104,7 +105,9 @@ class OneCommand:
         self.policy = spec.policy
 
     def prepare(self, fds: Mapping[int, int], own: Collection[int], needs_relay: bool) -> None:
-        self._client = CommandClient(self._spec, fds, (0, 1) if self._spec.transfer else own)
+        with fork_lock:
+            self._client = CommandClient(self._spec, fds, (0, 1) if self._spec.transfer else own)
+            keepers.not_for_forks.update(self._client.inlets())
 
     def in_thread(self, work: Work) -> None:
         threads.start_in_any(work)

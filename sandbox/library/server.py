@@ -44,6 +44,7 @@ def main(requests: int) -> None:
         "sandbox.supervisor.commands",
         "sandbox.supervisor.gateway_link",
         "sandbox.supervisor.runner",
+        "unicodedata",
         "sandbox_platform.posix.gitfolders",
     ):
         __import__(name)

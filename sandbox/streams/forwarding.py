@@ -167,6 +167,9 @@ class Forwarding:
     def failure(self) -> str | None:
         return next((copier.failure for copier in self._outputs if copier.failure), None)
 
+    def inlets(self) -> list[Copier]:
+        return [self._feeder] if self._feeder else []
+
     def sources(self) -> list[int]:
         return [copier.source for copier in self._outputs if copier.source is not None]
 

@@ -6,11 +6,14 @@ cannot be had, the whole sandbox is ended, and the command gets the sandbox's ve
 
 from __future__ import annotations
 
+import os
+import resource
 import signal
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 
+from sandbox.errors import PolicyError
 from sandbox.policy import Policy, environment, merge
 from sandbox.policy.options import WATCHERS
 from sandbox.report import model as report
@@ -28,7 +31,7 @@ from sandbox.supervisor.reaper import ReaperLink
 from sandbox.supervisor.runners import RunnerLink, Runners
 from sandbox.supervisor.setup import PreparedRun
 from sandbox.supervisor.snapshot import MOST_DESCRIBED, Subject
-from sandbox.supervisor.spec import CommandSpec, Descriptors, Launch, watches_output
+from sandbox.supervisor.spec import CommandSpec, Descriptors, Launch, SandboxSpec, watches_output
 from sandbox.supervisor.watch import Watch
 from sandbox.text import well_formed
 from sandbox_platform import host
@@ -40,7 +43,11 @@ from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
 
 _CANCELLED = 128 + signal.SIGTERM
-_CLOSING = protocol.Declined("it has ended; its result says why", is_closed=True)
+_CLOSING = protocol.Declined("it has ended; its result says why", "closed")
+_CROWDED = protocol.Declined(
+    "its keeper has too few descriptors for more commands; end some, or raise `ulimit -Hn`"
+)
+_FDS_PER_COMMAND = 4  # at most: its runner, its relay, its matcher and its sentinel
 _NO_SESSION = -1
 _NO_OPTIONS = Policy()
 
@@ -88,8 +95,8 @@ class Commands:
 
     def serve(self, channel: Channel) -> None:
         """Take over a new connection."""
-        if self._is_shut:
-            channel.send(_CLOSING)
+        if refusal := self._refusal():
+            channel.send(refusal)
             channel.close()
             return
         self._connections[channel] = None
@@ -160,33 +167,49 @@ class Commands:
     def _execute(self, channel: Channel, request: protocol.Execute) -> None:
         descriptors = Descriptors(request.numbers, request.roles, request.fds)
         try:
-            if self._is_shut or self.sandbox.endings.chosen:
-                descriptors.close()
-                channel.send(_CLOSING)
-                return
-            command = CommandWatch(self, channel, request, descriptors)
+            if not (refusal := self._refusal()):
+                self._connections[channel] = command = CommandWatch(
+                    self, channel, request, descriptors
+                )
         except OSError as error:
+            refusal = protocol.Declined(in_words(error))
+        except PolicyError as error:
+            refusal = protocol.Declined(str(error), "bad_input")
+        if refusal:
             descriptors.close()
-            channel.send(protocol.Declined(in_words(error)))
-            return
-        self._connections[channel] = command
-        self.live.add(command)
-        self.runners.take(command.begin, command.fail_to_start)
+            channel.send(refusal)
+        else:
+            self.live.add(command)
+            self.runners.take(command.begin, command.fail_to_start)
+
+    def _refusal(self) -> protocol.Declined | None:
+        """Half of our descriptors stay free for ending trees, which holds one for each process."""
+        if self.sandbox.endings.chosen:
+            return _CLOSING
+        held = _FDS_PER_COMMAND * len(self.live) + len(self._connections)
+        if held > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            return _CROWDED
+        return None
 
     def _end_all(self, channel: Channel, request: protocol.EndAll) -> None:
-        if self._main and self._draft["id"] not in request.spared:
+        if self._main and not request.only and self._draft["id"] not in request.spared:
             reason = "its own command would be ended too; keep that by the run's id, or close it"
             channel.send(protocol.Declined(reason))
             return
         doomed = [command for command in self.live if command.id not in request.spared]
+        doomed = [command for command in doomed if request.only in (None, command.id)]
         cleanups: list[Cleanup] = []
 
         def note(cleanup: Cleanup | None) -> None:
             if cleanup and not any(cleanup is each for each in cleanups):  # the sandbox's, once
                 cleanups.append(cleanup)
-            if self.live.isdisjoint(doomed):
-                backend = self.prepared.backend
-                channel.send(protocol.AllEnded(_combined(cleanups, backend.guarantee)))
+            if not self.live.isdisjoint(doomed):
+                return
+            self.runners.drop_idle()  # a command may have changed its runner's priority or limits
+            whole = _combined(cleanups, self.prepared.backend.guarantee)
+            # If the sandbox has ended meanwhile, so have the commands that were to be spared.
+            is_futile = self.sandbox.endings.chosen and whole["verdict"] == "clean"
+            channel.send(_CLOSING if is_futile and not request.only else protocol.AllEnded(whole))
 
         if not doomed:
             note(None)
@@ -199,6 +222,8 @@ class Commands:
     def _drop(self, channel: Channel) -> None:
         command = self._connections.pop(channel)
         self.loop.forget(channel)
+        if command not in self.live:  # its client may be there, and its descriptors were lost
+            channel.send(_CROWDED)
         channel.close()
         if command in self.live:  # nobody is left to read its output
             command.endings.abandon("the process that started the command died")
@@ -231,31 +256,34 @@ class CommandWatch(Watch):
         self._policy = (
             Policy(**commands.defaults) | spec.policy if commands.defaults else spec.policy
         )
+        self._given, self._spec = spec.argv, spec
+        self._notices: list[str] = []
+        if not spec.transfer:
+            self._adapt_to(sandbox)
+        secrets, backend = commands.sandbox.subject.secrets, commands.prepared.backend
+        subject = Subject.of(backend, secrets, descriptors.fds)
+        tree = backend.for_command(request.id, descriptors.fds)
         self._resources = ExitStack()
         self._resources.callback(descriptors.close)
-        subject = Subject.of(
-            commands.prepared.backend, sandbox.secrets | (spec.secrets or {}), descriptors.fds
-        )
-        tree = commands.prepared.backend.for_command(request.id, descriptors.fds)
         self._resources.callback(tree.release)
+        if spec.secrets:
+            secrets.maps.append(spec.secrets)
+            self._resources.callback(secrets.maps.remove, spec.secrets)
         endings = Endings(commands.loop, self._policy.grace)
         subject = subject._replace(tree=tree)
         super().__init__(commands.loop, commands.helpers, self._policy, endings, subject)
         self.id = request.id
         self.on_verdict: list[Callable[[Cleanup], object]] = []
         self._commands, self._client, self._descriptors = commands, client, descriptors
-        self._given, self._spec = spec.argv, spec
-        self._notices: list[str] = []
-        if not spec.transfer:
-            self._adapt_to_sandbox()
         self._runner: RunnerLink | None = None
         self._leader: int | None = None  # its pid outside the seal
         self._output: Output | None = None
         self._after_settling: list[Callable[[], object]] | None = []  # None once that is over
         self._has_reported = False
 
-    def _adapt_to_sandbox(self) -> None:
-        sandbox, spec = self._commands.spec, self._spec
+    def _adapt_to(self, sandbox: SandboxSpec) -> None:
+        """Raises `PolicyError` for arguments that its profile cannot work with."""
+        spec = self._spec
         if sandbox.policy.profile:
             self._spec = spec = spec._replace(argv=merge.adapt_command(sandbox.policy, spec.argv))
             self._notices += merge.notices(sandbox.policy, spec.argv)
@@ -264,15 +292,14 @@ class CommandWatch(Watch):
             self._spec = spec._replace(environ=environment.build(Policy(clean_env=True), base))
 
     def begin(self, runner: RunnerLink) -> None:
-        if self.lifecycle.state is not State.STARTING or self.endings.chosen:
+        if self.lifecycle.state is not State.STARTING:
             self._commands.runners.give_back(runner)
-            self.fail_to_start("it was ended first")
             return
         try:
             if self._notices and self._commands.spec.policy.strict:
                 raise OSError(f"--strict refuses to go on: {'; '.join(self._notices)}")
-            for part in self._commands.prepared.parts:
-                part.before_command(self._descriptors.fds.values())
+            if self._commands.spec.policy.user:
+                self._share_descriptors()
             is_plain = not self._spec.transfer and self._spec.terminal is None
             if is_plain and watches_output(self._policy):
                 self._start_relay()
@@ -286,6 +313,8 @@ class CommandWatch(Watch):
         self.lifecycle.launch()
 
     def fail_to_start(self, cause: str) -> None:
+        if self.lifecycle.state is State.STOPPED:
+            return  # it has had its verdict, or will get the sandbox's
         self.endings.end(Ending("not_started", EXIT_FAILED, f"cannot start the command: {cause}"))
         self._finish(report.nothing_to_clean())
 
@@ -308,6 +337,8 @@ class CommandWatch(Watch):
         self.shorten_grace(grace)
         if self.lifecycle.state in (State.LISTING, State.KEPT):
             self.lifecycle.end()
+        elif self.lifecycle.state is State.STARTING:
+            self.fail_to_start("it was ended first")
 
     def pass_on_leftovers(self, fds: list[int]) -> None:
         try:
@@ -370,7 +401,9 @@ class CommandWatch(Watch):
 
     def on_kept(self, cleanup: Cleanup) -> None:
         def tell() -> None:
-            if self.lifecycle.state is State.KEPT:
+            if not self.endings.by_itself:  # a limit or the deadline, heard of while settling
+                self.lifecycle.end()
+            elif self.lifecycle.state is State.KEPT:
                 self._report(cleanup)
 
         self.settle(tell)
@@ -434,8 +467,18 @@ class CommandWatch(Watch):
         if self._leader is None and self._runner and self.parent and self.parent.leader:
             self._leader = self.parent.leader
             if self._commands.prepared.seal.owns_pids:
-                candidates = host.children(self._runner.pid)[:MOST_DESCRIBED]
-                self._leader = host.outer_pid(self._leader, candidates) or _NO_SESSION
+                try:
+                    candidates = host.children(self._runner.pid)[:MOST_DESCRIBED]
+                    self._leader = host.outer_pid(self._leader, candidates) or _NO_SESSION
+                except OSError:
+                    self._leader = None
+
+    def _share_descriptors(self) -> None:
+        """Of terminals, only one that was made for this command may become another user's."""
+        fds = self._descriptors.fds
+        own = [fd for n, fd in fds.items() if n == self._spec.terminal or not os.isatty(fd)]
+        for part in self._commands.prepared.parts:
+            part.before_command(own)
 
     def _start_relay(self) -> None:
         log = None

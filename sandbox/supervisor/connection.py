@@ -16,10 +16,10 @@ from sandbox.policy import Policy, environment, merge
 from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS
 from sandbox.report import file as report_file
 from sandbox.report import model as report
-from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process, Report
+from sandbox.report.model import EXIT_FAILED, EXIT_TIMED_OUT, Cleanup, Ending, Process, Report
 from sandbox.state import folder as state_folder
 from sandbox.state.records import Runs
-from sandbox.streams.forwarding import Forwarding
+from sandbox.streams.forwarding import Copier, Forwarding
 from sandbox.streams.log import Log
 from sandbox.supervisor import control, protocol, timing
 from sandbox.supervisor.spec import (
@@ -84,14 +84,18 @@ class Connection:
     def is_usable(self) -> bool:
         return self.channel.receive() is None and not self.channel.ended
 
-    def end_all(self, spared: Sequence[str], grace: float | None) -> Cleanup:
-        """End every command but those, and verify that. Raises `SandboxError`."""
-        self.channel.send(protocol.EndAll(list(spared), grace))
+    def end_all(
+        self, spared: Sequence[str], grace: float | None, only: str | None = None
+    ) -> Cleanup:
+        """End every command but those, or `only` one, and verify that. Raises `SandboxError`."""
+        self.channel.send(protocol.EndAll(list(spared), grace, only))
         answer = self.channel.wait()
         if isinstance(answer, protocol.AllEnded):
             return answer.cleanup
-        if answer is None:  # then the whole sandbox has been ended
-            return _cleanup_of(self.final_report())
+        if answer is None:  # then the whole sandbox has been ended, the spared too
+            cleanup = _cleanup_of(self.final_report())
+            if only or cleanup["verdict"] != "clean":
+                return cleanup
         raise self.refusal(answer)
 
     def close_sandbox(self) -> Report | None:
@@ -105,7 +109,9 @@ class Connection:
     def refusal(self, answer: Message | None) -> SandboxError:
         if not isinstance(answer, protocol.Declined):
             return ClosedError("the sandbox has ended, or its keeper does not answer")
-        kind = ClosedError if answer.is_closed else SandboxError
+        if answer.cause == "bad_input":
+            return PolicyError(answer.reason)
+        kind = ClosedError if answer.cause == "closed" else SandboxError
         return kind(f"the sandbox takes no such request: {answer.reason}")
 
 
@@ -148,8 +154,11 @@ def command_spec(
     check_size([*argv, *entries])
     if fields.get("terminal") is not None and watches_output(policy):
         raise PolicyError("a command with a terminal cannot have its output watched or logged")
-    if "\0" in (fields.get("cwd") or ""):
-        raise PolicyError("the working folder's name holds a NUL")
+    try:
+        if b"\0" in os.fsencode(fields.get("cwd") or ""):
+            raise PolicyError("the working folder's name holds a NUL")
+    except UnicodeError as error:
+        raise PolicyError(f"the working folder's name cannot be encoded: {error}") from None
     secrets = environment.secrets(policy, entries) if entries else {}
     if policy.log or policy.report:
         policy = merge.plan(policy, "", os.environ)[0]  # for their absolute paths
@@ -174,7 +183,7 @@ class CommandClient:
         self.on_launch: Callable[[Report], object] = lambda draft: None
         self._finished: Message | None = None
         self._lookers: list[Callable[[list[Process]], object]] = []
-        self._is_cancelled = False
+        self._cancelled_at: float | None = None
         self._report_folder: int | None = None
         if len(fds) > MOST_DESCRIPTORS - 2:
             raise PolicyError(f"a command can be given at most {MOST_DESCRIPTORS - 2} descriptors")
@@ -187,6 +196,10 @@ class CommandClient:
             undo.callback(self._forwarding.close)
             self._forwarding.interpose()
             self._resources = undo.pop_all()
+
+    def inlets(self) -> list[Descriptors | Copier]:
+        """What a fork of the caller must close, or the end of a stream would be seen late."""
+        return [self._descriptors, *self._forwarding.inlets()]
 
     def start(self, connection: Connection, loop: Loop) -> None:
         """Raises `PolicyError` for a descriptor that would lead round the sandbox's seal."""
@@ -211,7 +224,7 @@ class CommandClient:
 
     def cancel(self, signal: int | None = None, grace: float | None = None) -> None:
         """End the command's tree. `signal` is one that we got; `grace` can only shorten its own."""
-        self._is_cancelled = True
+        self._cancelled_at = self._cancelled_at or host.now()
         self._tell(protocol.Cancel(signal, grace, host.now()))
 
     def send_signal(self, number: int, group: bool = False) -> None:
@@ -229,9 +242,13 @@ class CommandClient:
         deadline = self._began + timeout if timeout else None
         grace = max(self.policy.grace, self.connection.sandbox.grace)
         patience = grace + timing.KILL_LIMIT + timing.STARVATION
-        self.loop.run_until(
-            lambda: self._finished or channel.ended, deadline and deadline + patience
-        )
+
+        def is_answered() -> object:
+            return self._finished or channel.ended
+
+        # Only a keeper that hangs is still silent so long after the deadline, or after a cancel.
+        self.loop.run_until(lambda: is_answered() or self._cancelled_at, deadline)
+        self.loop.run_until(is_answered, host.now() + patience)
         if isinstance(self._finished, protocol.Finished):
             self._conclude(self._finished)
         elif self._finished:
@@ -304,11 +321,22 @@ class CommandClient:
             ending = whole.for_its_commands()
         report.conclude(self.report, ending, None, host.now() - self._began)
 
+    def _time_out(self) -> None:
+        """The deadline has passed after the command's exit, and ends what it has left too."""
+        if self.report["cleanup"]["verdict"] == "kept":
+            self.loop.forget(self.connection.channel)
+            self.report["cleanup"] = self.connection.end_all([], None, only=self.id)
+        reason = "timed out while its last output was waiting for a reader"
+        ending = Ending("timed_out", EXIT_TIMED_OUT, reason)
+        report.conclude(self.report, ending, None, host.now() - self._began)
+
     def _show_the_rest(self, deadline: float | None) -> None:
         """A command that ends by itself would have waited for its reader. So do we."""
         is_done = self._forwarding.finish()
         if not is_done() and self.report["outcome"] in ("exited", "signalled", "done"):
-            self.loop.run_until(lambda: is_done() or self._is_cancelled, deadline)
+            self.loop.run_until(lambda: is_done() or self._cancelled_at, deadline)
+            if not (is_done() or self._cancelled_at):
+                self._time_out()
         if not self.loop.run_until(is_done, host.now() + timing.FINISH):
             report.add_notice(self.report, "some output was dropped, since nothing was reading it")
         if self._forwarding.failure:

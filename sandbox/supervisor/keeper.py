@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import signal
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -161,7 +162,8 @@ class SandboxWatch(Watch):
 
     def __init__(self, keeper: Keeper, prepared: PreparedRun) -> None:
         launch, backend = keeper.launch, prepared.backend
-        subject = Subject.of(backend, launch.sandbox.secrets, launch.descriptors.fds)
+        secrets = ChainMap(launch.sandbox.secrets)  # each further command adds its own
+        subject = Subject.of(backend, secrets, launch.descriptors.fds)
         super().__init__(keeper.loop, keeper.helpers, launch.policy, keeper.endings, subject)
         self._keeper, self._client, self._record = keeper, keeper.client, keeper.record
         self._prepared, self._backend, self._init = prepared, backend, prepared.init

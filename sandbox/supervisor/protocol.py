@@ -4,7 +4,7 @@ Those of the helpers are in `sandbox_platform.contract.messages`, since the plat
 Times are readings of `host.now()`. The annotations are read at run time.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from sandbox.report.model import Cleanup, Ending, Process, Report
 from sandbox.supervisor.spec import CommandSpec, SandboxSpec
@@ -117,7 +117,7 @@ class Joined(Message):
 
 class Declined(Message):
     reason: str
-    is_closed: bool = False
+    cause: Literal["closed", "bad_input", "other"] = "other"
 
 
 class Execute(Message):
@@ -153,6 +153,7 @@ class EndAll(Message):
 
     spared: list[str]  # commands' ids
     grace: float | None
+    only: str | None = None  # the id of the one command to end
 
 
 class AllEnded(Message):

@@ -100,6 +100,7 @@ class Runner:
         self._output = own.get(1)  # the sandbox's own
         self._shared_fds = {number: fd for number, fd in own.items() if number > 2}
         self._home = os.open(".", host.OPEN_FOLDER)
+        self._is_at_home = True
         self._unsealed, self._sealed = _as_table(launch.sandbox.environ), _as_table(environ)
         self._spawner = forking.Spawner(host.SPAWN_IN_NEW_SESSION, self._inherited.blocked_signals)
         self._loop = Loop()
@@ -152,30 +153,30 @@ class Runner:
     def _start(self, order: protocol.Spawn) -> None:
         fds = self._shared_fds | dict(zip(order.numbers, order.fds, strict=True))
         try:
-            pid = self._enter(order.command.cwd) or self._launch(order, fds)
+            outcome = self._enter(order.command.cwd) or self._launch(order, fds)
         except OSError as error:
-            pid = ExecFailed(EXIT_FAILED, f"cannot start the command: {in_words(error)}")
+            outcome = ExecFailed(EXIT_FAILED, f"cannot start the command: {in_words(error)}")
         finally:
             forking.close_each(order.fds)
-            if order.command.cwd is not None:
-                os.fchdir(self._home)
-        if isinstance(pid, ExecFailed):
-            for message in (
-                pid,
-                protocol.Empty(0),
-                protocol.Exited(pid.exit_code << 8, host.now()),
-            ):
-                self._keeper.send(message)
+        if isinstance(outcome, ExecFailed):
+            self._keeper.send(outcome)
+            self._keeper.send(protocol.Empty(0))
+            self._keeper.send(protocol.Exited(outcome.exit_code << 8, host.now()))
         else:
-            self._reaper = Reaper(pid, self._adopts, self._keeper.send)
-            self._keeper.send(protocol.Forked(pid))
+            self._reaper = Reaper(outcome, self._adopts, self._keeper.send)
+            self._keeper.send(protocol.Forked(outcome))
 
     def _enter(self, folder: str | None) -> ExecFailed | None:
         try:
+            if not self._is_at_home and not os.path.isabs(folder or ""):
+                os.fchdir(self._home)
+                self._is_at_home = True
             if folder is not None:
                 os.chdir(folder)
+                self._is_at_home = False
         except OSError as error:
-            return ExecFailed(EXIT_FAILED, f"cannot start in {quoted(folder)}: {error.strerror}")
+            name = "the sandbox's folder" if folder is None else quoted(folder)
+            return ExecFailed(EXIT_FAILED, f"cannot start in {name}: {error.strerror}")
         return None
 
     def _launch(self, order: protocol.Spawn, fds: dict[int, int]) -> int | ExecFailed:
@@ -248,6 +249,7 @@ class Runner:
         """With no reader they would die of SIGPIPE, and with an idle one they would block."""
         if self._reaper is None:
             forking.close_each(fds)
+            return
         for fd in fds:
             os.set_blocking(fd, False)
             self._leftovers.append(fd)

@@ -81,6 +81,10 @@ class Runners:
         else:
             self._drop(runner)
 
+    def drop_idle(self) -> None:
+        while self._idle:
+            self._drop(self._idle[-1])
+
     def retire(self) -> None:
         """Have each exit once its processes have gone, and then the spawner."""
         if not self._is_retired:

@@ -243,6 +243,7 @@ class Setup:
             environ=sandbox.caller_environ,
             fds=self._launch.descriptors.fds,
             lifetime=policy.timeout + policy.grace + timing.KILL_LIMIT if policy.timeout else None,
+            stays_open=sandbox.stays_open,
             state_folder=sandbox.state_folder,
             installation=tuple(sandbox.installation),
             claim=record.claim,
@@ -338,8 +339,9 @@ class Setup:
 
 def _prepare_to_stay_open() -> None:
     """Load the code of the keeper's side and of the runners, which is shut out later."""
-    for name in ("commands", "runner"):
-        __import__(f"sandbox.supervisor.{name}")
+    for name in ("sandbox.supervisor.commands", "sandbox.supervisor.runner"):
+        __import__(name)
+    __import__("unicodedata")  # for a command's pattern that names a character
     if not host.can_refuse_tracing():
         raise Refused(
             "a sandbox cannot stay open where /proc is mounted with hidepid, as its commands could "

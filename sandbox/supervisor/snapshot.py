@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,12 +24,12 @@ class Subject(NamedTuple):
     """What a snapshot is taken of."""
 
     tree: Backend
-    secrets: Mapping[str, str]
+    secrets: ChainMap[str, str]
     stdin: tuple[int, int] | None  # the device and inode of the command's
     stdout: tuple[int, int] | None
 
     @classmethod
-    def of(cls, tree: Backend, secrets: Mapping[str, str], fds: Mapping[int, int]) -> Subject:
+    def of(cls, tree: Backend, secrets: ChainMap[str, str], fds: Mapping[int, int]) -> Subject:
         return cls(tree, secrets, _file_id(fds.get(0)), _file_id(fds.get(1)))
 
 

@@ -144,6 +144,62 @@ def test_a_reader_that_never_reads_does_not_hold_off_the_deadline(box):
     os.close(write_end)
 
 
+@pytest.mark.parametrize("watched", [{}, {"idle_timeout": LIFE}])
+def test_output_that_is_unread_at_the_deadline_is_a_timeout_and_keeps_nothing(box, tree, watched):
+    read_end, write_end = os.pipe()
+    command = [*sh('"$@"; head -c 100000 /dev/zero'), "sh", *tree.command("daemon", then_exit=True)]
+    result = box.run(command, stdout=write_end, timeout=scaled(1), quiet=True, **watched)
+    assert tree.heard == ["ready"] and tree.is_gone()
+    assert (result.exit_code, result.cleanup.verdict) == (124, "clean")
+    os.close(read_end)
+    os.close(write_end)
+
+
+def test_a_limit_that_is_heard_of_after_the_exit_keeps_nothing(box):
+    for _ in range(10):
+        flood = sh(f"sleep {LIFE} & head -c 5000 /dev/zero")
+        result = box.run(flood, max_output=100, capture_output=True)
+        assert (result.outcome, result.cleanup.verdict) == ("limit", "clean")
+
+
+def test_a_commands_secret_is_in_no_list_of_the_sandboxs(opener, folder):
+    box = opener(report=folder / "report")
+    leave = sh(f"""sh -c 'sleep {LIFE}; :' "$API_KEY" &""")
+    box.run(leave, env=["API_KEY=hunter22"])
+    wait_for(lambda: "$API_KEY" in box.processes()[0].command, "the argument to be hidden")
+    box.close()
+    assert "$API_KEY" in (report := (folder / "report").read_text()) and "hunter22" not in report
+
+
+def test_odd_requests_cost_only_their_own_command(opener, folder):
+    box = opener(profile="codex", net="host", env={**os.environ, "HOME": str(folder.parent)})
+    with pytest.raises(sandbox.PolicyError, match="--sandbox"):
+        box.run(["codex", "exec", "--sandbox", "workspace-write", "hi"])
+    ticked = box.run(sh(f"echo ✓; sleep {LIFE}"), done_when=r"\N{CHECK MARK}", grace=0.1)
+    assert ticked.outcome == "done"
+
+
+def test_end_all_does_not_pass_over_the_end_of_those_that_it_spares(opener, tree):
+    box = opener(grace=0.1)
+    spared = box.start(["sleep", str(LIFE)])
+    box.start(tree.command("tells_signals"), grace=LIFE)
+    tree.wait_for()
+    with ThreadPoolExecutor(1) as pool:
+        ending = pool.submit(box.end_all, keep=spared)
+        tree.wait_for("SIGTERM")
+        psutil.Process(spared.processes()[0].pid).parent().kill()
+        with pytest.raises(sandbox.ClosedError):
+            ending.result(PATIENCE)
+
+
+@needs_linux
+def test_what_a_command_did_to_its_runner_ends_with_end_all(box):
+    before = box.run(["nice"], capture_output=True).stdout
+    box.run([PYTHON, "-IS", "-c", "import os; os.setpriority(0, os.getppid(), 19)"])
+    box.end_all()
+    assert box.run(["nice"], capture_output=True).stdout == before
+
+
 def test_it_has_the_habits_of_subprocess_run(box, folder):
     (folder / "sub").mkdir()
     script = 'pwd; echo "$WORD-$HOME"; cat; printf "a\\r\\nb" >&2; exit 3'
@@ -227,6 +283,7 @@ def test_a_script_without_its_first_line_goes_to_the_shell(box, folder):
         ({"timout": 1}, "did you mean 'timeout'"),
         ({"timeout": "soon"}, "--timeout"),
         ({"cwd": "a\0b"}, "NUL"),
+        ({"cwd": "\ud800"}, "cannot be encoded"),
         ({"log": "/no/such/folder/log"}, "--log"),
     ],
 )

@@ -33,10 +33,9 @@ def test_rough_trees_are_ended_and_the_server_is_not(opener, trees, seal):
 @pytest.mark.parametrize("seal", SEALS)
 def test_a_crowd_and_a_hopper_that_were_left_running_are_ended(opener, trees, seal):
     box, crowd, hopper = opener(seal=seal, timeout=300, grace=0.1), trees(), trees()
-    assert len(box.run(crowd.command("crowd", then_exit=True)).cleanup.survivors) == 300
-    left = box.run(["sh", "-c", '"$@" &', "sh", *hopper.command("hopper")])
-    assert left.cleanup.verdict == "kept"
-    hopper.wait_for("hop")
+    for tree, shape, word in [(crowd, "crowd", "ready"), (hopper, "hopper", "hop")]:
+        assert box.run(["sh", "-c", '"$@" &', "sh", *tree.command(shape)]).cleanup.verdict == "kept"
+        tree.wait_for(word)
     assert box.end_all().ended_count > 300
     assert crowd.is_gone() and hopper.is_gone()
 

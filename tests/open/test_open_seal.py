@@ -107,6 +107,12 @@ def test_a_command_cannot_look_into_its_runner_or_the_spawner(seal, opener, monk
         assert set(found.values()) <= {"EACCES", "EPERM"}, found
 
 
+def test_a_command_cannot_join_a_pid_namespace(seal, opener):
+    """Its orphans would go to that one's pid 1. The error of the control comes from the kernel."""
+    pieces = {str(kind): f"check(libc.setns(-1, {kind}))" for kind in (0, 0x20000000, 0x40000000)}
+    assert list(results(opener(seal=seal), **pieces).values()) == ["EPERM", "EPERM", "EBADF"]
+
+
 ORDERS = """
 import socket, sys
 if (line := socket.socket(socket.AF_UNIX)).connect_ex(sys.argv[1]):
@@ -165,6 +171,11 @@ def test_root_runs_every_command_as_the_user_that_it_names(seal, opener, as_root
             box.run(script, capture_output=True, text=True, **keywords).stdout
             == f"{user.pw_uid} {user.pw_dir}\n"
         )
+    master, slave = os.openpty()
+    box.run(["true"], stdin=slave)
+    assert os.fstat(slave).st_uid == 0
+    os.close(master)
+    os.close(slave)
     box.write_file("made", "x")
     assert box.run(["stat", "-c%u", "made"], capture_output=True).stdout == b"%d\n" % user.pw_uid
 

@@ -70,6 +70,7 @@ class Request(NamedTuple):
     backend: str  # as asked for: "auto", or a name
     seal: str
     strict: bool
+    stays_open: bool  # it takes many commands, whose trees are told apart by descent
     user: str | None
     memory: int | None
     cpus: float | None

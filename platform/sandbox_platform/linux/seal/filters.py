@@ -72,6 +72,12 @@ def no_mount_namespaces() -> list[Rule]:
     ]
 
 
+def no_joining_pid_namespaces() -> list[Rule]:
+    """An orphan in a PID namespace goes to that one's pid 1. So a command that joined another
+    command's could leave a process there, which its own runner would never hear of."""
+    return [Rule("setns", _DENY, [kind]) for kind in (Argument(1, 0), any_bit(1, NEW_PIDS))]
+
+
 def no_meddling(supervisors: Iterable[int]) -> list[Rule]:
     """Rules against changing the limits and priorities of our own processes.
 

@@ -192,6 +192,8 @@ class LandlockSeal(Layer):
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         self._ruleset().enforce()
         rules = [*filters.no_cgroup_namespaces(), *filters.no_meddling(self._supervisors)]
+        if self._request.stays_open:
+            rules += filters.no_joining_pid_namespaces()
         filters.finish(self._account, environ, rules)
         self.sockets.redirect_multiplexers(environ)
         environ |= self._variables

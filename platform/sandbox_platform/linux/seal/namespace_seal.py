@@ -66,6 +66,8 @@ class NamespaceSeal(Layer):
         self._cwd = _current_folder()
         self._temporary: str | None = None
         self._rules = [] if self._may_mount_cgroups() else filters.no_cgroup_namespaces()
+        if request.stays_open:
+            self._rules += filters.no_joining_pid_namespaces()
 
         self._files = pathrules.resolve(request)
         installation.protect(self._files, request)
