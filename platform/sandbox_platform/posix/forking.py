@@ -7,7 +7,8 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from sandbox_platform import host
@@ -15,12 +16,24 @@ from sandbox_platform import host
 _libc = host.LIBC
 _SET_MASK = 0x08  # POSIX_SPAWN_SETSIGMASK, on Linux and macOS alike
 
-ALL_SIGNALS: frozenset[int] = frozenset(signal.valid_signals())
+_ALL_SIGNALS = frozenset(signal.valid_signals())
 
 
-def set_signal_mask(numbers: Iterable[int]) -> set[int]:
-    """Block just these signals, and return those that were blocked before."""
-    return set(signal.pthread_sigmask(signal.SIG_SETMASK, numbers))
+def set_signal_mask(numbers: Iterable[int]) -> None:
+    """Block just these signals."""
+    _check(_libc.pthread_sigmask(signal.SIG_SETMASK, _signal_set(numbers), None))
+
+
+@contextmanager
+def all_signals_blocked() -> Iterator[None]:
+    """Python's own call would turn each of them into an enum member, which takes 0.4 ms."""
+    everything, before = _opaque(), _opaque()
+    _libc.sigfillset(everything)
+    _check(_libc.pthread_sigmask(signal.SIG_SETMASK, everything, before))
+    try:
+        yield
+    finally:
+        _libc.pthread_sigmask(signal.SIG_SETMASK, before, None)
 
 
 def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
@@ -30,7 +43,7 @@ def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
 
 
 def ignored_signals() -> list[int]:
-    return [number for number in ALL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+    return [number for number in _ALL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
 
 
 def set_dispositions(ignored: Iterable[int]) -> None:
@@ -38,7 +51,7 @@ def set_dispositions(ignored: Iterable[int]) -> None:
     wanted = set(ignored)
     for number in signal.sigpending():
         signal.signal(number, signal.SIG_IGN)
-    for number in ALL_SIGNALS - {signal.SIGKILL, signal.SIGSTOP}:
+    for number in _ALL_SIGNALS - {signal.SIGKILL, signal.SIGSTOP}:
         action = signal.SIG_IGN if number in wanted else signal.SIG_DFL
         if signal.getsignal(number) != action:
             signal.signal(number, action)
@@ -46,13 +59,10 @@ def set_dispositions(ignored: Iterable[int]) -> None:
 
 def spawn(body: Callable[[], int | None], fork: Callable[[], int] = os.fork) -> int:
     """Run `body` in a child, which starts with every signal blocked and never returns."""
-    mask = set_signal_mask(ALL_SIGNALS)
-    try:
+    with all_signals_blocked():
         pid = fork()
         if pid == 0:
             _live_and_exit(body)
-    finally:
-        set_signal_mask(mask)
     return pid
 
 
@@ -164,9 +174,7 @@ class Spawner:
 
     def __init__(self, new_session_flag: int, blocked_signals: Iterable[int]) -> None:
         """Each program leads a session, and starts with just those signals blocked."""
-        self._attributes, mask = _opaque(), _opaque()
-        for number in blocked_signals:
-            _libc.sigaddset(mask, number)
+        self._attributes, mask = _opaque(), _signal_set(blocked_signals)
         _check(_libc.posix_spawnattr_init(self._attributes))
         _check(_libc.posix_spawnattr_setsigmask(self._attributes, mask))
         _check(_libc.posix_spawnattr_setflags(self._attributes, _SET_MASK | new_session_flag))
@@ -190,6 +198,13 @@ class Spawner:
 def _opaque() -> ctypes.Array[ctypes.c_long]:
     """Zeroed room for any of the C library's structures here. The largest has 336 bytes."""
     return (ctypes.c_long * 128)()
+
+
+def _signal_set(numbers: Iterable[int]) -> ctypes.Array[ctypes.c_long]:
+    made = _opaque()
+    for number in numbers:
+        _libc.sigaddset(made, number)
+    return made
 
 
 def _check(code: int) -> None:

@@ -47,13 +47,11 @@ class BoundedReader(Generic[_T]):
         stuck_before = set(self._in_flight)
         done = threading.Lock()
         done.acquire()
-        mask = forking.set_signal_mask(forking.ALL_SIGNALS)  # which the thread inherits
         try:
-            threading.Thread(target=self._work, args=(waiting, found, done), daemon=True).start()
+            with forking.all_signals_blocked():  # which the thread inherits
+                threading.Thread(target=self._work, args=(waiting, found, done), daemon=True).start()
         except RuntimeError:  # a fork storm has used up the threads, and must still be ended
             self._work(waiting, found, done)
-        finally:
-            forking.set_signal_mask(mask)
         left, idle_checks = None, 0
         while not done.acquire(timeout=_CHECK_EVERY):
             idle_checks = idle_checks + 1 if left == len(waiting) else 0
