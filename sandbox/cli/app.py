@@ -10,16 +10,20 @@ from typing import Any
 import click
 
 from sandbox import __version__
+from sandbox.cli import quick
+from sandbox.cli.display import json_option, run_argument
 from sandbox.cli.refusal import refuse
 from sandbox.errors import SandboxError
-from sandbox.policy.options import OPTIONS, Option
+from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS, Option
 from sandbox.report.model import EXIT_FAILED
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
-# Command -> the module that defines it under that name. Each is imported only when wanted.
+# Command -> the module that defines it, as `NAME` or `NAME_`. Each is imported only when wanted.
 _COMMANDS = {
-    "run": __name__,
-    **dict.fromkeys(("ps", "tree", "show", "kill", "gc"), "sandbox.cli.runs"),
+    **dict.fromkeys(("run", "open", "exec"), __name__),
+    "logs": "sandbox.cli.logs",
+    **dict.fromkeys(("ps", "tree", "show"), "sandbox.cli.listing"),
+    **dict.fromkeys(("wait", "kill", "gc"), "sandbox.cli.ending"),
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }
@@ -32,7 +36,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(_COMMANDS[cmd_name]), cmd_name)
+        names = vars(importlib.import_module(_COMMANDS[cmd_name]))
+        command: click.Command = names.get(cmd_name) or names[f"{cmd_name}_"]
         return command
 
 
@@ -45,12 +50,13 @@ def cli() -> None:
     Examples:
       sandbox run --timeout 10m -- make test
       sandbox run --profile codex --timeout 30m -- codex exec "fix the tests"
+      RUN=$(sandbox open --write .); sandbox exec $RUN make; sandbox kill $RUN
       sandbox ps
       sandbox doctor
     """
 
 
-def _as_click_option(option: Option[Any]) -> click.Option:
+def _as_click_option(option: Option[Any], hidden: bool = False) -> click.Option:
     def complete(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:
         from click.shell_completion import CompletionItem
 
@@ -62,23 +68,29 @@ def _as_click_option(option: Option[Any]) -> click.Option:
         return [choice for choice in choices if choice.startswith(start)]
 
     if option.metavar is None:
-        return click.Option([option.flag], is_flag=True, help=option.help)
+        return click.Option([option.flag], is_flag=True, help=option.help, hidden=hidden)
     return click.Option(
         [option.flag],
         metavar=option.metavar,
         multiple=option.is_list,
         help=option.help,
+        hidden=hidden,
         shell_complete=complete,
     )
+
+
+def _given(values: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in values.items() if value not in (None, False, ())}
 
 
 @click.command(
     context_settings={"allow_interspersed_args": False},
     params=[_as_click_option(option) for option in OPTIONS.values()],
 )
+@click.option("--detach", is_flag=True, help="Print the run's id, and leave it in the background.")
 @click.option("--dry-run", is_flag=True, help="Show the policy and how it would be enforced here.")
 @click.argument("command", nargs=-1, metavar="[--] COMMAND [ARG...]")
-def run(command: tuple[str, ...], dry_run: bool, **values: object) -> None:
+def run(command: tuple[str, ...], detach: bool, dry_run: bool, **values: object) -> None:
     """Run COMMAND, and leave nothing of it behind.
 
     \b
@@ -86,6 +98,7 @@ def run(command: tuple[str, ...], dry_run: bool, **values: object) -> None:
       sandbox run --timeout 10m --report run.json -- ./agent.sh
       sandbox run --idle-timeout 5m --done-when '"type":"result"' -- ./agent.sh
       sandbox run --write . --hide ~/.ssh --allow-host api.example.com -- ./agent.sh
+      sandbox run --detach --name nightly -- ./agent.sh
 
     \b
     Exit codes:
@@ -97,15 +110,72 @@ def run(command: tuple[str, ...], dry_run: bool, **values: object) -> None:
       125   sandbox refused or failed
       126, 127   COMMAND cannot be executed, or was not found
     """
-    options = {name: value for name, value in values.items() if value not in (None, False, ())}
+    options = _given(values)
     if dry_run:
         from sandbox.cli.dry_run import dry_run as show
 
-        show(options, command)
+        show(options, command, detach)
+    elif detach:
+        from sandbox.cli.detach import detach as start_detached
+
+        start_detached(options, command)
     else:
         from sandbox.cli.run import run as start
 
         start(options, command)
+
+
+@click.command("open", params=[_as_click_option(option) for option in OPTIONS.values()])
+@json_option
+def open_(as_json: bool, **values: object) -> None:
+    """Open a sandbox for `sandbox exec`, and print its id.
+
+    It stays open until `sandbox kill` or its --timeout, which is one day by default.
+
+    \b
+    Examples:
+      RUN=$(sandbox open --write . --net none --timeout 1h)
+      sandbox exec $RUN sh -c './server &'
+      sandbox exec $RUN --timeout 5m pytest
+      sandbox kill $RUN
+    """
+    from sandbox.cli.detach import detach
+
+    detach(_given(values), None, as_json)
+
+
+class _OptionsAroundRun(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options, rest = quick.split_exec(args)
+        return super().parse_args(ctx, [*options, "--", *rest] if rest else options)
+
+
+@click.command(
+    "exec",
+    cls=_OptionsAroundRun,
+    # The sandbox's own options are known too, so that their refusal can say where they belong.
+    params=[_as_click_option(o, hidden=o.name not in COMMAND_OPTIONS) for o in OPTIONS.values()],
+)
+@click.option("--cwd", metavar="PATH", help="Start here. Default: the sandbox's folder.")
+@click.option("--no-keep", is_flag=True, help="End what COMMAND leaves running when it exits.")
+@run_argument
+@click.argument("command", nargs=-1, metavar="[--] COMMAND [ARG...]")
+def exec_(
+    wanted: str, command: tuple[str, ...], cwd: str | None, no_keep: bool, **values: object
+) -> None:
+    """Run COMMAND in an opened or detached sandbox.
+
+    What it leaves running stays until the sandbox ends. A timeout or a signal ends its whole tree,
+    and no other command's. The exit codes are those of `sandbox run`.
+
+    \b
+    Examples:
+      sandbox exec $RUN bash
+      sandbox exec $RUN --timeout 5m --no-keep -- make test
+    """
+    from sandbox.cli.execute import execute
+
+    execute(wanted, _given(values), command, cwd, keeps=not no_keep)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Tables and JSON on stdout."""
+"""What the commands about runs share: their arguments, and tables and JSON on stdout."""
 
 from __future__ import annotations
 
@@ -7,9 +7,27 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from sandbox.cli.output import tell
 from sandbox.text import printable
 
+GC_ADVICE = "a run that is lost, leaked or unverified may still have processes: run `sandbox gc`"
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def complete_run(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    from sandbox.state.records import Runs
+
+    records = Runs(lambda text: None).open()
+    words = [word for record in records for word in (record.id, record.report["name"]) if word]
+    return [word for word in words if word.startswith(start) and word.isprintable()]
+
+
+run_argument = click.argument("wanted", metavar="RUN", shell_complete=complete_run)
+
+
+def complain(text: str) -> None:
+    tell([text])
 
 
 def print_json(value: object) -> None:

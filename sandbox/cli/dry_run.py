@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
+from sandbox.cli.detach import with_deadline
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
 from sandbox.cli.run import gather
@@ -22,8 +23,9 @@ _ALWAYS_SHOWN = ("timeout", "grace", "signal", "net")
 _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 
-def dry_run(options: Mapping[str, object], command: Sequence[str]) -> None:
+def dry_run(options: Mapping[str, object], command: Sequence[str], detached: bool) -> None:
     policy, missing = merge.plan(Policy(**options), current_folder(), os.environ)
+    policy = with_deadline(policy) if detached else policy
     merge.check_creation(policy, missing, os.environ)
     argv = [os.fsencode(word) for word in command]
     argv = merge.adapt_command(policy, argv) if argv else argv

@@ -16,11 +16,13 @@ def refuse(cause: str | Exception) -> NoReturn:
     if isinstance(cause, ImportError):
         cause = cannot_import(cause)
     tell([in_words(cause) if isinstance(cause, OSError) else str(cause)])
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] in (["run"], ["open"], ["exec"]):
         try:
+            from sandbox.cli import quick
             from sandbox.report import stale as stale_report
 
-            stale_report.remove_for_command_line(sys.argv[2:])
+            words = quick.split_exec(sys.argv[2:])[0] if sys.argv[1] == "exec" else sys.argv[2:]
+            stale_report.remove_for_command_line([w for w in words if w not in quick.OWN_SWITCHES])
         except (OSError, ImportError):
             pass  # for want of descriptors
     os._exit(EXIT_FAILED)

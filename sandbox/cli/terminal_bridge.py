@@ -13,9 +13,9 @@ from sandbox.report.model import Report
 from sandbox.streams.terminal.display import Display
 from sandbox.streams.terminal.keyboard import Keyboard
 from sandbox.streams.terminal.real import Modes, RealTerminal
-from sandbox.supervisor.client import Client
-from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.spec import Descriptors
 from sandbox_platform import host
+from sandbox_platform.contract.causes import shortage_advice
 from sandbox_platform.posix.loop import Action, Loop
 
 # No event tells of a change of modes, of a new reader, or of `fg` on a running job. So we look:
@@ -26,23 +26,31 @@ _PATIENCE = 2.0  # for a terminal that takes no output, once the run has been ki
 _IUTF8 = 0x4000  # on Linux and macOS alike
 
 
-class Bridge:
-    """Made before the keeper is forked: it puts the PTY into `launch`. Raises `OSError`."""
+def no_terminal(error: OSError) -> str:
+    """The refusal for a `Bridge` that could not be made."""
+    way_out = shortage_advice(error.errno) or "mount /dev/pts, or redirect the command's streams"
+    return f"cannot give the run a terminal of its own ({error.strerror}); {way_out}"
 
-    def __init__(self, real: RealTerminal, launch: Launch, loop: Loop) -> None:
+
+class Bridge:
+    """Made before the command starts: it puts the PTY into `descriptors`. Raises `OSError`."""
+
+    def __init__(
+        self, real: RealTerminal, descriptors: Descriptors, loop: Loop, is_relayed: bool = False
+    ) -> None:
         self.real = real
         self._loop = loop
-        self._master, self._slave = os.openpty()
-        os.set_blocking(self._master, False)
+        self.master, self._slave = os.openpty()
+        os.set_blocking(self.master, False)
         self._first_modes().apply(self._slave)
         self._initial = self._modes = Modes.of(self._slave)
         self._copy_size()
         for number in real.numbers:
-            os.dup2(self._slave, launch.descriptors.fds[number], inheritable=False)
-        launch.descriptors.handles["terminal"] = os.dup(self._slave)
-        source = self._output_source(launch)
+            os.dup2(self._slave, descriptors.fds[number], inheritable=False)
+        descriptors.handles["terminal"] = os.dup(self._slave)
+        source = self._output_source(descriptors, is_relayed)
         self._display = Display(loop, real, source, self._before_output, self._guard)
-        self.keyboard = Keyboard(loop, real, self._master, self._slave, self._display.echoes)
+        self.keyboard = Keyboard(loop, real, self.master, self._slave, self._display.echoes)
         self.is_open = True
         self._is_over = False
         self._has_jobs = False
@@ -61,34 +69,33 @@ class Bridge:
         modes.characters[termios.VERASE] = theirs.characters[termios.VERASE]
         return modes._replace(input=modes.input | theirs.input & _IUTF8)
 
-    def _output_source(self, launch: Launch) -> int:
-        if not (launch.watches_output and {1, 2} & set(self.real.numbers)):
-            return os.dup(self._master)
+    def _output_source(self, descriptors: Descriptors, is_relayed: bool) -> int:
+        if not (is_relayed and {1, 2} & set(self.real.numbers)):
+            return os.dup(self.master)
         from sandbox.streams.relay import TERMINAL_SINK, TERMINAL_SOURCE
 
-        source, launch.descriptors.handles[TERMINAL_SINK] = os.pipe()
-        launch.descriptors.handles[TERMINAL_SOURCE] = os.dup(self._master)
+        source, descriptors.handles[TERMINAL_SINK] = os.pipe()
+        descriptors.handles[TERMINAL_SOURCE] = os.dup(self.master)
         return source
 
-    def start(self, client: Client, cancel: Callable[[int], object]) -> None:
-        self._client = client
+    def start(self, jobs: Jobs) -> None:
         self._began = host.now()
-        self._jobs = Jobs(self, client, cancel)
-        self.keyboard.on_interrupt = self._jobs.on_interrupt_key
+        self._jobs = jobs
+        self.keyboard.on_interrupt = jobs.on_interrupt_key
         self._loop.on_signal(signal.SIGWINCH, self._guard(self._on_resize))
         self._loop.on_signal(signal.SIGCONT, self._guard(self._on_continue))
-        # No sooner: until then a background job could not be stopped before it draws.
-        client.on_launch = lambda draft: self._guard(self._display.start)()
         self._look()
 
-    def finish(self, report: Report, is_cancelled: Callable[[], object]) -> int | None:
-        """Show the last output, and put the terminal right. Returns a signal to die of."""
+    def on_launch(self) -> None:
+        """Output is shown no sooner: a background job could not be stopped before it draws."""
+        self._guard(self._display.start)()
+
+    def finish(self, report: Report, is_cancelled: Callable[[], object]) -> None:
+        """Show the last output. `close` then puts the terminal right."""
         self._is_over = True
         if self.is_open:
             self._stop_looking()
             self._guard(lambda: self._show_the_rest(report, is_cancelled))()
-        self.close()
-        return self._jobs.finish(report)
 
     def _show_the_rest(self, report: Report, is_cancelled: Callable[[], object]) -> None:
         display = self._display
@@ -96,7 +103,7 @@ class Bridge:
         meant = report["exit_code"] == 0 and report["outcome"] == "exited"
         display.finish(undo=not meant or bool(report["cleanup"]["ended"]))
         if report["outcome"] in ("exited", "signalled", "done"):
-            timeout = self._client.launch.policy.timeout
+            timeout = self._jobs.timeout
             deadline = self._began + timeout if timeout else None
             self._loop.run_until(lambda: not display.is_behind or is_cancelled(), deadline)
         self._loop.run_until(lambda: not display.is_behind, host.now() + _PATIENCE)
@@ -112,7 +119,7 @@ class Bridge:
             self._display.close()
             self.keyboard.close()
             os.close(self._slave)
-            os.close(self._master)
+            os.close(self.master)
 
     def say(self, action: Action) -> None:
         """Do something that prints lines of our own."""
@@ -159,7 +166,7 @@ class Bridge:
             self._jobs.stop_for_terminal(signal.SIGTTIN)
         elif self.real.is_taken and host.now() > self._needed_at + _CALM:
             self.real.give_back()
-        listening = in_front and self.real.is_readable and self._client.launched
+        listening = in_front and self.real.is_readable and self._jobs.client.launched
         self._loop.on_readable(self.real.fd, self._on_input if listening else None)
         self._pause = min(self._pause * 2, _LATEST_LOOK)
         self._loop.at(host.now() + self._pause, self._look)
@@ -178,7 +185,7 @@ class Bridge:
         self._modes = modes
         if self._jobs.command_is_running and not self._has_jobs:
             # A shell in the run has jobs of its own: Ctrl-C and Ctrl-Z are for those alone.
-            self._has_jobs = os.tcgetpgrp(self._master) != self._client.location["leader"][0]
+            self._has_jobs = self._jobs.is_another_job(os.tcgetpgrp(self.master))
         needed = self._has_jobs or not modes.is_like(self._initial)
         if needed:
             self._needed_at = host.now()
@@ -205,7 +212,7 @@ class Bridge:
             if self.real.is_taken:
                 self.keyboard.pass_keys(self._modes)
                 return
-            init = self._client.location["init"][0]
+            init = self._jobs.init
             if self._jobs.command_is_running and self.keyboard.offer_line(self._modes, init):
                 self._look_soon()
                 return
@@ -218,12 +225,12 @@ class Bridge:
 
     def _on_resize(self) -> None:
         if not self._copy_size():  # a change makes the kernel send the signal
-            self._client.send_signal(signal.SIGWINCH)
+            self._jobs.client.send_signal(signal.SIGWINCH)
 
     def _copy_size(self) -> bool:
         new, old = (
-            fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)) for fd in (self.real.fd, self._master)
+            fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)) for fd in (self.real.fd, self.master)
         )
         if new != old:
-            fcntl.ioctl(self._master, termios.TIOCSWINSZ, new)
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, new)
         return new != old

@@ -6,6 +6,7 @@
     open/ID.json             the record of a run that is live, or that `gc` has yet to settle
     open/ID.tmp              that record, while it is being brought up to date
     done/MILLISECONDS-ID.json
+    done/logs/ID/            the output of an opened or detached run: see `logs`
 
 A record is {"version", "site", "report"}. The finished ones have a folder of their own so that
 listing the live ones never reads them.
@@ -30,6 +31,7 @@ from sandbox_platform.contract import RunLocation
 VERSION = 1
 MOST_RECORDS = 10_000
 LONGEST_KEPT = 30 * 86400
+LOGS = "logs"
 RANDOM_LENGTH = 10
 TAG_LENGTH = 6
 _SEED_LENGTH = 5  # of an id's first ten characters. The others follow from these and its keeper.
@@ -90,6 +92,11 @@ def _id_start(seed: str, pid: int, birth: int | None) -> str:
 
 def is_run_id(text: str) -> bool:
     return len(text) == RANDOM_LENGTH + TAG_LENGTH and not text.strip(_ALPHABET)
+
+
+def id_in(name: str) -> str:
+    """The run of a record in `done`."""
+    return name[14:].removesuffix(".json")
 
 
 class StateFolder:
@@ -266,6 +273,8 @@ class StateFolder:
     def prune(self) -> None:
         for name in self.expired():
             atomic.remove(self.done, name)
+            if is_run_id(run_id := id_in(name)):
+                remove_tree(f"{LOGS}/{run_id}", within=self.done)
 
 
 def _encode(location: RunLocation, report: Report) -> bytes:

@@ -89,11 +89,19 @@ class Runs:
         """Newest first."""
         seen = set()
         for name in reversed(self._listing(StateFolder.finished)):
-            run_id = name[14:].removesuffix(".json")
+            run_id = state_folder.id_in(name)
             if run_id.startswith(id_prefix) and run_id not in seen:
                 seen.add(run_id)
                 if record := self._or_complain(self._read_finished, name):
                     yield record
+
+    def count_finished(self) -> int:
+        """Without reading any."""
+        return len(set(map(state_folder.id_in, self._listing(StateFolder.finished))))
+
+    def is_live(self, run_id: str) -> bool:
+        record = self._or_complain(self.read_open, run_id)
+        return record is not None and record.state == "live"
 
     def find(self, wanted: str) -> Record:
         """By id, name or unique prefix, in that order. A name means its live run, or its last."""
@@ -118,7 +126,7 @@ class Runs:
         return Record(state, data["site"], data["report"])
 
     def _read_finished(self, name: str) -> Record | None:
-        data = self._read("done", name, name[14:].removesuffix(".json"))
+        data = self._read("done", name, state_folder.id_in(name))
         return Record("finished", data["site"], data["report"]) if data else None
 
     def _or_complain(self, read: Callable[[str], Record | None], key: str) -> Record | None:

@@ -225,6 +225,8 @@ class Runner:
             os.setsid()
             if command.terminal is not None:
                 fcntl.ioctl(fds[command.terminal], termios.TIOCSCTTY, 0)
+                if command.keeps:  # its exit sends HUP to what it leaves in its own group
+                    self._inherited.ignored_signals.append(signal.SIGHUP)
             forking.allow_many_descriptors()
             return execute(command.argv, _as_entries(environ), fds, self._inherited, theirs)
 

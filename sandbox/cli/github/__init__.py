@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Mapping
+from typing import Self
 
-from sandbox.cli.foreground import Foreground
 from sandbox.cli.github import feedback
 from sandbox.cli.github.log import Log
 from sandbox.cli.github.top import Top
+from sandbox.cli.stand_in import StandIn
+from sandbox.errors import SandboxError
 from sandbox.report.model import Report
-from sandbox.supervisor.spec import Launch
 
 # The runner sends INT, and KILL 10 s later. A process that will not die takes 4 s to give up on.
 CANCEL_GRACE = 4.0
@@ -38,21 +39,32 @@ def steering_paths(environ: Mapping[str, str]) -> list[str]:
     return [path for path in dict.fromkeys(paths) if os.path.isabs(path) and os.path.exists(path)]
 
 
-def run_in_step(launch: Launch) -> tuple[Report, int | None]:
-    """The report, and the signal that cancelled the run, if one did."""
-    top = Top.find()
-    summary = feedback.open_summary(os.environ.get("GITHUB_STEP_SUMMARY"))
-    foreground = Foreground(launch)
-    foreground.cancel_grace = CANCEL_GRACE
-    if signal.SIGHUP not in launch.sandbox.inherited.ignored_signals:  # as under nohup
-        foreground.wanted = top.is_alive
-    log = Log.open(top.streams())
-    if log:
-        log.pause(launch.descriptors.fds)
-    report = foreground.run()
-    if summary is not None:
-        feedback.add_to_summary(summary, report)
-    if log:
-        gone = report["cleanup"]["verdict"] == "clean"
-        log.resume(feedback.annotate(report, launch.policy.quiet), for_good=gone)
-    return report, foreground.cancelled_by
+class Step:
+    """Inside the `with` block the runner obeys nothing that is written to the command's `fds`."""
+
+    def __init__(self, stand_in: StandIn, fds: Mapping[int, int], quiet: bool) -> None:
+        self.report: Report | None = None  # for the block to set, unless nothing was started
+        self._fds, self._quiet = fds, quiet
+        # What `exec` keeps running has pipes of ours for its output, but any others as they are.
+        self._harmless = ("clean", "kept") if max(fds, default=0) <= 2 else ("clean",)
+        top = Top.find()
+        self._summary = feedback.open_summary(os.environ.get("GITHUB_STEP_SUMMARY"))
+        stand_in.cancel_grace = CANCEL_GRACE
+        if signal.SIGHUP not in stand_in.ignored_signals:  # as under nohup
+            stand_in.wanted = top.is_alive
+        self._log = Log.open(top.streams())
+
+    def __enter__(self) -> Self:
+        if self._log:
+            self._log.pause(self._fds)
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: object) -> None:
+        report = self.report
+        if report and self._summary is not None:
+            feedback.add_to_summary(self._summary, report)
+        if self._log and report:
+            gone = report["cleanup"]["verdict"] in self._harmless
+            self._log.resume(feedback.annotate(report, self._quiet), for_good=gone)
+        elif self._log:
+            self._log.resume([], for_good=isinstance(error, SandboxError))  # a refusal

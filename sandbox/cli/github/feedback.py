@@ -17,7 +17,7 @@ _MOST_ALERTS = 3  # all annotations must fit in one write to a pipe
 def annotate(report: Report, quiet: bool) -> list[str]:
     verdict = report["cleanup"]["verdict"]
     alerts = [_annotation("warning", "Alert", text) for text in report["alerts"][:_MOST_ALERTS]]
-    if verdict != "clean":
+    if messages.is_unsound(report["cleanup"]):
         kind, title = "error", "Processes leaked" if verdict == "leaked" else "Cleanup not verified"
     elif report["outcome"] in ("timed_out", "idle", "limit") and not quiet:
         kind, title = "warning", "Limit reached" if report["outcome"] == "limit" else "Timed out"

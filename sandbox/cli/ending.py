@@ -1,0 +1,195 @@
+"""`sandbox wait`, `kill` and `gc`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from sandbox.cli.display import (
+    GC_ADVICE,
+    complain,
+    complete_run,
+    json_option,
+    print_json,
+    print_lines,
+    run_argument,
+)
+from sandbox.cli.output import tell
+from sandbox.errors import SandboxError
+from sandbox.policy.options import Policy
+from sandbox.report import messages
+from sandbox.report.model import EXIT_FAILED, VERDICT_EXIT_CODES, Report
+from sandbox.state import logs
+from sandbox.state.records import Record, Runs
+from sandbox.supervisor import client, control, protocol
+from sandbox.supervisor.connection import await_record
+from sandbox.supervisor.timing import KILL_LIMIT, LONGEST_PAUSE, RECORD_PAUSE
+from sandbox.text import count
+from sandbox.units import format_duration
+from sandbox_platform import host
+from sandbox_platform.contract.causes import in_words
+from sandbox_platform.posix import forking
+
+if TYPE_CHECKING:
+    from sandbox.supervisor.collector import Finding
+
+
+@click.command()
+@run_argument
+@click.option("--timeout", metavar="DUR", help="Stop waiting after this long. The run goes on.")
+@json_option
+def wait(wanted: str, timeout: str | None, as_json: bool) -> int:
+    """Wait until a run has ended, and exit with its exit code.
+
+    RUN is an id, a unique prefix of one, or a --name. With --json it prints the report. If the
+    --timeout passes first, it exits 125, since 124 would say that the tree is gone.
+    """
+    seconds = Policy(timeout=timeout).timeout
+    runs = Runs(complain)
+    record = runs.find(wanted)
+    client.preload()
+    forking.forbid_imports()
+    began, pause = host.now(), RECORD_PAUSE
+    while runs.is_live(record.id):
+        if seconds and host.now() >= began + seconds:
+            raise SandboxError(f"run {record.id} is still live after {format_duration(seconds)}")
+        time.sleep(pause := min(pause * 1.5, LONGEST_PAUSE))
+    if (report := await_record(record.id)) is None:
+        raise SandboxError(f"run {record.id} is lost, and may have processes; run `sandbox gc`")
+    if as_json:
+        print_json(report)
+    tell([*(f"notice: {text}" for text in report["notices"]), *_closing_lines(runs, report)])
+    return EXIT_FAILED if report["exit_code"] is None else report["exit_code"]
+
+
+def _closing_lines(runs: Runs, report: Report) -> list[str]:
+    is_settled = report["id"] not in runs.open_ids()
+    return messages.closing_lines(report, quiet=False, is_settled=is_settled)
+
+
+@click.command()
+@click.argument("wanted", metavar="[RUN]", required=False, shell_complete=complete_run)
+@click.option("--all", "-a", "everything", is_flag=True, help="End every live run, all at once.")
+@click.option("--grace", metavar="DUR", help="Shorten the run's grace period; 0 kills at once.")
+@json_option
+def kill(wanted: str | None, everything: bool, grace: str | None, as_json: bool) -> int:
+    """End a run, through the same teardown and verification as a timeout.
+
+    RUN is an id, a unique prefix of one, or a --name. This also closes an opened sandbox. Exits 0
+    once the tree is gone, 122 if it leaked, and 121 if that could not be verified.
+    """
+    if everything == (wanted is not None):
+        raise click.UsageError("Give either RUN or --all.", click.get_current_context())
+    seconds = None if grace is None else Policy(grace=grace).grace
+    runs = Runs(complain)
+    if wanted is None:
+        return _kill_all(runs, seconds, as_json)
+    record = runs.find(wanted)
+    _cancel(runs, [record] if record.state == "live" else [], seconds)
+    report = _final_report(runs, record.id)
+    if as_json:
+        print_json(report)
+    else:
+        print_lines(_closing_lines(runs, report) or [f"run {record.id} had already ended"])
+    return VERDICT_EXIT_CODES.get(report["cleanup"]["verdict"], 0)
+
+
+def _kill_all(runs: Runs, grace: float | None, as_json: bool) -> int:
+    unsettled = runs.open()
+    live = [record for record in unsettled if record.state == "live"]
+    forking.allow_many_descriptors()  # one for each run
+    _cancel(runs, live, grace)
+    reports = []
+    for record in live:
+        try:
+            reports.append(_final_report(runs, record.id))
+        except SandboxError as error:
+            complain(str(error))
+    if as_json:
+        print_json(reports)
+    else:
+        for report in reports:
+            lines = _closing_lines(runs, report) or ["it had already ended"]
+            print_lines(f"run {report['id']}: {line}" for line in lines)
+        print_lines([] if live else ["no run is live"])
+    if any(each.state != "live" and not runs.is_locked(each.id) for each in unsettled):
+        complain(GC_ADVICE)
+    worst = max((VERDICT_EXIT_CODES.get(r["cleanup"]["verdict"], 0) for r in reports), default=0)
+    return worst or EXIT_FAILED * (len(reports) < len(live) or runs.is_damaged)
+
+
+def _cancel(runs: Runs, records: list[Record], grace: float | None) -> None:
+    """Every keeper is asked before any is waited for, so that their grace periods overlap."""
+    if not runs.folder or not records:
+        return
+    request, began = protocol.Cancel(grace=grace), host.now()
+    asked = [(record, control.ask(runs.folder.open, record.id, request)) for record in records]
+    for record, channel in asked:
+        if channel:
+            reported_by = began + (record.number("grace") or 0) + 2 * KILL_LIMIT
+            channel.wait(max(reported_by - host.now(), RECORD_PAUSE))
+            channel.close()
+    # If a keeper died meanwhile, its client is now writing the record.
+    began = host.now()
+    for record, channel in asked:
+        while runs.is_live(record.id) and host.now() < began + (KILL_LIMIT if channel else 2):
+            time.sleep(RECORD_PAUSE)
+
+
+def _final_report(runs: Runs, run_id: str) -> Report:
+    """Of a run that has been cancelled. One that is lost is collected first."""
+    if (record := runs.find(run_id)).state == "lost":
+        from sandbox.supervisor.collector import Collector
+
+        Collector(runs, False, complain).collect(run_id)
+        record = runs.find(run_id)
+    if record.state != "finished":
+        raise SandboxError(f"run {run_id} has not ended: its keeper does not answer")
+    return record.report
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Only show what would be done.")
+@json_option
+def gc(dry_run: bool, as_json: bool) -> int:
+    """End what is left of runs whose keeper has gone, and remove what is stale.
+
+    It never touches a live run, or a process that is not a run's. Exits 122 if a process
+    survives, 121 if something remains that cannot be named, and 125 if it could not tidy all.
+    """
+    from sandbox.supervisor.collector import Collector
+
+    runs = Runs(complain)
+    findings, stale, has_failed = [], 0, False
+    if runs.folder:
+        collector = Collector(runs, dry_run, complain)
+        findings, stale = collector.collect_all(), collector.remove_stale_files()
+        has_failed = collector.has_failed
+        try:
+            stale += 0 if runs.is_damaged else logs.prune(runs.folder, dry_run)
+        except OSError as error:
+            complain(f"cannot tidy the logs in {runs.folder.path}: {in_words(error)}")
+            has_failed = True
+    if as_json:
+        print_json({"dry_run": dry_run, "runs": findings, "stale_files": stale})
+    else:
+        for finding in findings:
+            print_lines([_headline(finding), *messages.tree(finding["found"])])
+        removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
+        print_lines([removed] if stale else [] if findings or has_failed else ["nothing to do"])
+    unsettled = [
+        each["cleanup"]["verdict"] for each in findings if each["cleanup"] and not each["settled"]
+    ]
+    return max(
+        (VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=EXIT_FAILED * has_failed
+    )
+
+
+def _headline(finding: Finding) -> str:
+    if not (cleanup := finding["cleanup"]):
+        return f"run {finding['id']}: would end {count(len(finding['found']), 'process')}"
+    lost = finding["settled"] and cleanup["verdict"] == "unknown"
+    verdict = cleanup["evidence"] if lost else messages.verdict(cleanup)
+    return f"run {finding['id']}: ended {count(cleanup['ended_count'], 'process')}; {verdict}"
