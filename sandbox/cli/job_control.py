@@ -13,7 +13,6 @@ from sandbox.report.model import Report
 from sandbox.supervisor.client import Client
 from sandbox.units import signal_name
 from sandbox_platform import host
-from sandbox_platform.posix.terminals import on_signal_with_origin
 
 if TYPE_CHECKING:
     from sandbox.cli.terminal_bridge import Bridge
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 _SETTLING = 0.05
 _TYPED = (signal.SIGINT, signal.SIGQUIT)
 _RECENT = 2.0  # a stop this soon after a key is that key's doing
+_terminals = host.terminals()
 
 
 class Jobs(ABC):
@@ -40,7 +40,7 @@ class Jobs(ABC):
         self._waker: host.Poller | None = None
         self._typed: set[int] = set()
         self._job_missed_interrupt = False
-        on_signal_with_origin(stand_in.loop, _TYPED, self._on_signal)
+        _terminals.on_signal_with_origin(stand_in.loop, _TYPED, self._on_signal)
         if signal.SIGTSTP not in stand_in.ignored_signals:
             stand_in.loop.on_signal(signal.SIGTSTP, self._on_suspend)
 

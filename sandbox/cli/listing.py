@@ -105,8 +105,10 @@ def _command(words: list[str], width: int) -> str:
     return command_line(words, width) if words else "(opened for `sandbox exec`)"
 
 
-def _host(entry: dict[str, Any]) -> str:
-    return join(str(entry.get("host")), entry.get("port"))
+def _visits(entry: dict[str, Any]) -> str:
+    """A lookup has no port, and takes several queries, so their number would mislead."""
+    port, times = entry.get("port"), entry.get("count", 1)
+    return join(str(entry.get("host")), port) + (f" ({times} times)" if port and times != 1 else "")
 
 
 def _some_hosts(entries: list[dict[str, Any]] | None) -> str:
@@ -209,11 +211,8 @@ def show(wanted: str, as_json: bool) -> None:
         ("cleanup", report["outcome"] and messages.verdict(report["cleanup"])),
         ("cpu", usage["cpu_s"] and format_duration(usage["cpu_s"])),
         ("peak memory", usage["peak_memory_bytes"] and format_size(usage["peak_memory_bytes"])),
-        *(
-            (kind, f"{_host(entry)} ({count(entry.get('count', 1), 'time')})")
-            for kind in ("reached", "denied")
-            for entry in (network[kind] if network else ())
-        ),
+        *(("reached", _visits(entry)) for entry in (network["reached"] if network else ())),
+        *(("denied", _visits(entry)) for entry in (network["denied"] if network else ())),
         ("error", report["error"]),
         *(("notice", text) for text in report["notices"]),
         *(("open", way) for way in report["open_ways"]),

@@ -17,9 +17,11 @@ import gc
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable
 
 from sandbox.policy import profiles
+from sandbox.supervisor import interpreter
 from sandbox.supervisor.keeper import become_keeper
 from sandbox.supervisor.protocol import Assignment, Here
 from sandbox.supervisor.spec import Descriptors, Launch
@@ -34,17 +36,22 @@ _MOST_SPARES_LOST = 8
 _TAKEN, _NO_MORE = b"+", b"."
 
 
-def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
-    """`distrust_changes` is that of `bootstrap`."""
+def main(requests: int) -> None:
+    """Where `supervisor.bootstrap` enters: load all that keepers need, and serve requests."""
     for name in (
         "sandbox.changes.protection",
+        "sandbox.gateway.program",  # for a run whose gateway stays a fork
         "sandbox.supervisor.commands",
+        "sandbox.supervisor.gateway_link",
         "sandbox.supervisor.runner",
         "sandbox_platform.posix.gitfolders",
     ):
         __import__(name)
     profiles.stack(profiles.names())
     host.preload()
+    bootstrap = sys.modules["__main__"]
+    bootstrap.keep("sandbox.gateway")
+    interpreter.kept_code = bootstrap.kept
     if os.fork():
         os.write(1, READY)
         os._exit(0)  # so that the caller, which waits for this, has no child of ours
@@ -54,7 +61,7 @@ def main(requests: int, distrust_changes: Callable[[int], None]) -> None:
     os.set_blocking(requests, True)  # it is not, if the caller has set a default socket timeout
     host.take_role("sandbox-server")
     gc.freeze()  # a collection in a fork would copy every page that it looks at
-    _Server(requests, distrust_changes).run()
+    _Server(requests, bootstrap.distrust_changes).run()
     os._exit(0)
 
 
@@ -114,6 +121,7 @@ class _Server:
         client.send(Here())
         if isinstance(message := client.wait(), Assignment):
             self._distrust_changes(message.exposed_since)
+            interpreter.exposed_since = message.exposed_since
             descriptors = Descriptors(message.numbers, message.roles, fds[2:])
             launch = Launch(message.sandbox, message.command, descriptors)
             become_keeper(launch, client, client_to_init)

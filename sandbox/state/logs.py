@@ -5,7 +5,7 @@
 
 Pieces only grow, and the oldest are removed whole, so a reader needs no lock. What was removed, or
 did not fit on the disk, shows as a gap between one piece's end and the next one's name. They lie
-below `done` because the seals keep every run out of that.
+below `done` because the seals guard that.
 """
 
 from __future__ import annotations

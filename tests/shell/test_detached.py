@@ -35,8 +35,11 @@ def test_a_detached_run_is_waited_for_and_its_output_kept(cli, background, tree)
 
 @pytest.mark.parametrize(
     ("options", "seconds", "words"),
-    [([], 86400, "ends in 1d, at 20"), (["--timeout", "0"], None, "no deadline")]
-    + [(["--policy", "p.toml"], 50, "ends in 50s")],
+    [
+        ([], 86400, "ends in 1d, at 20"),
+        (["--timeout", "0"], None, "no deadline"),
+        (["--policy", "p.toml"], 50, "ends in 50s"),
+    ],
 )
 def test_the_deadline_is_one_day_unless_one_is_given(cli, background, options, seconds, words):
     (cli.folder / "p.toml").write_text("timeout = 50\n")
@@ -219,7 +222,9 @@ def test_ps_all_reads_only_the_records_that_it_shows(cli):
 
 @needs_linux
 def test_as_an_ordinary_user_under_landlock(user_cli, user_background, tree):
-    run = user_background("--write", ".", command=["sh", "-c", f"echo first; sleep {LIFE}"])
+    user_cli.run(command=["true"])
+    rules = ["--write", ".", "--hide", user_cli.state / "done"]
+    run = user_background(*rules, command=["sh", "-c", f"echo first; sleep {LIFE}"])
     assert user_cli("exec", run, *tree.command("daemon", then_exit=True)).returncode == 0
     log = user_cli.state / "done" / "logs" / run / "0"
     assert log.exists()

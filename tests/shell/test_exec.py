@@ -50,6 +50,14 @@ def test_a_timeout_ends_one_commands_tree_and_no_other(cli, background, trees):
     assert not (cli.folder / "r.json").exists()
 
 
+def test_on_each_backend_what_is_kept_goes_with_the_sandbox(cli, backend, background, tree):
+    run = background()
+    assert cli("exec", run, *tree.command("daemon", then_exit=True)).returncode == 0
+    assert not tree.is_gone()
+    assert cli("kill", run).returncode == 0
+    assert tree.is_gone()
+
+
 def test_a_signal_ends_the_tree_and_then_the_client(cli, opened, trees):
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL):
         client = cli.popen("exec", opened, *(tree := trees()).command("daemon"))

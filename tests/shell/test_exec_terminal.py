@@ -41,19 +41,18 @@ def test_the_command_reads_a_terminal_that_is_not_the_real_one(cli, opened, pty,
     assert b"got line" in pty.shown
 
 
-def test_the_modes_are_restored_however_it_ends(cli, opened, pty):
+@pytest.mark.parametrize("code", [-signal.SIGTERM, 143], ids=["signalled", "closed"])
+def test_the_modes_are_restored_however_it_ends(cli, opened, pty, code):
     before = pty.modes()
-    for end, code in (
-        (lambda: client.send_signal(signal.SIGTERM), -signal.SIGTERM),
-        (lambda: cli("kill", opened), 143),
-    ):
-        pty.shown = b""
-        client = cli.popen("exec", opened, PYTHON, "-IS", "-c", RAW, **pty.streams)
-        pty.wait_for(b"ready")
-        assert pty.modes() != before
-        end()
-        assert pty.finish(client) == code
-        assert pty.modes() == before
+    client = cli.popen("exec", opened, PYTHON, "-IS", "-c", RAW, **pty.streams)
+    pty.wait_for(b"ready")
+    assert pty.modes() != before
+    if code < 0:
+        client.terminate()
+    else:
+        cli("kill", opened)
+    assert pty.finish(client) == code
+    assert pty.modes() == before
 
 
 def test_ctrl_c_reaches_the_command_and_then_ends_the_client(cli, opened, pty, tree):

@@ -6,6 +6,7 @@ import resource
 import time
 
 from support import LIFE, PYTHON
+from support.marks import needs_linux
 from support.terminals import Pty
 
 MEGABYTE = 1 << 20
@@ -74,6 +75,13 @@ def test_a_log_that_cannot_grow_neither_blocks_nor_ends_the_run(cli, background)
     run = cli(*words, preexec_fn=limit).out.strip()
     assert json.loads(cli("wait", run, "--json").out)["exit_code"] == 0
     assert "is missing here" in cli("logs", run).err
+
+
+@needs_linux
+def test_a_sealed_run_cannot_change_its_log(user_cli, user_background):
+    script = f"echo forged >>{user_cli.state}/done/logs/$SANDBOX_RUN_ID/0"
+    run = user_background("--write", ".", command=["sh", "-c", f"echo first; sleep {LIFE}"])
+    assert "Permission denied" in user_cli("exec", run, "sh", "-c", script).err
 
 
 def test_a_run_without_a_log_says_why(cli):

@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Layer, Request, Service, Unavailable
+from sandbox_platform.contract import Handover, Layer, Request, Unavailable
+from sandbox_platform.contract.gateway import PROXY_ROUTE
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
 from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
-from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.posix import hostrules, installation, pathrules, variables
 from sandbox_platform.posix.pathrules import HIDE, WRITE, FileRules, PathRule
-from sandbox_platform.posix.temporary import redirect
 
 if TYPE_CHECKING:
-    import socket
-
     from sandbox_platform.darwin.sealing import Seatbelt
     from sandbox_platform.scan import SessionBackend
 
@@ -31,23 +30,22 @@ class SeatbeltLayer(Layer):
         self._backend = backend
         self._seatbelt = seatbelt
         self._listener: socket.socket | None = None
-        self._services: list[Service] = []
         self._edits: list[Callable[[dict[bytes, bytes]], object]] = []
         self.profile = Profile(request.run_id)
         self.enforcement["seal"] = "Seatbelt"
         self.open_ways += ["Mach and XPC services", *request.allow_socket]
-        try:
+        with ExitStack() as undo:
+            undo.callback(self.release)
             if request.confines_network:
                 self._confine_network()
             self._confine_files()
             self._shut_services()
             self._probe()
-        except BaseException:
-            self.release()
-            raise
+            undo.pop_all()
 
-    def before_launch(self) -> list[Service]:
-        return self._services
+    def hand_over(self) -> Handover:
+        assert self._listener
+        return Handover([("proxy", self._listener.fileno())], {})
 
     def in_command(self, environ: dict[bytes, bytes]) -> None:
         for edit in self._edits:
@@ -72,35 +70,27 @@ class SeatbeltLayer(Layer):
         return places.as_the_kernel_spells(path, self._seatbelt.kernel_path)
 
     def _confine_network(self) -> None:
-        from sandbox_platform import gateway
-        from sandbox_platform.posix import hostrules
-
         request = self._request
         outbound = list(request.publish)
         if request.allow_host:
-            outbound.append(port := self._start_proxy())
-            self._edits.append(lambda environ: gateway.point_at_proxy(environ, _LOOPBACK, port))
+            outbound.append(port := self._listen_for_proxy())
+            self._edits.append(lambda environ: variables.point_at_proxy(environ, _LOOPBACK, port))
             # Programs do not take loopback through a proxy.
             addresses = hostrules.Rules(request.allow_host).addresses()
             outbound += [number for address, number in addresses if address in (_LOOPBACK, "::1")]
             self.enforcement["allow_host"] = "a proxy on loopback"
         else:
-            self._edits.append(lambda environ: gateway.forget_proxy(environ, request.environ))
+            self._edits.append(lambda environ: variables.forget_proxy(environ, request.environ))
             self.network = hostrules.empty_account("none")
         self.enforcement["net"] = "Seatbelt"
         if request.publish:
             self.enforcement["publish"] = "the run's servers listen on the host's loopback"
-        for number in (number for number, fd in request.fds.items() if _is_network_socket(fd)):
-            self.notices.append(f"descriptor {number} is a network socket, which is not confined")
+        self.notices += hostrules.inherited_socket_notices(request.fds)
         self.profile.confine_network(outbound, request.publish)
 
-    def _start_proxy(self) -> int:
-        import socket
-
-        from sandbox_platform import gateway
-
+    def _listen_for_proxy(self) -> int:
         self._listener = socket.create_server((_LOOPBACK, 0), backlog=128)
-        self._services.append(gateway.proxy_service(self._request, self._listener.fileno()))
+        self.gateway_route = PROXY_ROUTE
         return int(self._listener.getsockname()[1])
 
     def _confine_files(self) -> None:
@@ -132,7 +122,7 @@ class SeatbeltLayer(Layer):
         return path if real == pathrules.follow(path)[0] else real
 
     def _give_temporary_folder(self, rules: FileRules) -> None:
-        """Nothing can be mounted over /tmp here."""
+        """Make the run a folder, and point its variables there: nothing can be mounted on /tmp."""
         folder = os.path.join(self._real(self._request.scratch()), "tmp")
         os.makedirs(folder, 0o700, exist_ok=True)
         rules.add(PathRule(folder, WRITE))
@@ -140,7 +130,9 @@ class SeatbeltLayer(Layer):
         def is_writable(path: str) -> bool:
             return rules.access(path) == WRITE
 
-        self._edits.append(lambda environ: redirect(environ, folder, is_writable))
+        self._edits.append(
+            lambda environ: variables.redirect_temporary_files(environ, folder, is_writable)
+        )
 
     def _shut_services(self) -> None:
         request = self._request
@@ -161,16 +153,3 @@ class SeatbeltLayer(Layer):
             self._backend.trust_seatbelt_mark(True)
         else:
             self.notices.append("sandbox_check does not show the run's Seatbelt mark on this macOS")
-
-
-def _is_network_socket(fd: int) -> bool:
-    try:
-        borrowed = socket.socket(fileno=fd)
-    except OSError:
-        return False
-    try:
-        return isinstance(borrowed.getsockname(), tuple)
-    except OSError:
-        return False
-    finally:
-        borrowed.detach()

@@ -12,15 +12,15 @@ from typing import Any
 assert sys.platform == "darwin"
 
 # libSystem is in every process, and holds libproc and the sandbox calls.
-_lib = ctypes.CDLL(None, use_errno=True)
+LIBC = ctypes.CDLL(None, use_errno=True)
 
 # libsyscall/wrappers/libproc/libproc.h
 _INT, _POINTER, _TEXT = ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p
-_lib.proc_listpids.argtypes = [ctypes.c_uint32, ctypes.c_uint32, _POINTER, _INT]
-_lib.proc_pidinfo.argtypes = [_INT, _INT, ctypes.c_uint64, _POINTER, _INT]
-_lib.proc_pid_rusage.argtypes = [_INT, _INT, _POINTER]
-_lib.waitid.argtypes = [_INT, ctypes.c_uint32, _POINTER, _INT]  # bsd/sys/wait.h
-_lib.sysctlbyname.argtypes = [_TEXT, _POINTER, _POINTER, _POINTER, ctypes.c_size_t]  # sysctl.h
+LIBC.proc_listpids.argtypes = [ctypes.c_uint32, ctypes.c_uint32, _POINTER, _INT]
+LIBC.proc_pidinfo.argtypes = [_INT, _INT, ctypes.c_uint64, _POINTER, _INT]
+LIBC.proc_pid_rusage.argtypes = [_INT, _INT, _POINTER]
+LIBC.waitid.argtypes = [_INT, ctypes.c_uint32, _POINTER, _INT]  # bsd/sys/wait.h
+LIBC.sysctlbyname.argtypes = [_TEXT, _POINTER, _POINTER, _POINTER, ctypes.c_size_t]  # sysctl.h
 
 # bsd/sys/proc_info.h
 PROC_ALL_PIDS, PROC_PPID_ONLY = 1, 6
@@ -50,12 +50,15 @@ def _error() -> OSError:
 
 
 def list_pids(kind: int, value: int = 0) -> list[int]:
-    """libproc.c turns a failure into 0, and the kernel cuts the list short without a word."""
+    """The pids that `proc_listpids` gives.
+
+    libproc.c turns a failure into 0, and the kernel cuts the list short without a word.
+    """
     room = 256 if kind == PROC_PPID_ONLY else 4096
     while True:
         buffer = (_INT * room)()
         ctypes.set_errno(0)
-        count = _lib.proc_listpids(kind, value, buffer, ctypes.sizeof(buffer)) // 4
+        count = LIBC.proc_listpids(kind, value, buffer, ctypes.sizeof(buffer)) // 4
         if count == 0 and ctypes.get_errno():
             raise _error()
         if count < room:
@@ -66,7 +69,7 @@ def list_pids(kind: int, value: int = 0) -> list[int]:
 def pid_info(pid: int, flavor: tuple[int, struct.Struct]) -> tuple[Any, ...]:
     number, layout = flavor
     buffer = ctypes.create_string_buffer(layout.size)
-    if _lib.proc_pidinfo(pid, number, _ZOMBIES_TOO, buffer, layout.size) != layout.size:
+    if LIBC.proc_pidinfo(pid, number, _ZOMBIES_TOO, buffer, layout.size) != layout.size:
         raise _error()
     return layout.unpack(buffer.raw)
 
@@ -75,7 +78,7 @@ def footprint(pid: int) -> int:
     """The memory that the kernel charges to the process, compressed pages included."""
     number, layout = _RUSAGE_INFO_V0
     buffer = ctypes.create_string_buffer(layout.size)
-    if _lib.proc_pid_rusage(pid, number, buffer):
+    if LIBC.proc_pid_rusage(pid, number, buffer):
         raise _error()
     return int(layout.unpack(buffer.raw)[0])
 
@@ -83,7 +86,7 @@ def footprint(pid: int) -> int:
 def waitid(pid: int, options: int) -> tuple[int, int] | None:
     """si_code and si_status, without waiting. With no news the kernel leaves si_pid at our 0."""
     buffer = ctypes.create_string_buffer(_SIGINFO.size)
-    if _lib.waitid(_P_PID, pid, buffer, options | WNOHANG):
+    if LIBC.waitid(_P_PID, pid, buffer, options | WNOHANG):
         raise _error()
     code, found, status = _SIGINFO.unpack(buffer.raw)
     # waitid_nocancel in bsd/kern/kern_exit.c puts bits of its own in the status's top byte.
@@ -93,7 +96,7 @@ def waitid(pid: int, options: int) -> tuple[int, int] | None:
 def sysctl_text(name: str) -> str:
     buffer = ctypes.create_string_buffer(256)
     size = ctypes.c_size_t(len(buffer))
-    if _lib.sysctlbyname(name.encode(), buffer, ctypes.byref(size), None, 0):
+    if LIBC.sysctlbyname(name.encode(), buffer, ctypes.byref(size), None, 0):
         raise _error()
     return buffer.value.decode()
 
@@ -122,11 +125,11 @@ def may_look_up(pid: int, service: str) -> bool | None:
 
 
 def _no_report() -> int:
-    return _INT.in_dll(_lib, "SANDBOX_CHECK_NO_REPORT").value
+    return _INT.in_dll(LIBC, "SANDBOX_CHECK_NO_REPORT").value
 
 
 def _private(name: str) -> Any:
     try:
-        return getattr(_lib, name)
+        return getattr(LIBC, name)
     except AttributeError:
         raise OSError(0, f"this macOS has no {name}") from None

@@ -15,20 +15,24 @@ from sandbox_platform.contract import (
     Events,
     Lineage,
     Member,
+    ProcessReading,
     Request,
     RunLocation,
 )
-from sandbox_platform.posix.process import Process
-from sandbox_platform.scan import table
 from sandbox_platform.scan.family import Family
+from sandbox_platform.scan.readings import table
 from sandbox_platform.scan.sentinel import Sentinel
-from sandbox_platform.scan.tracker import Tracker
 
 NOTICE = "processes are found by a scan, which a daemon that clears its environment can escape"
 
 _HANDLES_AT_ONCE = 32  # a library's caller may have few descriptors to spare
 _SETTLING_PASSES = 5
 _LOOK_ON_FOR = 1.0  # while nothing is found, but something suggests that there is more
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_SHARE_OF_A_CORE = 0.003
+_BURST = 0.02  # CPU seconds that a quiet spell saves up, for looks in quick succession
+_MOST_OVERHEAD = 8
 
 
 class SessionBackend(Backend):
@@ -38,12 +42,12 @@ class SessionBackend(Backend):
     adopts_orphans = False
 
     def __init__(
-        self, run_id: str, witness: Sentinel | None, variable: str = RUN_ID_VARIABLE
+        self, run_id: str, sentinel: Sentinel | None, variable: str = RUN_ID_VARIABLE
     ) -> None:
         super().__init__()
         self._family = Family(run_id, variable)
-        self._sentinel = witness
-        self._leader: Process | None = None
+        self._sentinel = sentinel
+        self._leader: ProcessReading | None = None
         self._tracker: Tracker | None = None
         self._refused: set[tuple[int, int]] = set()
         self._doubtful_since: float | None = None
@@ -56,19 +60,22 @@ class SessionBackend(Backend):
         return backend
 
     @classmethod
-    def recover(cls, run_id: str, site: RunLocation) -> SessionBackend:
-        """A site's pids are acted on: leave them out unless they are the keeper's own word."""
-        backend = cls(run_id, Sentinel.recover(site))
+    def recover(cls, run_id: str, location: RunLocation) -> SessionBackend:
+        """What is left of a run whose keeper has died.
+
+        The location's pids are acted on: leave them out unless they are the keeper's own word.
+        """
+        backend = cls(run_id, Sentinel.recover(location))
         family = backend._family
-        family.has_seatbelt_mark = site.get("seatbelt_mark") is True
-        match site.get("leader"):
+        family.has_seatbelt_mark = location.get("seatbelt_mark") is True
+        match location.get("leader"):
             case [int(leader), int(birth)]:
                 family.began = birth
                 backend._leader = backend._admit(leader, birth)
-                match site.get("init"):
+                match location.get("init"):
                     case [int(init), int(birth)] if backend._admit(init, birth):
                         family.roots.add(init)
-                if isinstance(session := site.get("session"), int):
+                if isinstance(session := location.get("session"), int):
                     family.sessions.add(session)
         return backend
 
@@ -76,7 +83,10 @@ class SessionBackend(Backend):
         return SessionBackend(command_id, Sentinel.for_command(fds), COMMAND_ID_VARIABLE)
 
     def trust_seatbelt_mark(self, trusted: bool) -> None:
-        """No process can shed that mark, so with it the notice does not hold."""
+        """Say whether members carry the Seatbelt mark.
+
+        No process can shed that mark, so with it the notice does not hold.
+        """
         self._family.has_seatbelt_mark = trusted
         self.notices[:] = [text for text in self.notices if text != NOTICE]
         self.notices += [] if trusted else [NOTICE]
@@ -153,7 +163,7 @@ class SessionBackend(Backend):
         if self._sentinel:
             self._sentinel.close()
 
-    def _admit(self, pid: int, birth: int) -> Process | None:
+    def _admit(self, pid: int, birth: int) -> ProcessReading | None:
         process = self._family.read([pid]).get(pid)
         if process is None or process.birth != birth:
             return None
@@ -161,9 +171,12 @@ class SessionBackend(Backend):
         return process
 
     def _stop_all(self) -> None:
-        """Until the set holds still. A stop does not cut short a fork that is under way."""
+        """Stop members until the set holds still.
 
-        def stop(found: list[Process]) -> None:
+        A stop does not cut short a fork that is under way.
+        """
+
+        def stop(found: list[ProcessReading]) -> None:
             self._send(found, signals.SIGSTOP)
 
         family = self._family
@@ -180,8 +193,11 @@ class SessionBackend(Backend):
             time.sleep(0.001)
 
     def _stop_newborn(self, pids: set[int]) -> None:
-        """A process that forks and exits all the time is gone before it has been judged in full.
-        So the mark alone is read first. It is that of the handle's process, if that still lives."""
+        """Stop those of these new processes that carry the run's id.
+
+        A process that forks and exits all the time is gone before it has been judged in full. So
+        the mark alone is read first. It is that of the handle's process, if that still lives.
+        """
         handles = _open(sorted(pids)[-_HANDLES_AT_ONCE:])
         try:
             for pid in self._family.carrying_run_id(reversed(handles)):
@@ -190,14 +206,17 @@ class SessionBackend(Backend):
             _close(handles)
 
     def _send_to_group(self, number: int) -> None:
-        """The group's id is ours for as long as the leader, dead or alive, has not been reaped."""
+        """Signal the command's process group.
+
+        The group's id is ours for as long as the leader, dead or alive, has not been reaped.
+        """
         if self._leader and self._confirmed([self._leader]):
             try:
                 os.killpg(self._leader.pid, number)
             except (ProcessLookupError, PermissionError):
                 pass  # macOS answers EPERM for a group of zombies; a real refusal shows in `_send`
 
-    def _send(self, processes: Sequence[Process], *numbers: int) -> None:
+    def _send(self, processes: Sequence[ProcessReading], *numbers: int) -> None:
         for start in range(0, len(processes), _HANDLES_AT_ONCE):
             batch = processes[start : start + _HANDLES_AT_ONCE]
             handles = _open([each.pid for each in batch])
@@ -210,14 +229,14 @@ class SessionBackend(Backend):
             finally:
                 _close(handles)
 
-    def _confirmed(self, processes: Sequence[Process]) -> list[Process]:
+    def _confirmed(self, processes: Sequence[ProcessReading]) -> list[ProcessReading]:
         now = self._family.read(each.pid for each in processes)
         return [each for each in processes if (it := now.get(each.pid)) and it.birth == each.birth]
 
-    def _has_refused(self, process: Process) -> bool:
+    def _has_refused(self, process: ProcessReading) -> bool:
         return (process.pid, process.birth) in self._refused
 
-    def _as_members(self, found: list[Process] | None = None) -> list[Member]:
+    def _as_members(self, found: list[ProcessReading] | None = None) -> list[Member]:
         processes = self._family.living() if found is None else found
         return [each.as_member(self._has_refused(each)) for each in processes]
 
@@ -235,3 +254,43 @@ def _open(pids: list[int]) -> dict[int, host.Handle]:
 def _close(handles: dict[int, host.Handle]) -> None:
     for handle in handles.values():
         handle.close()
+
+
+class Tracker:
+    """Follows a run's lineage while it goes on: once a parent exits, nothing leads to its child.
+
+    It looks often while the tree changes, seldom while it does not, and within a CPU budget.
+    """
+
+    def __init__(self, loop: Events, family: Family) -> None:
+        self._loop = loop
+        self._family = family
+        self._pause = _SHORTEST_PAUSE
+        self._paid_until = 0.0  # when the budget will have covered all looks so far
+        self._counted_until = time.process_time()
+        self._watch_forks_of = table.cue_on_forks(loop, lambda: self._look_in(0))
+        for pid in family.known:
+            self._watch_forks_of(pid)
+        self._look_in(self._pause)
+
+    def stop(self) -> None:
+        self._paid_until = float("inf")
+        self._loop.at(None, self._look)
+
+    def _look(self) -> None:
+        began = time.process_time()
+        found = self._family.follow_lineage()
+        for process in found:
+            self._watch_forks_of(process.pid)
+        # Waking up, and the exits of the reading threads, cost more than the look itself. So
+        # all time since the last look counts, short of what must have been other work.
+        ended = time.process_time()
+        cost = min(ended - self._counted_until, (ended - began) * _MOST_OVERHEAD)
+        self._counted_until = ended
+        self._paid_until = max(self._paid_until, host.now()) + cost / _SHARE_OF_A_CORE
+        self._pause = _SHORTEST_PAUSE if found else min(self._pause * 1.5, _LONGEST_PAUSE)
+        self._look_in(0 if found else self._pause)  # the new ones may have children already
+
+    def _look_in(self, pause: float) -> None:
+        when = max(host.now() + pause, self._paid_until - _BURST / _SHARE_OF_A_CORE)
+        self._loop.at(None if when == float("inf") else when, self._look)

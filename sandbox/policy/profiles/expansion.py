@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import binascii
-import fnmatch
+import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -63,7 +63,10 @@ class Expansion:
         return path
 
     def _hidden(self, text: str) -> list[str]:
-        """Wherever it may be: ssh, for one, goes by the account's home, not by HOME."""
+        """Every place where a path to hide may be.
+
+        ssh, for one, goes by the account's home, not by HOME.
+        """
         if text.startswith("/"):
             return [path for path in _glob(text) if not os.path.islink(path)]  # anyone's, in /tmp
         name, rest = _split(text)
@@ -117,7 +120,10 @@ def _is_missing(path: str) -> bool:
 
 
 def _may_exist(path: str) -> bool:
-    """NFS and FUSE shut root out, but not the user that --user names."""
+    """Whether the path exists, or could for all that we can see.
+
+    NFS and FUSE shut root out, but not the user that --user names.
+    """
     try:
         os.stat(path)
     except OSError as error:
@@ -136,9 +142,7 @@ def _is_real_folder(path: str) -> bool:
 
 
 def _glob(path: str) -> list[str]:
-    """Only the last part is a pattern."""
+    """The paths that match, of which only the last part is a pattern."""
     folder, pattern = os.path.split(path)
-    try:
-        return [f"{folder}/{name}" for name in sorted(fnmatch.filter(os.listdir(folder), pattern))]
-    except OSError:
-        return []
+    names = glob.glob(pattern, root_dir=folder or "/", include_hidden=True)
+    return [f"{folder}/{name}" for name in sorted(names)]

@@ -50,8 +50,32 @@ class Account:
         finally:
             os.close(fd)
 
+    def make_temporary_folder(self, is_mounted: bool = False) -> str:
+        """Make a folder that is the run's own, and is removed with it.
+
+        One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above.
+        """
+        try:
+            # Root must follow no link here: TMPDIR may be a folder of the other user's.
+            fd = os.open(
+                scratch := self._request.scratch(), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+            )
+            try:
+                if os.fstat(fd).st_uid != os.geteuid():
+                    raise OSError(0, "another user has replaced it")
+                if not os.access("tmp", os.F_OK, dir_fd=fd):
+                    self.make_folder("tmp", 0o1777 if is_mounted else 0o700, within=fd)
+                if not is_mounted and self.uid != os.geteuid():
+                    os.fchmod(fd, 0o711)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            what = "cannot make the run's temporary folder"
+            raise Refused.of(error, what, "set TMPDIR to a writable folder") from None
+        return f"{scratch}/tmp"
+
     def assume(self, environ: dict[bytes, bytes]) -> None:
-        """In the command's process."""
+        """In the command's process: become the user, and set the variables that go with that."""
         if (entry := self._entry) is None:
             return
         for fd in self._request.fds.values():
@@ -73,7 +97,10 @@ class Account:
                 environ[key] = os.fsencode(login[name])
 
     def share(self, fds: Collection[int]) -> None:
-        """In the keeper, for a further command. The client has made its terminal for it alone."""
+        """In the keeper: let the user open a further command's pipes and terminal.
+
+        The client has made that terminal for it alone.
+        """
         for fd in fds if self._entry else ():
             if os.isatty(fd):
                 os.fchown(fd, self.uid, -1)
@@ -81,7 +108,7 @@ class Account:
                 self._share(fd)
 
     def _share(self, fd: int) -> None:
-        """Opening /dev/stdout checks the permissions of the pipe or terminal behind it."""
+        """Let the user open the pipe or terminal behind `fd`, as /dev/stdout needs."""
         try:
             if os.readlink(f"/proc/self/fd/{fd}").startswith("pipe:"):
                 writes = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE

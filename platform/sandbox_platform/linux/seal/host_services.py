@@ -51,13 +51,16 @@ _SEARCH_DEPTH = 3
 
 
 class HostServices:
-    """`places` hides what is shut. `allowed` is what --allow-socket lets through."""
+    """The services of this host, and the places where they listen.
+
+    `places` hides what is shut. `allowed` is what --allow-socket lets through.
+    """
 
     def __init__(self, request: Request, account: Account) -> None:
         self._environ = request.environ
         self._account = account
         self.places = FileRules(WRITE)
-        self.services: dict[str, str] = {}  # real path -> what listens there
+        self.listeners: dict[str, str] = {}  # real path -> what listens there
         self.allowed = [_allowed_socket(path) for path in request.allow_socket]
         for service, paths in _SYSTEM.items():
             for path in paths:
@@ -81,13 +84,13 @@ class HostServices:
         ruled = {rule.path for rule in self.places.rules}
         return {
             path: service
-            for place, service in self.services.items()
+            for place, service in self.listeners.items()
             if self.places.access(place) == HIDE
             for path in _sockets_in(place, ruled, _SEARCH_DEPTH)
         }
 
     def abstract_sockets(self) -> list[str]:
-        """Those of services. They have no path that a mount could cover."""
+        """The services' abstract sockets, which have no path that a mount could cover."""
         named = self._environ.get("DBUS_SESSION_BUS_ADDRESS", "").partition("abstract=")[2]
         bus = "@" + named.split(";")[0].split(",")[0]
         return sorted(
@@ -95,9 +98,12 @@ class HostServices:
         )
 
     def make_multiplexer_folders(self) -> None:
-        """As their first use would. A mount then also covers a server that starts later."""
+        """Make the folders of tmux and screen, as their first use would.
+
+        A mount then also covers a server that starts later.
+        """
         for service, folder in self._own_multiplexer_folders():
-            if folder not in self.services and is_installed(service):
+            if folder not in self.listeners and is_installed(service):
                 try:
                     self._account.make_folder(folder)
                 except OSError:
@@ -156,7 +162,7 @@ class HostServices:
     def _shut(self, service: str, path: str) -> None:
         if os.path.isabs(path) and os.access(path, os.F_OK):
             self.places.add(rule := PathRule(path, HIDE))
-            self.services[rule.path] = service
+            self.listeners[rule.path] = service
 
     def _keep(self, path: str) -> None:
         if os.access(path, os.F_OK):
@@ -210,7 +216,7 @@ def _names_in(folder: str) -> list[str]:
 
 
 def _socket_paths(address: str) -> Iterator[str]:
-    """From unix:///path, unix:path=/path,guid=..;.. or /path,pid,session."""
+    """The paths in unix:///path, unix:path=/path,guid=..;.. or /path,pid,session."""
     for each in address.split(";"):
         for field in each.removeprefix("unix://").removeprefix("unix:").split(","):
             first, *escapes = os.fsencode(field.removeprefix("path=")).split(b"%")

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Backend, Layer, Refused, Request, Service, Unavailable
-from sandbox_platform.linux.seal import (
-    descriptors,
-    devices,
-    filters,
-    hardening,
-    host_services,
-    sshconfig,
-    temporary,
-)
+from sandbox_platform.contract import Layer, Refused, Request, Service, Unavailable
+from sandbox_platform.linux.seal import filters, hardening, host_services, view
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.view import PRIVATE, View
-from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi
-from sandbox_platform.posix import installation, pathrules
+from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi, procfs
+from sandbox_platform.posix import installation, pathrules, variables
 from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, PathRule
-from sandbox_platform.posix.temporary import redirect
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.seal.lapses import Lapses
@@ -29,19 +22,45 @@ if TYPE_CHECKING:
 
 _STATE_ENTRIES = {"tag", "open", "done"}
 
+_AS_ROOT = "use `sudo sandbox run --user NAME`"
+_IN_A_CONTAINER = "in a container, add CAP_SYS_ADMIN and allow mounts"
+_RAISE_QUOTA = "run fewer at once, or raise the sysctls user.max_*_namespaces and fs.mount-max"
+_DENIED = (errno.EPERM, errno.EACCES)
+# A setting, its value that turns user namespaces off, the errors that follow, and the fix.
+_SWITCHES = (
+    (
+        "user/max_user_namespaces",
+        b"0",
+        (errno.ENOSPC,),
+        "sudo sysctl user.max_user_namespaces=15000",
+    ),
+    (
+        "kernel/unprivileged_userns_clone",
+        b"0",
+        _DENIED,
+        "sudo sysctl kernel.unprivileged_userns_clone=1",
+    ),
+    (
+        "kernel/apparmor_restrict_unprivileged_userns",
+        b"1",
+        _DENIED,
+        f"load the AppArmor profile of docs/security.md, or {_AS_ROOT}",
+    ),
+)
+
 
 class NamespaceSeal(Layer):
-    def __init__(self, request: Request, backend: Backend) -> None:
+    def __init__(self, request: Request, has_own_cgroup: bool) -> None:
         super().__init__()
         self._request = request
         self._account = Account(request)
         self._ids = (os.geteuid(), os.getegid())
         self._has_user_namespace = os.geteuid() != 0
-        self._has_own_cgroup = getattr(backend, "leaf", None) is not None
+        self._has_own_cgroup = has_own_cgroup
         self.clone_flags = filters.NEW_PIDS | filters.NEW_MOUNTS
         self.clone_flags |= filters.NEW_USER if self._has_user_namespace else 0
         try:
-            self._mounts = mountapi.table(hardening.KINDS)
+            self._mounts = procfs.mounts(hardening.KINDS)
         except OSError as error:
             raise Unavailable.of(error, "cannot read /proc") from None
         self._cwd = _current_folder()
@@ -52,30 +71,29 @@ class NamespaceSeal(Layer):
         installation.protect(self._files, request)
         if self._files.access("/") == HIDE:
             raise Unavailable("a mount cannot hide /")
-        ways = host_services.HostServices(request, self._account)
-        self._guards = ways.places
+        services = host_services.HostServices(request, self._account)
+        self._guards = services.places
         self._view = View(self._files, self._guards, self._account)
         self._pinned: set[str] = set()
-        self._guard(ways)
+        self._guard(services)
         self._plan_file_rules()
-        self._plan_own_folders(ways)
-        self._scopes = self._plan_abstract_sockets(ways)
-        self.open_ways += ways.opened()
+        self._plan_own_folders(services)
+        self._scopes = self._plan_abstract_sockets(services)
+        self.open_ways += services.opened()
         self._describe()
         self._placeholders: Placeholders | None = None
         self._lapses: Lapses | None = None
-        try:
+        with ExitStack() as undo:
+            undo.callback(self.release)
             if soft := [rule for rule in self._files.rules if rule.soft]:
                 self._hold_absent_paths(soft)
             self._watch_for_lapses()
-        except BaseException:
-            self.release()
-            raise
+            undo.pop_all()
 
     # In the keeper
 
     def _may_mount_cgroups(self) -> bool:
-        """Only if what a new mount would show is the run's own cgroup, or is not writable."""
+        """Whether a new mount would show only the run's own cgroup, or one it cannot write."""
         if self._account.is_root and any(mount.kind == "cgroup" for mount in self._mounts):
             return False
         try:
@@ -83,25 +101,28 @@ class NamespaceSeal(Layer):
         except Unavailable:
             return False
 
-    def _guard(self, ways: host_services.HostServices) -> None:
-        ways.make_multiplexer_folders()
+    def _guard(self, services: host_services.HostServices) -> None:
+        services.make_multiplexer_folders()
         for rule in self._guards.rules:
-            if rule.is_folder and ways.services.get(rule.path) in host_services.STARTED_ON_DEMAND:
+            if (
+                rule.is_folder
+                and services.listeners.get(rule.path) in host_services.STARTED_ON_DEMAND
+            ):
                 rule.access = PRIVATE  # so that the run can have a server of its own
         if self._account.is_root:
             for path in filter(os.path.exists, host_services.SCHEDULER_PATHS):
                 self._guards.add(PathRule(path, READ))
-            covers_disks = not devices.can_be_made()  # or else it gets a /dev without them
+            covers_disks = not hardening.can_make_devices()  # or else it gets a /dev without them
         else:
             covers_disks = self._request.confines_files
         if covers_disks:
-            for path in devices.disks(self._account.uid):
+            for path in hardening.disks(self._account.uid):
                 self._guards.add(PathRule(path, HIDE))
         if self._request.state_folder:
             self._guard_records(self._request.state_folder)
 
     def _guard_records(self, folder: str) -> None:
-        """Also when this run keeps no record there: its neighbours may."""
+        """Hide the state folder, also if this run keeps no record there: its neighbours may."""
         if _has_other_uses(folder):
             paths = [f"{folder}/open", f"{folder}/done"]
             if os.path.islink(tag := f"{pathrules.follow(folder)[0]}/tag"):
@@ -161,7 +182,10 @@ class NamespaceSeal(Layer):
             self.notices.append(pathrules.unprotected(failed, "for want of a placeholder"))
 
     def _watch_for_lapses(self) -> None:
-        """It takes a process, which a run with only the seal's own guards is spared."""
+        """Have the guarding mounts watched.
+
+        It takes a process, which a run with only the seal's own guards is spared.
+        """
         absent = self._placeholders.files if self._placeholders else set()
         rules = [rule for rule in self._files.rules if rule.path in absent]
         rules += self._view.guarding_mounts()
@@ -194,7 +218,7 @@ class NamespaceSeal(Layer):
             if is_there and self._account.may_change(os.path.dirname(path)):
                 self._pinned.add(path)
 
-    def _plan_own_folders(self, ways: host_services.HostServices) -> None:
+    def _plan_own_folders(self, services: host_services.HostServices) -> None:
         files = self._files
         if self._request.write:
             if pathrules.is_within(self._cwd, "/tmp") and self._is_unnamed(self._cwd):
@@ -203,7 +227,7 @@ class NamespaceSeal(Layer):
                 if self._is_unnamed(path):
                     files.add(PathRule(path, access))
             self._plan_temporary_folder()
-        for allowed in ways.allowed:
+        for allowed in services.allowed:
             if files.access(allowed.path) in (HIDE, PRIVATE):
                 files.add(PathRule(allowed.named, READ))
 
@@ -219,21 +243,21 @@ class NamespaceSeal(Layer):
         if given and given.access == WRITE:
             return
         if given and (given.access, given.path) == (READ, rule.path):
-            self._temporary = temporary.make(self._request, self._account)
+            self._temporary = self._account.make_temporary_folder()
             self._files.add(PathRule(self._temporary, WRITE))
         else:
-            backing = temporary.make(self._request, self._account, is_mounted=True)
+            backing = self._account.make_temporary_folder(is_mounted=True)
             self._view.backing[rule.path] = backing
             self._files.add(rule)
 
-    def _plan_abstract_sockets(self, ways: host_services.HostServices) -> int:
+    def _plan_abstract_sockets(self, services: host_services.HostServices) -> int:
         if self._request.confines_network:
             return 0  # they belong to the network namespace
         version = landlock.version()
         if version > landlock.WITH_SCOPES:
             return landlock.ABSTRACT_SOCKETS
         # In version 6, a scope breaks renames under any Landlock rules that the run then adds.
-        names = ways.abstract_sockets()
+        names = services.abstract_sockets()
         if names and version == landlock.WITH_SCOPES:
             return landlock.ABSTRACT_SOCKETS
         if names:
@@ -245,7 +269,7 @@ class NamespaceSeal(Layer):
         kinds = "user, PID and mount" if self._has_user_namespace else "PID and mount"
         self.enforcement["seal"] = f"{kinds} namespaces, read-only cgroups and seccomp"
         self.enforcement |= self._account.describe() | self._files.enforcement
-        ways = {
+        means = {
             "write": "all other mounts are read-only, and /tmp is private",
             "read": "read-only mounts",
             "hide": "empty mounts on top",
@@ -253,7 +277,7 @@ class NamespaceSeal(Layer):
             "allow_socket": "mounted through",
         }
         self.enforcement |= {
-            name: how for name, how in ways.items() if getattr(self._request, name)
+            name: how for name, how in means.items() if getattr(self._request, name)
         }
 
     # In init
@@ -267,19 +291,20 @@ class NamespaceSeal(Layer):
         except OSError as error:  # not `Unavailable`: odd files must not win a weaker seal
             raise Refused.of(error, "cannot hold the protected paths in place") from None
         self._try_namespaces(self._mount_proc)
-        descriptors.make_files_read_only(self._request.fds, self._files)
+        view.make_files_read_only(self._request.fds, self._files)
         self._view.build()
-        descriptors.reopen_folders(self._request.fds)
+        view.reopen_folders(self._request.fds)
         self._enter_folder()
 
     def _try_namespaces(self, step: Callable[[], None]) -> None:
-        """A host may let them be made, and then refuse their use."""
+        """Take a step that raises `Unavailable` if it fails.
+
+        A host may let namespaces be made, and then refuse their use.
+        """
         try:
             step()
         except OSError as error:
-            from sandbox_platform.linux.seal.refusal import explain
-
-            raise explain(error) from None
+            raise explain_refusal(error) from None
 
     def _cover_host(self) -> None:
         if self._has_user_namespace:
@@ -293,7 +318,7 @@ class NamespaceSeal(Layer):
         # It also holds what has to be mounted somewhere, but out of the run's sight.
         mountapi.mount_tmpfs("/proc", "mode=0")
         if self._has_user_namespace:
-            sshconfig.lay_over(sshconfig.included_files(), spare_folder="/proc")
+            view.own_ssh_config(spare_folder="/proc")
 
     def _mount_proc(self) -> None:
         hosts = [mount.options for mount in self._mounts if mount.point == "/proc"]
@@ -311,7 +336,7 @@ class NamespaceSeal(Layer):
                 os.close(fd)
 
     def _enter_folder(self) -> None:
-        """Again, by name: the folder that we are in lies beneath the new mounts."""
+        """Enter the working folder by name: the one that we are in lies beneath the new mounts."""
         try:
             os.chdir(self._cwd)
         except OSError as error:
@@ -334,10 +359,13 @@ class NamespaceSeal(Layer):
             landlock.Ruleset(0, self._scopes).enforce()
         filters.finish(self._account, environ, self._rules)
         if self._temporary:
-            redirect(environ, self._temporary, self._is_writable)
+            variables.redirect_temporary_files(environ, self._temporary, self._is_writable)
 
     def _is_writable(self, path: str) -> bool:
-        """A private folder starts out empty, so what the host has in it does not count."""
+        """Whether the run can write there.
+
+        A private folder starts out empty, so what the host has in it does not count.
+        """
         access = self._view.access(path)
         return access == WRITE or (access == PRIVATE and path in self._view.backing)
 
@@ -350,9 +378,24 @@ def _current_folder() -> str:
 
 
 def _has_other_uses(state_folder: str) -> bool:
-    """SANDBOX_STATE_DIR may name a folder that holds more than records, and must stay in sight."""
+    """Whether the state folder holds more than records, and so must stay in sight."""
     try:
         entries = set(os.listdir(state_folder))
         return not entries <= _STATE_ENTRIES or os.path.samefile(state_folder, ".")
     except OSError:
         return False
+
+
+def explain_refusal(error: OSError) -> Unavailable:
+    """Why namespaces could not be made or used, and what would allow them."""
+    reason = f"namespaces are refused: {error.strerror}"
+    for name, refusing, codes, fix in _SWITCHES if os.geteuid() else ():
+        try:
+            if error.errno in codes and procfs.read(f"/proc/sys/{name}").strip() == refusing:
+                setting = name.replace("/", ".")
+                return Unavailable(f"{reason} ({setting})", fix, error.errno, is_passing=False)
+        except OSError:
+            pass
+    if error.errno in (errno.ENOSPC, errno.EUSERS):
+        return Unavailable("a quota of namespaces or mounts is used up", _RAISE_QUOTA, error.errno)
+    return Unavailable(reason, _AS_ROOT if os.geteuid() else _IN_A_CONTAINER, error.errno)

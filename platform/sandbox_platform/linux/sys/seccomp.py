@@ -75,10 +75,10 @@ _NUMBERS: dict[str, tuple[int, ...]] = {
 
 
 class Argument:
-    """Holds if `argument & mask == value`, or with `equal=False` if it does not.
+    """A test of a call's argument: `argument & mask == value`, or with `equal=False` its opposite.
 
-    It looks at the low 32 bits, which are all that the kernel reads of an `int`. To test a
-    pointer for NULL, add a second one with `high=True`.
+    It looks at the low 32 bits, which are all that the kernel reads of an `int`. To test a pointer
+    for NULL, add a second one with `high=True`.
     """
 
     def __init__(
@@ -114,7 +114,10 @@ def number(call: str) -> int:
 
 
 def is_call(seen: int, call: str) -> bool:
-    """For a listener whose calls' numbers differ from each other across both ABIs."""
+    """Whether a listener's call is that one, in either ABI.
+
+    It is only for a listener whose calls' numbers differ from each other across both.
+    """
     return any(seen == _NUMBERS[call][abi] for abi in _abis())
 
 
@@ -141,7 +144,8 @@ def install(
 
 def assemble(rules: Sequence[Rule], with_32_bit: bool = False) -> bytes:
     program = _step(_LOAD, _ARCH_AT)
-    for abi in _abis()[: 1 + with_32_bit]:
+    native, compat = _abis()
+    for abi in (native, compat) if with_32_bit else (native,):
         section = _section(rules, abi)
         program += _step(_IF_EQUAL, _AUDIT_ARCH[abi], 1, 0) + _step(_JUMP, len(section) // 8)
         program += section

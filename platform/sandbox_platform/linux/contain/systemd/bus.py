@@ -11,6 +11,7 @@ import os
 import select
 import signal
 import sys
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -45,7 +46,10 @@ class CallFailed(Exception):
 
 
 class Bus:
-    """`patience` is the time that the manager gets for all calls together."""
+    """The line to one service manager.
+
+    `patience` is the time that the manager gets for all calls together.
+    """
 
     def __init__(
         self, socket_path: str, manager: int, patience: float, environ: dict[str, str]
@@ -90,10 +94,10 @@ class Bus:
             finally:
                 os.close(writing)
             try:
-                said = self._listen(child, reading)
-            except BaseException:
-                os.kill(child, signal.SIGKILL)
-                raise
+                with ExitStack() as undo:
+                    undo.callback(os.kill, child, signal.SIGKILL)
+                    said = self._listen(child, reading)
+                    undo.pop_all()
             finally:
                 _, status = os.waitpid(child, 0)
         except OSError as error:
@@ -180,7 +184,10 @@ def _call_pystemd(
 
 
 def _exec_busctl(address: str, method: str, unit: str, properties: list[Property] | None) -> None:
-    """`systemd-run --scope` would not do: it makes a scope only around a program that it runs."""
+    """Become a busctl that makes the call.
+
+    `systemd-run --scope` would not do: it makes a scope only around a program that it runs.
+    """
     words: list[object] = ["s", unit]
     if properties is not None:
         words = ["ssa(sv)a(sa(sv))", unit, "fail", len(properties)]

@@ -7,6 +7,7 @@ The address is read once, and only that copy is judged and used.
 from __future__ import annotations
 
 import errno
+import fcntl
 import json
 import os
 import select
@@ -16,11 +17,11 @@ import struct
 import sys
 from typing import NamedTuple
 
-from sandbox_platform.linux.net import parcels
 from sandbox_platform.linux.net.notify import credentials
-from sandbox_platform.linux.net.notify.credentials import Identity, failure
-from sandbox_platform.linux.net.notify.notification import Call, Listener
+from sandbox_platform.linux.net.notify.credentials import Identity
 from sandbox_platform.linux.sys import libc, procfs, seccomp
+from sandbox_platform.linux.sys.libc import failure
+from sandbox_platform.posix.channel import receive_packet, send_with_fds
 
 assert sys.platform == "linux"
 
@@ -28,6 +29,11 @@ _ADDRESS_LIMIT = 128
 _UNIX_ADDRESS_LIMIT = 110
 _PIDFD_THREAD = os.O_EXCL  # Linux 6.9
 _OWN_FOLDERS = (b"/proc/self/", b"/proc/thread-self/")
+
+
+_RECEIVE, _SEND, _ID_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
+_ADD_FD_AT_NUMBER = 1
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
 
 
 class Connect(NamedTuple):
@@ -56,12 +62,15 @@ def family_in(address: bytes) -> int:
 
 
 def path_in(address: bytes) -> bytes:
-    """Empty unless it is the address of a Unix socket in the file system."""
+    """The path in the address of a Unix socket. Empty for any other address."""
     return address[2:].partition(b"\0")[0] if family_in(address) == socket.AF_UNIX else b""
 
 
 def loopback_socket(family: int) -> socket.socket:
-    """Whatever address it is later bound to, nothing beyond this machine can reach it."""
+    """A TCP socket that is tied to the loopback device.
+
+    Whatever address it is later bound to, nothing beyond this machine can reach it.
+    """
     made = socket.socket(family)
     try:
         made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
@@ -77,14 +86,17 @@ def take_descriptor(thread: int, process: int, fd: int) -> int:
     except OSError:
         handle = libc.pidfd_open(process)
     try:
-        return credentials.waiting_call("syscall", seccomp.number("pidfd_getfd"), handle, fd, 0)
+        return libc.waiting_call("syscall", seccomp.number("pidfd_getfd"), handle, fd, 0)
     finally:
         os.close(handle)
 
 
 def serve(gateway: socket.socket) -> None:
-    """Until the filter has no process left. The command's first parcel brings the listener."""
-    if not (fds := parcels.receive(gateway)[1]):
+    """Receive calls until the filter has no process left.
+
+    The first packet, which is the command's, brings the listener.
+    """
+    if not (fds := receive_packet(gateway)[1]):
         return
     listener = Listener(fds[0])
     poller = select.poll()
@@ -130,7 +142,7 @@ class _Reader:
         try:
             connect = credentials.looking_into(self._identity, self._gather)
             listener.check(self._call.id)
-            parcels.send(gateway, connect.pack(), self._fds)
+            send_with_fds(gateway, connect.pack(), self._fds)
         finally:
             self._let_go()
 
@@ -180,7 +192,10 @@ class _Reader:
         return found.st_ino, flags & (os.O_NONBLOCK | os.O_CLOEXEC)
 
     def _take(self, fd: int, inode: int) -> bool:
-        """Docker's default profile refuses this. The gateway then swaps in a new socket."""
+        """Copy the caller's socket, and return whether that worked.
+
+        Docker's default profile refuses this. The gateway then swaps in a new socket.
+        """
         try:
             self._fds.append(take_descriptor(self._call.thread, self._process, fd))
         except OSError:
@@ -199,9 +214,54 @@ class _Reader:
         return folder + (b"/root" if path.startswith(b"/") else b"/cwd/") + path
 
     def _trusted(self) -> Identity:
-        """Capabilities that a process has in a user namespace of its own count for nothing here."""
+        """The caller's identity, as far as we believe it.
+
+        Capabilities that a process has in a user namespace of its own count for nothing here.
+        """
         if self._identity.capabilities:
             theirs, ours = (os.stat(f"{each}/ns/user") for each in (self._folder, "/proc/self"))
             if not os.path.samestat(theirs, ours):
                 return self._identity._replace(capabilities=0)
         return self._identity
+
+
+class Call(NamedTuple):
+    id: int
+    thread: int
+    number: int
+    arguments: tuple[int, ...]
+
+
+class Listener:
+    """A seccomp listener, which receives the run's calls and answers them.
+
+    No call is ever told to continue: its memory could have changed by then.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def receive(self) -> Call:
+        """The next call.
+
+        Raises `FileNotFoundError` if the caller has been interrupted meanwhile.
+        """
+        fcntl.ioctl(self.fd, _RECEIVE, buffer := bytearray(_NOTIFICATION.size))
+        call, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
+        return Call(call, thread, number, tuple(arguments))
+
+    def check(self, call: int) -> None:
+        """Raises unless it still waits. Only then was what we read under its pid really its own."""
+        fcntl.ioctl(self.fd, _ID_VALID, struct.pack("Q", call))
+
+    def answer(self, call: int, value: int = 0, error: int = 0) -> None:
+        try:
+            fcntl.ioctl(self.fd, _SEND, struct.pack("QqiI", call, value, -error, 0))
+        except OSError:
+            pass  # it has died, or been answered
+
+    def give(self, call: int, fd: int, flags: int, number: int | None = None) -> int:
+        """Copy `fd` into the caller: in place of `number`, or else to a free one."""
+        how = 0 if number is None else _ADD_FD_AT_NUMBER
+        request = bytearray(struct.pack("QIIII", call, how, fd, number or 0, flags))
+        return int(fcntl.ioctl(self.fd, _ADD_FD, request))

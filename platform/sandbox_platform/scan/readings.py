@@ -9,10 +9,14 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Generic, TypeVar
 
+from sandbox_platform import host
+from sandbox_platform.contract import RUN_ID_VARIABLE
 from sandbox_platform.posix import forking
-from sandbox_platform.scan import table
+
+table = host.process_table()
 
 _T = TypeVar("_T")
 
@@ -27,7 +31,10 @@ class BoundedReader(Generic[_T]):
         self._in_flight: dict[int, int] = {}  # pid -> the thread that is reading it
 
     def __call__(self, pids: Iterable[int]) -> dict[int, _T]:
-        """A pid is left out if its reading failed or has not returned, from an earlier call too."""
+        """The reading of each pid.
+
+        A pid is left out if its reading failed or has not returned, from an earlier call too.
+        """
         waiting = deque(pid for pid in pids if pid not in self._in_flight)
         found: dict[int, _T] = {}
         for _ in range(_MOST_STALLS):
@@ -78,3 +85,23 @@ def _next(waiting: deque[int]) -> int | None:
         return waiting.popleft()  # in one step, since a thread that has woken takes from it too
     except IndexError:
         return None
+
+
+class Environments:
+    def __init__(self, variable: str = RUN_ID_VARIABLE) -> None:
+        self._reader = BoundedReader(partial(_value_of, variable))
+
+    def run_ids(self, pids: Iterable[int]) -> dict[int, str | None]:
+        """The id, or "" for none. None where no environment can be seen, which may be only for
+        now, as in an exec. A process that is stuck is left out."""
+        return self._reader(pids)
+
+
+def carried_run_ids() -> dict[int, str]:
+    """Pid -> run id, for every process that carries one and that we may read."""
+    return {pid: found for pid, found in Environments().run_ids(table.pids()).items() if found}
+
+
+def _value_of(variable: str, pid: int) -> str | None:
+    environ = table.environ(pid)
+    return environ.get(variable, "") if environ else None

@@ -1,0 +1,121 @@
+"""The first code of the fork server and of a gateway. It arrives on standard input, from memory.
+
+Either may be started, and a keeper may import a dependency, long after the caller's first run.
+If a run could write where those come from, a file that has changed since is not loaded. So this
+imports nothing but what is built into the interpreter until that check is in place.
+
+    python -P -S - MODULE DESCRIPTOR EXPOSED_SINCE HOME HOME [FOLDER...]
+
+`interpreter.script` adds the call of `main`, which runs `MODULE.main(DESCRIPTOR)` or prints why
+it cannot.
+"""
+
+import marshal
+import os
+import sys
+
+# They are `importlib.machinery`'s too, which unlike this module is read from the disk.
+from _frozen_importlib_external import PathFinder, SourceFileLoader, spec_from_file_location
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import CodeType
+
+_CHANGED = "has changed since this program started a run that could write it; restart the program"
+_OURS = ("sandbox", "sandbox_platform")
+
+# Module -> its file and its code, for ours. The fork server keeps what it has loaded, so that a
+# gateway can be given the code as it was, and goes on working whatever becomes of the files.
+kept: "dict[str, tuple[str, CodeType]]" = {}
+
+
+class ChangedError(ModuleNotFoundError):
+    """So a file that was planted under the name of an optional module counts as missing."""
+
+
+class UnchangedFinder:
+    """It goes by change times, which no user can set back."""
+
+    exposed_since = 0  # nanoseconds; 0 until a run could write to our code
+
+    @classmethod
+    def has_changed(cls, found: os.stat_result) -> bool:
+        return 0 < cls.exposed_since <= found.st_ctime_ns
+
+    @classmethod
+    def find_spec(
+        cls, name: str, path: "Sequence[str] | None" = None, target: object = None
+    ) -> "ModuleSpec | None":
+        if name in kept:
+            origin = kept[name][0]
+            return spec_from_file_location(name, origin, loader=UnchangedLoader(name, origin))
+        changed = None
+        for folder in sys.path if path is None else path:
+            spec = PathFinder.find_spec(name, [folder])
+            if spec is None or spec.origin is None:
+                continue
+            file = getattr(spec.loader, "archive", spec.origin)
+            if cls.has_changed(os.lstat(file)) or cls.has_changed(os.stat(file)):
+                changed = changed or file
+                continue
+            if isinstance(spec.loader, SourceFileLoader):
+                spec.loader = UnchangedLoader(name, spec.origin)
+            return spec
+        if changed:
+            raise ChangedError(f"{changed} {_CHANGED}")
+        return None
+
+
+class UnchangedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> "CodeType | None":
+        if fullname in kept:
+            return kept[fullname][1]
+        code = super().get_code(fullname)
+        if code and fullname.partition(".")[0] in _OURS:
+            kept[fullname] = (self.path, code)
+        return code
+
+    def get_data(self, path: str) -> bytes:
+        """Bytecode that is refused is compiled anew from its source."""
+        with open(path, "rb") as file:
+            data = file.read()
+            if UnchangedFinder.has_changed(os.fstat(file.fileno())):
+                raise OSError(f"{path} {_CHANGED}")
+        return data
+
+
+def distrust_changes(since: int) -> None:
+    UnchangedFinder.exposed_since = since
+
+
+def keep(package: str) -> None:
+    """Keep the code of each module of a package that has been imported, and run none of it."""
+    folders = sys.modules[package].__path__
+    for file in os.listdir(folders[0]):
+        if file.endswith(".py") and file != "__init__.py":
+            spec = UnchangedFinder.find_spec(name := f"{package}.{file[:-3]}", folders)
+            if spec and isinstance(spec.loader, UnchangedLoader):
+                spec.loader.get_code(name)
+
+
+def main(given: bytes) -> None:
+    """`given` is a part of another process's `kept`."""
+    kept.update(marshal.loads(given))
+    module, fd, since = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    homes, others = sys.argv[4:6], sys.argv[6:]
+    distrust_changes(since)
+    sys.meta_path[sys.meta_path.index(PathFinder)] = UnchangedFinder
+    # Our two packages come from where the caller found them, and the caller's other folders last.
+    standard = sys.path[:]
+    try:
+        sys.path[:] = standard + homes
+        for package in _OURS:
+            __import__(package)
+        sys.path[:] = dict.fromkeys(standard + others + homes)
+        program = __import__(module, fromlist=["main"])
+    except Exception as error:
+        os.write(1, os.fsencode(str(error) or repr(error)))
+        sys.exit(1)
+    program.main(fd)
