@@ -75,10 +75,11 @@ def _closing_lines(runs: Runs, report: Report) -> list[str]:
 @click.option("--grace", metavar="DUR", help="Shorten the run's grace period; 0 kills at once.")
 @json_option
 def kill(wanted: str | None, everything: bool, grace: str | None, as_json: bool) -> int:
-    """End a run, through the same teardown and verification as a timeout.
+    """End a run, or all of them, and verify that.
 
-    RUN is an id, a unique prefix of one, or a --name. This also closes an opened sandbox. Exits 0
-    once the tree is gone, 122 if it leaked, and 121 if that could not be verified.
+    RUN is an id, a unique prefix of one, or a --name. This also closes an opened sandbox. The
+    teardown is that of a timeout. Exits 0 once the tree is gone, 122 if it leaked, and 121 if
+    that could not be verified.
     """
     if everything == (wanted is not None):
         raise click.UsageError("Give either RUN or --all.", click.get_current_context())
