@@ -55,6 +55,17 @@ def test_a_survivor_gives_122_and_is_named(user_cli, as_other_user, tree, backen
     assert listed["verdict"] == "leaked"
 
 
+def test_kill_all_and_wait_give_the_worst_verdict(user_cli, as_other_user, tree):
+    options = ["--backend", "subreaper", "--seal", "off", "--grace", "0.1", "--timeout", "50"]
+    leaky = user_cli("run", "--detach", *options, *as_other_user, *tree.command("alone"))
+    assert user_cli("open", *options).returncode == 0
+    tree.wait_for()
+    done = user_cli("kill", "--all", "--json")
+    assert not tree.is_gone()
+    assert [each["cleanup"]["verdict"] for each in json.loads(done.out)] == ["leaked", "clean"]
+    assert done.returncode == user_cli("wait", leaky.out.strip()).returncode == 122
+
+
 def kill_keeper_and_init(run):
     parts = parts_of(run)
     parts["client"].suspend()
