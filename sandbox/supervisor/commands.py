@@ -342,8 +342,8 @@ class CommandWatch(Watch):
 
     def pass_on_leftovers(self, fds: list[int]) -> None:
         try:
-            if self._runner and fds:
-                self._runner.channel.send(protocol.Leave(fds))
+            if self.parent and fds:  # its runner's line, even if that has another command by now
+                self.parent.channel.send(protocol.Leave(fds))
         finally:
             forking.close_each(fds)
 

@@ -248,10 +248,10 @@ class Runner:
     # The output of processes that stay after their command has returned
 
     def _take_leftovers(self, fds: list[int]) -> None:
-        """With no reader they would die of SIGPIPE, and with an idle one they would block."""
-        if self._reaper is None:
-            forking.close_each(fds)
-            return
+        """With no reader they would die of SIGPIPE, and with an idle one they would block.
+
+        They may have exited by now, and left their last words in these.
+        """
         for fd in fds:
             os.set_blocking(fd, False)
             self._leftovers.append(fd)

@@ -49,7 +49,9 @@ class BoundedReader(Generic[_T]):
         done.acquire()
         try:
             with forking.all_signals_blocked():  # which the thread inherits
-                threading.Thread(target=self._work, args=(waiting, found, done), daemon=True).start()
+                threading.Thread(
+                    target=self._work, args=(waiting, found, done), daemon=True
+                ).start()
         except RuntimeError:  # a fork storm has used up the threads, and must still be ended
             self._work(waiting, found, done)
         left, idle_checks = None, 0
