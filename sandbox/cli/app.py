@@ -27,6 +27,11 @@ _COMMANDS = {
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }
+_EXEC_HELP = {
+    "grace": "Time between the first signal and KILL. Default: the sandbox's.",
+    "signal": "The first signal, sent to all of COMMAND's tree. Default: the sandbox's.",
+    "name": "A name for its report, by which the library's end_all can spare it.",
+}
 
 
 class _Commands(click.Group):
@@ -34,6 +39,8 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "close" and not ctx.resilient_parsing:
+            refuse("there is no `sandbox close`; `sandbox kill RUN` ends an opened sandbox")
         if cmd_name not in _COMMANDS:
             return None
         names = vars(importlib.import_module(_COMMANDS[cmd_name]))
@@ -56,7 +63,13 @@ def cli() -> None:
     """
 
 
-def _as_click_option(option: Option[Any], hidden: bool = False) -> click.Option:
+def _as_click_option(option: Option[Any], for_exec: bool = False) -> click.Option:
+    """`exec` knows the sandbox's own options too, so that its refusal can say where they belong."""
+    hidden = for_exec and option.name not in COMMAND_OPTIONS
+    help = option.help
+    if for_exec:
+        help = _EXEC_HELP.get(option.name, help.replace("the run", "COMMAND's tree"))
+
     def complete(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:
         from click.shell_completion import CompletionItem
 
@@ -68,12 +81,12 @@ def _as_click_option(option: Option[Any], hidden: bool = False) -> click.Option:
         return [choice for choice in choices if choice.startswith(start)]
 
     if option.metavar is None:
-        return click.Option([option.flag], is_flag=True, help=option.help, hidden=hidden)
+        return click.Option([option.flag], is_flag=True, help=help, hidden=hidden)
     return click.Option(
         [option.flag],
         metavar=option.metavar,
         multiple=option.is_list,
-        help=option.help,
+        help=help,
         hidden=hidden,
         shell_complete=complete,
     )
@@ -127,7 +140,8 @@ def run(command: tuple[str, ...], detach: bool, dry_run: bool, **values: object)
 
 @click.command("open", params=[_as_click_option(option) for option in OPTIONS.values()])
 @json_option
-def open_(as_json: bool, **values: object) -> None:
+@click.argument("command", nargs=-1, metavar="")
+def open_(command: tuple[str, ...], as_json: bool, **values: object) -> None:
     """Open a sandbox for `sandbox exec`, and print its id.
 
     It stays open until `sandbox kill` or its --timeout, which is one day by default.
@@ -141,20 +155,23 @@ def open_(as_json: bool, **values: object) -> None:
     """
     from sandbox.cli.detach import detach
 
+    if command:
+        refuse("`sandbox open` takes no command; use `sandbox exec` after it, or `run --detach`")
     detach(_given(values), None, as_json)
 
 
 class _OptionsAroundRun(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options, rest = quick.split_exec(args)
+        if "--detach" in options and not ctx.resilient_parsing:
+            refuse("`exec` has no --detach; what a command leaves stays, as in: sh -c 'server &'")
         return super().parse_args(ctx, [*options, "--", *rest] if rest else options)
 
 
 @click.command(
     "exec",
     cls=_OptionsAroundRun,
-    # The sandbox's own options are known too, so that their refusal can say where they belong.
-    params=[_as_click_option(o, hidden=o.name not in COMMAND_OPTIONS) for o in OPTIONS.values()],
+    params=[_as_click_option(option, for_exec=True) for option in OPTIONS.values()],
 )
 @click.option("--cwd", metavar="PATH", help="Start here. Default: the sandbox's folder.")
 @click.option("--no-keep", is_flag=True, help="End what COMMAND leaves running when it exits.")
@@ -175,6 +192,8 @@ def exec_(
     """
     from sandbox.cli.execute import execute
 
+    if not command:
+        refuse("no command given; name the sandbox and then the command: sandbox exec RUN ls")
     execute(wanted, _given(values), command, cwd, keeps=not no_keep)
 
 

@@ -68,7 +68,7 @@ def _open_log(runs: Runs, record: Record) -> LogReader:
             cause = f"it did not start: {record.report['reason']}"
         elif record.location.get("stays_open"):
             cause = (
-                "it was pruned to make room, or the disk was full, or the library opened the run"
+                "the library opened it (see its log=), or else the log was pruned or the disk full"
             )
         raise SandboxError(f"run {record.id} has no log: {cause}") from None
 

@@ -146,12 +146,12 @@ class Sandbox:
         """End every command, and all that any has left running, and verify that it is gone.
 
         The commands in `keep` are spared, with whatever they have started. Each is a `Run`, a
-        `Result` or an id. Raises `LeakError` or `UnverifiedError` unless the verdict is "clean";
-        the whole sandbox has then been ended. Raises `ClosedError` if that has ended anyway.
+        `Result`, an id or a name. Raises `LeakError` or `UnverifiedError` unless the verdict is
+        "clean"; the whole sandbox has then been ended. Raises `ClosedError` if it has ended anyway.
         """
         commands = [keep] if isinstance(keep, Run | Result | str) else list(keep)
         if not all(isinstance(each, Run | Result | str) for each in commands):
-            raise PolicyError("keep: name each command by its Run, its Result or its id")
+            raise PolicyError("keep: name each command by its Run, its Result, its id or its name")
         spared = [each if isinstance(each, str) else each.id for each in commands]
         seconds = None if grace is None else Policy(grace=grace).grace
         self._access.await_open()
@@ -176,6 +176,8 @@ class Sandbox:
         """An ordinary file's contents, as a command would see them. With `into`, they are streamed
         to that file object. Raises the usual `OSError`s."""
         sink = io.BytesIO() if into is None else into
+        if isinstance(sink, io.TextIOBase) or not hasattr(sink, "write"):
+            raise PolicyError("into= takes a file opened with 'wb', or io.BytesIO()")
         self._transfer("read", path, timeout, lambda pipe: shutil.copyfileobj(pipe, sink))
         return sink.getvalue() if into is None and isinstance(sink, io.BytesIO) else None
 

@@ -79,6 +79,15 @@ def unrecorded_id() -> str:
     return random_text(RANDOM_LENGTH + TAG_LENGTH)
 
 
+def new_command_id(run_id: str) -> str:
+    """For a command in that open sandbox, which can tell it for its own without remembering it."""
+    return random_text(RANDOM_LENGTH) + run_id[:TAG_LENGTH]
+
+
+def is_command_id(text: str, run_id: str) -> bool:
+    return is_run_id(text) and text.endswith(run_id[:TAG_LENGTH])
+
+
 def is_keeper_of(run_id: str, pid: int) -> bool:
     """Whether that live process made the id. Unlike its name, a process cannot choose this."""
     birth = host.birth(pid)

@@ -20,6 +20,7 @@ from sandbox.report import model as report
 from sandbox.report import processes
 from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process, Report
 from sandbox.report.processes import Details
+from sandbox.state.folder import is_command_id
 from sandbox.streams import matching  # noqa: F401  (the relay may need it, after the launch)
 from sandbox.streams.log import Log
 from sandbox.streams.relay import Relay
@@ -33,7 +34,7 @@ from sandbox.supervisor.setup import PreparedRun
 from sandbox.supervisor.snapshot import MOST_DESCRIBED, Subject
 from sandbox.supervisor.spec import CommandSpec, Descriptors, Launch, SandboxSpec, watches_output
 from sandbox.supervisor.watch import Watch
-from sandbox.text import well_formed
+from sandbox.text import quoted, well_formed
 from sandbox_platform import host
 from sandbox_platform.contract import Lineage, Member
 from sandbox_platform.contract.causes import in_words
@@ -43,7 +44,7 @@ from sandbox_platform.posix.channel import Channel
 from sandbox_platform.posix.loop import Loop
 
 _CANCELLED = 128 + signal.SIGTERM
-_CLOSING = protocol.Declined("it has ended; its result says why", "closed")
+_CLOSING = protocol.Declined("it has ended", "closed")
 _CROWDED = protocol.Declined(
     "its keeper has too few descriptors for more commands; end some, or raise `ulimit -Hn`"
 )
@@ -193,10 +194,22 @@ class Commands:
 
     def _end_all(self, channel: Channel, request: protocol.EndAll) -> None:
         if self._main and not request.only and self._draft["id"] not in request.spared:
-            reason = "its own command would be ended too; keep that by the run's id, or close it"
-            channel.send(protocol.Declined(reason))
+            reason = (
+                "a detached run ends with its own command; add the run's id to keep, or close it"
+            )
+            channel.send(protocol.Declined(reason, "bad_input"))
             return
-        doomed = [command for command in self.live if command.id not in request.spared]
+        run_id = self._draft["id"]
+        known = {run_id, *(command.name for command in self.live)}
+        for word in request.spared:
+            if word not in known and not is_command_id(word, run_id):
+                reason = (
+                    f"keep: {quoted(word)} is neither the id of a command of this sandbox, nor the "
+                    "name of one that still has processes; nothing was ended"
+                )
+                channel.send(protocol.Declined(reason, "bad_input"))
+                return
+        doomed = [each for each in self.live if not {each.id, each.name} & {*request.spared}]
         doomed = [command for command in doomed if request.only in (None, command.id)]
         cleanups: list[Cleanup] = []
 
@@ -272,7 +285,7 @@ class CommandWatch(Watch):
         endings = Endings(commands.loop, self._policy.grace)
         subject = subject._replace(tree=tree)
         super().__init__(commands.loop, commands.helpers, self._policy, endings, subject)
-        self.id = request.id
+        self.id, self.name = request.id, spec.policy.name
         self.on_verdict: list[Callable[[Cleanup], object]] = []
         self._commands, self._client, self._descriptors = commands, client, descriptors
         self._runner: RunnerLink | None = None

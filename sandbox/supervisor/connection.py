@@ -111,8 +111,9 @@ class Connection:
             return ClosedError("the sandbox has ended, or its keeper does not answer")
         if answer.cause == "bad_input":
             return PolicyError(answer.reason)
-        kind = ClosedError if answer.cause == "closed" else SandboxError
-        return kind(f"the sandbox takes no such request: {answer.reason}")
+        if answer.cause == "closed":
+            return ClosedError("the sandbox has ended; its result, or `sandbox show`, says why")
+        return SandboxError(f"the sandbox refuses: {answer.reason}")
 
 
 def await_record(run_id: str) -> Report | None:
@@ -178,7 +179,6 @@ class CommandClient:
         """
         self.spec = spec
         self.policy = spec.policy
-        self.id = state_folder.unrecorded_id()
         self.launched = False
         self.on_launch: Callable[[Report], object] = lambda draft: None
         self._finished: Message | None = None
@@ -205,6 +205,7 @@ class CommandClient:
         """Raises `PolicyError` for a descriptor that would lead round the sandbox's seal."""
         self.connection, self.loop = connection, loop
         descriptors, sandbox = self._descriptors, connection.sandbox.report
+        self.id = state_folder.new_command_id(sandbox["id"])
         for number, fd in descriptors.fds.items():
             _check_descriptor(number, fd, connection.sandbox)
         if "log" in descriptors.handles:

@@ -1,8 +1,8 @@
 """A command's life, from its launch to its verdict, as one table of states and events.
 
-    STARTING ─ RUNNING ─ SNAPSHOT ─ GRACE ─ KILLING ─ SETTLING ─ VERIFYING ─ VERIFIED
-                  │         │
-                  └─ LISTING ─ KEPT        only for a command in an open sandbox
+    STARTING → RUNNING → SNAPSHOT → GRACE → KILLING → SETTLING → VERIFYING → VERIFIED
+                  ↓         ↑
+               LISTING  →  KEPT        only for a command in an open sandbox
 
 No action blocks. Each starts something, and the loop brings the next event, so any number of
 lifecycles can be in different states at once. The keeper drives one for the whole sandbox, and one

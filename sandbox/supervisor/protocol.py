@@ -151,7 +151,7 @@ class Leave(Message):
 class EndAll(Message):
     """Answered by `AllEnded`."""
 
-    spared: list[str]  # commands' ids
+    spared: list[str]  # commands' ids, or their names
     grace: float | None
     only: str | None = None  # the id of the one command to end
 

@@ -84,6 +84,16 @@ def test_commands_reach_and_signal_each_other(backend, box):
         assert running.wait(PATIENCE).exit_code == 128 + 10
 
 
+def test_end_all_takes_names_and_ends_nothing_after_a_slip(box, opener, tree):
+    finished = box.run(["true"], name="gone")
+    database = box.run(tree.command("daemon", then_exit=True), name="db")
+    for slip in ("nope", "gone", database.id[:8], opener().run(["true"])):
+        with pytest.raises(sandbox.PolicyError, match="nothing was ended"):
+            box.end_all(keep=slip)
+    assert box.end_all(keep=["db", finished]).ended_count == 0
+    assert not tree.is_gone()
+
+
 def test_keep_false_ends_what_the_command_leaves(box, tree):
     result = box.run(tree.command("daemon", then_exit=True), keep=False)
     assert tree.is_gone()
