@@ -126,6 +126,20 @@ def test_a_part_that_is_stopped_with_nobody_left_to_continue_it_goes_on(cli, fol
     assert os.listdir(cli.state / "open") == []
 
 
+@needs_linux
+def test_a_keepers_death_is_noticed_though_its_stopped_child_holds_its_channel(cli, folder):
+    program = [sys.executable, "-c", PAUSING, "sandbox.supervisor.setup.become_init"]
+    run = cli.start("--seal", "off", "--grace", 0, command=["true"], program=program)
+    wait_for((folder / "paused").is_symlink, "the step")
+    paused = psutil.Process(int(os.readlink(folder / "paused")))
+    try:
+        paused.parent().kill()
+        assert run.wait(PATIENCE) == 121
+    finally:
+        paused.kill()
+    assert cli("gc").returncode == 0
+
+
 def test_init_ends_the_tree_when_client_and_keeper_both_die(cli, backend, tree):
     run = cli.start(command=tree.command("saves_on_term"))
     tree.wait_for()

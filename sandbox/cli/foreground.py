@@ -130,5 +130,7 @@ class Foreground(StandIn):
         def on_exit(pid: int, status: int) -> None:
             if pid == self._keeper_pid:
                 self._keeper_pid = None
+                # A child that it had only just forked may be stopped, with its end of the channel.
+                self.client.keeper.hang_up()
 
         reap(on_exit, lambda pid: pid == self._keeper_pid)

@@ -137,6 +137,13 @@ class Channel:
                 return None
         return message
 
+    def hang_up(self) -> None:
+        """End the conversation, whoever else holds its ends. What has arrived can still be read."""
+        try:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+
     def close(self) -> None:
         self.ended = True
         self._socket.close()
@@ -162,14 +169,8 @@ class Channel:
             return 0
         except OSError:
             if fds:  # the peer may be alive, and must not wait for a message that was lost
-                self._hang_up()
+                self.hang_up()
             return len(data)
-
-    def _hang_up(self) -> None:
-        try:
-            self._socket.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass
 
     def _read(self) -> bool:
         if self.ended:
