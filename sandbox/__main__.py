@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     gc.disable()  # imports make no garbage, and collecting during them costs 2 ms
     from sandbox.cli import quick
-    from sandbox.cli.refusal import refuse
+    from sandbox.cli.output import refuse
 
     try:
         quick.run_if_plain(sys.argv[1:])

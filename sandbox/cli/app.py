@@ -12,7 +12,7 @@ import click
 from sandbox import __version__
 from sandbox.cli import quick
 from sandbox.cli.display import json_option, run_argument
-from sandbox.cli.refusal import refuse
+from sandbox.cli.output import refuse
 from sandbox.errors import SandboxError
 from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS, Option
 from sandbox.report.model import EXIT_FAILED

@@ -19,8 +19,7 @@ from typing import NoReturn
 
 from sandbox import atomic
 from sandbox.cli.foreground import Foreground
-from sandbox.cli.output import tell
-from sandbox.cli.refusal import refuse
+from sandbox.cli.output import refuse, tell
 from sandbox.cli.run import die_of, exit_as, gather, inherited_fds
 from sandbox.policy.options import Policy
 from sandbox.report.messages import closing_lines, is_unsound

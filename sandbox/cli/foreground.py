@@ -7,13 +7,10 @@ import signal
 from functools import partial
 from typing import TYPE_CHECKING
 
-from sandbox.cli.output import tell
-from sandbox.cli.refusal import refuse
+from sandbox.cli.output import refuse, tell
 from sandbox.cli.stand_in import StandIn
 from sandbox.report.model import EXIT_UNVERIFIED, Report, notices_to_tell
 from sandbox.streams import terminal
-from sandbox.supervisor import client
-from sandbox.supervisor.client import Client
 from sandbox.supervisor.keeper import become_keeper
 from sandbox.supervisor.protocol import Crashed
 from sandbox.supervisor.spec import Launch
@@ -21,10 +18,11 @@ from sandbox_platform import host
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel
-from sandbox_platform.posix.reaping import reap
+from sandbox_platform.posix.forking import reap
 
 if TYPE_CHECKING:
     from sandbox.cli.terminal_bridge import Bridge
+    from sandbox.supervisor.client import Client
 
 
 class Foreground(StandIn):
@@ -43,7 +41,6 @@ class Foreground(StandIn):
         self._catch_signals()
         self.loop.on_signal(signal.SIGCHLD, self._reap)
         self._bridge = self._make_bridge()
-        client.preload(self._launch.policy)
         self.client = self._fork_keeper()
         self.client.on_notice, self.client.on_launch = self._notice, self._on_launch
         try:
@@ -96,13 +93,16 @@ class Foreground(StandIn):
             )
         except OSError as error:
             keeper_end.send(Crashed(f"cannot fork: {error.strerror}"))
-        forking.forbid_imports()
         keeper_end.close()
         init_end.close()
+        from sandbox.supervisor import client  # beside the set-up: the keeper waits for us
+
+        client.preload(self._launch.policy)
+        forking.forbid_imports()
         # Only the run may hold the caller's pipes, or their ends would be seen late.
         self._launch.descriptors.close(keep=["report"])
         forking.silence([0, 1])
-        return Client(self._launch, self.loop, to_keeper, to_init)
+        return client.Client(self._launch, self.loop, to_keeper, to_init)
 
     def _on_launch(self, draft: Report) -> None:
         if self._bridge:

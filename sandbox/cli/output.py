@@ -1,12 +1,16 @@
-"""Our own words, on stderr."""
+"""Our own words on stderr, and ending with 125 when no run has started."""
 
 from __future__ import annotations
 
 import os
 import select
+import sys
 from collections.abc import Iterable
+from typing import NoReturn
 
+from sandbox.report.model import EXIT_FAILED
 from sandbox.text import printable
+from sandbox_platform.contract.causes import cannot_import, in_words
 
 _PATIENCE = 2.0
 
@@ -25,3 +29,20 @@ def write_patiently(fd: int, data: bytes) -> None:
                 pass  # another writer took the room
     except OSError:
         pass
+
+
+def refuse(cause: str | Exception) -> NoReturn:
+    """It skips the interpreter's shutdown, which would try a full stdout once more."""
+    if isinstance(cause, ImportError):
+        cause = cannot_import(cause)
+    tell([in_words(cause) if isinstance(cause, OSError) else str(cause)])
+    if sys.argv[1:2] in (["run"], ["open"], ["exec"]):
+        try:
+            from sandbox.cli import quick
+            from sandbox.report import stale as stale_report
+
+            words = quick.split_exec(sys.argv[2:])[0] if sys.argv[1] == "exec" else sys.argv[2:]
+            stale_report.remove_for_command_line([w for w in words if w not in quick.OWN_SWITCHES])
+        except (OSError, ImportError):
+            pass  # for want of descriptors
+    os._exit(EXIT_FAILED)

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from sandbox.cli.foreground import Foreground
-from sandbox.cli.output import tell
-from sandbox.cli.refusal import refuse
+from sandbox.cli.output import refuse, tell
 from sandbox.errors import PolicyError
 from sandbox.policy.options import Policy
 from sandbox.report.messages import closing_lines

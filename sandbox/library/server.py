@@ -28,8 +28,8 @@ from sandbox.supervisor.spec import Descriptors, Launch
 from sandbox_platform import host
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel, receive_with_fds
+from sandbox_platform.posix.forking import reap
 from sandbox_platform.posix.loop import Loop
-from sandbox_platform.posix.reaping import reap
 
 READY = b"ready"
 _MOST_SPARES_LOST = 8

@@ -71,6 +71,7 @@ class Client:
         self._cancelling_signal: int | None = None
         self._on_cancel: Callable[[], object] = lambda: None
         self._lookers: list[Callable[[list[Process]], object]] = []
+        keeper.send(protocol.Listening())
         loop.on_message(keeper, self._on_keeper)
         loop.on_message(init, self._on_init)
         self._watchdog.expect_word_by(host.now() + timing.LAUNCH)

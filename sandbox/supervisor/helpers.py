@@ -1,7 +1,5 @@
 """The keeper's helper processes, which do whatever could block and can always be killed."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Callable, Sequence

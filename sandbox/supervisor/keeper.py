@@ -33,8 +33,8 @@ from sandbox_platform.contract.causes import cannot_import, in_words
 from sandbox_platform.contract.messages import Measured, Message, Notice, Unfinished
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.forking import reap
 from sandbox_platform.posix.loop import Loop
-from sandbox_platform.posix.reaping import reap
 
 if TYPE_CHECKING:
     from sandbox.supervisor.commands import Commands
@@ -77,6 +77,7 @@ class Keeper:
         self.endings = Endings(self.loop, launch.policy.grace)
         self.record = RunRecord(launch, client)
         self.helpers = Helpers()
+        self._client_is_listening = False
         self._watch: SandboxWatch | None = None
 
     def run(self) -> None:
@@ -127,7 +128,7 @@ class Keeper:
 
     def _bring_to_the_brink(self, setup: Setup) -> SandboxWatch | None:
         prepared = setup.run()
-        self.loop.turn(0)  # a cancellation may be waiting
+        self._await_client()
         if self.launch.sandbox.dry_run:
             for part in prepared.parts:
                 part.before_launch()  # which may refuse
@@ -135,16 +136,28 @@ class Keeper:
         if self.endings.chosen:
             return None
         watch = SandboxWatch(self, prepared)
-        if gateway := prepared.gateway:
+        if gateway := setup.gateway:
             watch.services.adopt("gateway", gateway.channel, gateway.pid, drains=True)
         for part in prepared.parts:
             for service in part.before_launch():
                 watch.services.start(service)
         return watch
 
+    def _await_client(self) -> None:
+        """It may still be loading code, which the command could change. Raises `Refused`."""
+
+        def is_settled() -> object:
+            return self._client_is_listening or self.endings.chosen
+
+        self.loop.turn(0)  # a cancellation may be waiting
+        if not self.loop.run_until(is_settled, host.now() + timing.SET_UP):
+            raise Refused("sandbox's client process hung while the run was being set up")
+
     def _on_client(self, message: Message) -> None:
         watch = self._watch
         match message:
+            case protocol.Listening():
+                self._client_is_listening = True
             case protocol.Cancel():
                 self.endings.hear_cancel(message)
                 if watch:

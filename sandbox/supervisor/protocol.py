@@ -32,6 +32,10 @@ class Assignment(Message):
 # sandbox, the first two concern that connection's command.
 
 
+class Listening(Message):
+    """From the client: it has loaded all its code, so the command may start."""
+
+
 class Cancel(Message):
     signal: int | None = None  # one that the client got
     grace: float | None = None  # can only shorten the policy's

@@ -10,7 +10,7 @@ from sandbox.supervisor.protocol import Empty, Exited, Forked, Signal, Started, 
 from sandbox_platform import host
 from sandbox_platform.contract.messages import Message
 from sandbox_platform.posix.channel import Channel
-from sandbox_platform.posix.reaping import reap
+from sandbox_platform.posix.forking import reap
 
 
 class Reaper:

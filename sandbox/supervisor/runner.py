@@ -34,8 +34,8 @@ from sandbox_platform.contract.causes import in_words
 from sandbox_platform.contract.messages import Failed, Message
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.forking import reap
 from sandbox_platform.posix.loop import Loop
-from sandbox_platform.posix.reaping import reap
 
 Environ = dict[bytes, bytes]
 

@@ -4,8 +4,6 @@ Each mechanism is tried for real. Nothing of the command's runs until the keeper
 choice that fails half-way can be undone and the next one tried.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import signal
@@ -40,8 +38,8 @@ from sandbox_platform.contract.causes import shortage_advice
 from sandbox_platform.contract.messages import Failed, Message, PassedOver, Ready
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.channel import Channel
+from sandbox_platform.posix.forking import reap
 from sandbox_platform.posix.loop import Loop
-from sandbox_platform.posix.reaping import reap
 
 if TYPE_CHECKING:
     from sandbox.supervisor.gateway_link import GatewayLink
@@ -68,7 +66,6 @@ class PreparedRun(NamedTuple):
     init: ReaperLink
     leader: int
     command: Channel  # ends at the exec, unless it brings `ExecFailed`; or leads to the spawner
-    gateway: GatewayLink | None
 
 
 class Setup:
@@ -92,6 +89,7 @@ class Setup:
         self._helpers = helpers
         self._parts: list[Part] = []
         self._init_pid: int | None = None
+        self.gateway: GatewayLink | None = None
         self.resources = ExitStack()
 
     def run(self) -> PreparedRun:
@@ -112,8 +110,8 @@ class Setup:
         self._hold(*prepared.seal.layers)
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
         self._write_down(prepared, self._survey_protected_paths(request))
-        if prepared.gateway:
-            prepared.gateway.await_ready(lambda: self._endings.chosen)
+        if self.gateway:
+            self.gateway.await_ready(lambda: self._endings.chosen)
             if self._endings.chosen:
                 raise Interrupted
         return prepared
@@ -166,12 +164,12 @@ class Setup:
                 to_init, init_end = self._pair(undo, theirs)
                 to_command, command_end = self._pair(undo, theirs)
                 self._init_pid = pid = _fork_into(seal, be_init)
-            gateway = self._start_gateway(seal, request, undo)  # so init is the first child
+            self.gateway = self._start_gateway(seal, request, undo)  # so init is the first child
             leader = self._await_ready(seal, pid, init := ReaperLink(to_init), to_command)
             undo.pop_all()
-        return PreparedRun(backend, seal, self._parts, pid, init, leader, to_command, gateway)
+        return PreparedRun(backend, seal, self._parts, pid, init, leader, to_command)
 
-    def _start_gateway(self, seal: Seal, request: Request, undo: ExitStack) -> GatewayLink | None:
+    def _start_gateway(self, seal: Seal, request: Request, undo: ExitStack) -> "GatewayLink | None":
         """The gateway, if the seal needs one. It loads its code while the set-up goes on."""
         for layer in seal.layers:
             if layer.gateway_route:

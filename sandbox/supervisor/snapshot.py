@@ -1,11 +1,9 @@
 """A look at what each process of a run is doing. A stuck one can hang that, so a helper does it."""
 
-from __future__ import annotations
-
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sandbox.report.model import redacted
 from sandbox.supervisor.helpers import Helpers
@@ -29,7 +27,7 @@ class Subject(NamedTuple):
     stdout: tuple[int, int] | None
 
     @classmethod
-    def of(cls, tree: Backend, secrets: ChainMap[str, str], fds: Mapping[int, int]) -> Subject:
+    def of(cls, tree: Backend, secrets: ChainMap[str, str], fds: Mapping[int, int]) -> Self:
         return cls(tree, secrets, _file_id(fds.get(0)), _file_id(fds.get(1)))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import glob
 import os
 import stat
 import sys
@@ -216,6 +215,8 @@ def own_ssh_config(spare_folder: str) -> None:
 
 
 def _ssh_includes(text: bytes) -> list[str]:
+    import glob
+
     paths = []
     for line in text.splitlines():
         if line.lstrip()[:7].lower() == b"include":

@@ -4,8 +4,6 @@
 in progress, and `cmdline` and `environ` for the memory map: see `inspection` for those.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import sys
