@@ -35,7 +35,7 @@ def start_up():
         lambda: seconds([sys.executable, "-c", "import click"]),
     )
     figure = f"{ours / click:.2f} times ({ours:.1f} ms, {click:.1f} ms)"
-    print(f"| `sandbox run -- true`, sealed, over `python -c 'import click'` | {figure} | 1.25 |")
+    print(f"| `sandbox run -- true`, sealed, over `python -c 'import click'` | {figure} | 1.4 |")
 
 
 def deadline_to_verdict(backend, folder):

@@ -36,6 +36,8 @@ def remove_tree(
 
 
 class _Removal:
+    """One walk that removes a tree, deepest first."""
+
     def __init__(self, give_up: float) -> None:
         self._give_up = give_up
         self.failure: OSError | None = None

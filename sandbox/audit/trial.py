@@ -16,7 +16,7 @@ from typing import Any
 _LAST_WORDS = 600
 
 
-class Sentinel:
+class Pulses:
     """The reading ends of the levels' FIFOs."""
 
     def __init__(self, folder: str, levels: int) -> None:
@@ -49,7 +49,7 @@ class Sentinel:
 
 
 def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
-    witness = Sentinel(order["folder"], order["levels"])
+    pulses = Pulses(order["folder"], order["levels"])
     # Not a pipe: a wrapper may wait for what has leaked to close one.
     with open(f"{order['folder']}/output", "a+b") as output:
         try:
@@ -63,13 +63,13 @@ def try_wrapper(order: dict[str, Any]) -> dict[str, Any]:
         except OSError as error:
             said = f"cannot execute {order['argv'][0]}: {error.strerror}"
             return {"grew_at": None, "exit_code": None, "living": [], "said": said}
-        witness.watch_until(lambda living: wrapper.poll() is not None, order["patience"])
-        exit_code, took = wrapper.returncode, time.monotonic() - witness.began
-        living = witness.watch_until(lambda living: not living, order["settle"])
+        pulses.watch_until(lambda living: wrapper.poll() is not None, order["patience"])
+        exit_code, took = wrapper.returncode, time.monotonic() - pulses.began
+        living = pulses.watch_until(lambda living: not living, order["settle"])
         output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS))
         said = output.read(_LAST_WORDS).decode(errors="replace").strip()
     return {
-        "grew_at": witness.grew_at,
+        "grew_at": pulses.grew_at,
         "exit_code": exit_code,
         "took": took,
         "living": living,

@@ -33,7 +33,7 @@ from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import forking
 
 if TYPE_CHECKING:
-    from sandbox.supervisor.collector import Finding
+    from sandbox.supervisor.collector import Remnant
 
 
 @click.command()
@@ -188,7 +188,7 @@ def gc(dry_run: bool, as_json: bool) -> int:
     )
 
 
-def _headline(finding: Finding) -> str:
+def _headline(finding: Remnant) -> str:
     if not (cleanup := finding["cleanup"]):
         return f"run {finding['id']}: would end {count(len(finding['found']), 'process')}"
     lost = finding["settled"] and cleanup["verdict"] == "unknown"

@@ -121,7 +121,10 @@ class Jobs(ABC):
 
 
 class RunJobs(Jobs):
-    """For `run`. Init leads the PTY's session, and tells of each stop of the command."""
+    """Job control for `run`.
+
+    For `run`. Init leads the PTY's session, and tells of each stop of the command.
+    """
 
     client: Client
 
@@ -167,7 +170,10 @@ class RunJobs(Jobs):
 
 
 class CommandJobs(Jobs):
-    """For `exec`. The command leads a session of its own, so the kernel drops a TSTP for it."""
+    """Job control for `exec`.
+
+    For `exec`. The command leads a session of its own, so the kernel drops a TSTP for it.
+    """
 
     client: CommandClient
 

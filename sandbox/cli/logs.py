@@ -90,7 +90,10 @@ def _may_obey(fd: int) -> bool:
 
 
 class _Stdout:
-    """`as_text` spells out all that could be obeyed, wherever the pieces happen to be cut."""
+    """Where a log is printed.
+
+    `as_text` spells out all that could be obeyed, wherever the pieces happen to be cut.
+    """
 
     def __init__(self, as_text: bool) -> None:
         self._as_text = as_text

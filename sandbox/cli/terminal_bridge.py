@@ -33,7 +33,10 @@ def no_terminal(error: OSError) -> str:
 
 
 class Bridge:
-    """Made before the command starts: it puts the PTY into `descriptors`. Raises `OSError`."""
+    """The PTY between a command and the caller's terminal.
+
+    Made before the command starts: it puts the PTY into `descriptors`. Raises `OSError`.
+    """
 
     def __init__(
         self, real: RealTerminal, descriptors: Descriptors, loop: Loop, is_relayed: bool = False

@@ -13,8 +13,8 @@ from functools import partial
 from sandbox.gateway.backlog import Backlog, Carried, Dial
 from sandbox.gateway.dial import Dialler
 from sandbox.gateway.protocol import GatewayRules
-from sandbox.gateway.pump import Pump, break_off
-from sandbox.gateway.sni import Screen, is_handshake
+from sandbox.gateway.pump import Tunnel, break_off
+from sandbox.gateway.sni import NameCheck, is_handshake
 from sandbox.gateway.traffic import ENTRY_LIMIT, Denied, Traffic, harmless, not_allowed
 from sandbox.gateway.upstream import Upstream
 from sandbox_platform.contract import Peer
@@ -179,7 +179,9 @@ class Gateway:
         self.traffic.reached(host, port)
         by_name = not hostrules.as_address(host) and host != hostrules.LOCALHOST
         try:
-            pump = Pump(inner, outer, self.has_left, first, Screen(host, port) if by_name else None)
+            pump = Tunnel(
+                inner, outer, self.has_left, first, NameCheck(host, port) if by_name else None
+            )
             self._pump(inner, pump, Carried(host, port, pump.request, pump.reply))
         except Denied as denial:
             self.traffic.denied(host, port, denial)
@@ -187,11 +189,11 @@ class Gateway:
 
     def carry_in(self, outer: socket.socket, inner: socket.socket, has_left: HasLeft) -> None:
         """Copy both ways for a client on the host's loopback, at a published port."""
-        pump = Pump(outer, inner, has_left)
+        pump = Tunnel(outer, inner, has_left)
         port = outer.getsockname()[1]
         self._pump(outer, pump, Carried(hostrules.LOCALHOST, port, pump.reply, pump.request))
 
-    def _pump(self, accepted: socket.socket, pump: Pump, carried: Carried) -> None:
+    def _pump(self, accepted: socket.socket, pump: Tunnel, carried: Carried) -> None:
         self._backlog.add(accepted, carried)
         pump.run()
         if self._backlog.is_final and carried.outward.undelivered > _FAREWELL:

@@ -12,7 +12,7 @@ import socket
 import struct
 import time
 
-from sandbox.gateway.sni import Screen
+from sandbox.gateway.sni import NameCheck
 from sandbox_platform import host
 from sandbox_platform.contract.gateway import HasLeft
 from sandbox_platform.posix.hostrules import is_connected
@@ -26,7 +26,9 @@ _KEEPALIVE_AFTER = 5
 
 
 class Direction:
-    def __init__(self, source: socket.socket, sink: socket.socket, screen: Screen | None) -> None:
+    def __init__(
+        self, source: socket.socket, sink: socket.socket, screen: NameCheck | None
+    ) -> None:
         self.source = source
         self.sink = sink
         self.pending = memoryview(b"")
@@ -98,7 +100,7 @@ class Direction:
         return self.source.fileno(), select.POLLIN
 
 
-class Pump:
+class Tunnel:
     """Copies both ways between two connected sockets.
 
     `client` is the socket that was accepted, and `first` has already been read from it.
@@ -110,7 +112,7 @@ class Pump:
         server: socket.socket,
         has_left: HasLeft,
         first: bytes = b"",
-        screen: Screen | None = None,
+        screen: NameCheck | None = None,
     ) -> None:
         for each in (client, server):
             break_off(each)

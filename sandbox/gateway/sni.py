@@ -20,7 +20,7 @@ class Malformed(Exception):
     pass
 
 
-class Screen:
+class NameCheck:
     """Holds a client's first bytes back until they are known not to ask for another host."""
 
     def __init__(self, host: str, port: int) -> None:

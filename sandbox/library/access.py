@@ -27,7 +27,7 @@ _MOST_IDLE_CONNECTIONS = 16
 
 
 class ConnectionPool:
-    """Those to one sandbox's keeper: one for each request that is under way, and a few spare."""
+    """Connections to one sandbox's keeper: one for each request under way, and a few spare."""
 
     def __init__(self, connect: Callable[[], Connection]) -> None:
         self._connect = connect
@@ -103,7 +103,7 @@ class Owned:
             keepers.not_for_forks.update((ours, theirs))
 
         def hand_over(client: object) -> None:
-            self._job.client.keeper.send(protocol.Connect([theirs.fd]))
+            self._job.client.keeper.send(protocol.AddConnection([theirs.fd]))
             if host.KEEPS_SOCKETS_IN_FLIGHT:
                 theirs.close()
 

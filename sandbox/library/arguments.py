@@ -26,7 +26,7 @@ DEFAULT_CAPTURE_LIMIT = 32 << 20
 
 
 class _Shared(TypedDict, total=False):
-    """For type checkers. The options themselves are defined in `Policy`."""
+    """The keywords of both a sandbox and a command, for type checkers. `Policy` defines them."""
 
     cwd: Path | None
     timeout: Duration
@@ -45,6 +45,8 @@ class _Shared(TypedDict, total=False):
 
 
 class _Streams(TypedDict, total=False):
+    """The keywords that are as in `subprocess.run`."""
+
     input: str | bytes | None
     capture_output: bool
     capture_limit: int | str
@@ -58,7 +60,7 @@ class _Streams(TypedDict, total=False):
 
 
 class SandboxKeywords(_Shared, total=False):
-    """Those of `Sandbox`."""
+    """The keywords of `Sandbox`."""
 
     backend: Literal["auto", "systemd", "cgroup", "subreaper", "session"] | None
     seal: Literal["auto", "namespaces", "landlock", "seatbelt", "off"] | None
@@ -80,13 +82,13 @@ class SandboxKeywords(_Shared, total=False):
 
 
 class CommandKeywords(_Shared, _Streams, total=False):
-    """Those of a command in a `Sandbox`."""
+    """The keywords of a command in a `Sandbox`."""
 
     keep: bool
 
 
 class Keywords(SandboxKeywords, _Streams, total=False):
-    """Those of `sandbox.run`."""
+    """The keywords of `sandbox.run`."""
 
 
 class Call(NamedTuple):

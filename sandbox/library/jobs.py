@@ -31,7 +31,10 @@ class Supervised(Protocol):
 
 
 class Job(Protocol):
-    """`prepare` and `in_thread` run in the caller's thread, and the rest in the worker's."""
+    """What a worker sees through.
+
+    `prepare` and `in_thread` run in the caller's thread, and the rest in the worker's.
+    """
 
     policy: Policy  # the effective one, once it is prepared
 
@@ -87,7 +90,10 @@ class WholeRun:
 
 
 class Connections(Protocol):
-    """An open sandbox's, which are used again."""
+    """The pool of connections to an open sandbox's keeper.
+
+    An open sandbox's, which are used again.
+    """
 
     def take(self) -> Connection: ...
     def give_back(self, connection: Connection) -> None: ...

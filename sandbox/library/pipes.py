@@ -22,7 +22,7 @@ _CHUNK = 1 << 16
 
 
 class Pipes:
-    """One command's, and our ends of those that are pipes."""
+    """One command's standard streams, and our ends of those that are pipes."""
 
     def __init__(self) -> None:
         self.ours: dict[int, io.FileIO] = {}  # the command's descriptor -> our end of its pipe

@@ -67,6 +67,8 @@ def main(requests: int) -> None:
 
 
 class _Server:
+    """The fork server's main process, which keeps one spare ready and reaps the keepers."""
+
     def __init__(self, requests: int, distrust_changes: Callable[[int], None]) -> None:
         self._requests = requests
         self._distrust_changes = distrust_changes

@@ -18,6 +18,8 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 class RunUser:
+    """The user whom the command runs as, as far as its policy's paths depend on that."""
+
     def __init__(self, user: str | None, environ: Mapping[str, str]) -> None:
         self._entry = users.look_up(user) if user else _own_entry()
         if user and not self._entry:

@@ -38,6 +38,8 @@ class Process:
 
 @dataclass(frozen=True, kw_only=True)
 class Cleanup:
+    """Whether the tree is gone, how that is known, and which processes were ended or are left."""
+
     verdict: Verdict
     guarantee: Guarantee
     evidence: str
@@ -48,19 +50,26 @@ class Cleanup:
 
 @dataclass(frozen=True, kw_only=True)
 class CommandExit:
+    """The command's own exit code, or the signal that ended it."""
+
     code: int | None
     signal: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
+    """What the whole tree used. What was not measured is None."""
+
     cpu_s: float | None
     peak_memory_bytes: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Generic[Output]):
-    """The fields are the report's; `report` is the whole of it, as `--report` writes it."""
+    """How a run, or a command in an open sandbox, went.
+
+    The fields are the report's; `report` is the whole of it, as `--report` writes it.
+    """
 
     id: str
     name: str | None

@@ -109,7 +109,10 @@ def id_in(name: str) -> str:
 
 
 class StateFolder:
-    """Every method may raise `OSError`."""
+    """The open state folder, through which records are locked, written and pruned.
+
+    Every method may raise `OSError`.
+    """
 
     def __init__(self, path: str, despite_damage: bool = False) -> None:
         """`despite_damage` opens what can be opened, so that runs can still be found and ended."""

@@ -20,6 +20,8 @@ _LARGEST_RECORD = 64 << 20
 
 
 class Record(NamedTuple):
+    """What the state folder holds of one run."""
+
     state: str  # "live"; "finished"; or "lost": its keeper has gone without a last word
     location: RunLocation
     report: Report

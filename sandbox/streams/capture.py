@@ -10,7 +10,10 @@ def _marker(size: int) -> bytes:
 
 
 class Capture:
-    """Not thread-safe by itself: `Run` guards it."""
+    """The head and the tail of one stream.
+
+    Not thread-safe by itself: `Run` guards it.
+    """
 
     def __init__(self, limit: int) -> None:
         self._head_room = limit // 2

@@ -129,7 +129,7 @@ class _FileFeeder(Copier):
 
 
 class Forwarding:
-    """All that one command needs of this."""
+    """The copiers of one command's streams."""
 
     def __init__(self, fds: dict[int, int], direct: Collection[int]) -> None:
         """`fds` are the command's, and ours to change, but for the numbers in `direct`."""

@@ -15,7 +15,10 @@ _ESCAPES = re.compile(
 
 
 class Lines:
-    """A line ends at LF, CRLF or CR, and is shown without colours and other escape sequences."""
+    """Cuts one stream into lines.
+
+    A line ends at LF, CRLF or CR, and is shown without colours and other escape sequences.
+    """
 
     def __init__(self) -> None:
         self._rest = bytearray()

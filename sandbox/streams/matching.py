@@ -32,6 +32,8 @@ class _TooSlow(Exception):
 
 
 class Pattern:
+    """--done-when or --fail-when, compiled."""
+
     def __init__(self, flag: str, pattern: str, exit_code: int) -> None:
         self.flag = flag
         self.exit_code = exit_code
@@ -50,6 +52,8 @@ class Pattern:
 
 
 class Judge:
+    """Tries the patterns on each batch of lines, and tells the keeper of a match."""
+
     def __init__(self, policy: Policy, keeper: Peer) -> None:
         given = [("--fail-when", policy.fail_when, 1), ("--done-when", policy.done_when, 0)]
         self._patterns = [Pattern(flag, text, code) for flag, text, code in given if text]

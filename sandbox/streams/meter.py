@@ -21,6 +21,8 @@ _SHORTEST_WAIT = 0.02
 
 
 class Meter:
+    """The relay's process: it runs the pumps, counts their bytes and times their silence."""
+
     def __init__(self, policy: Policy, routes: Sequence[Route], log: Log | None) -> None:
         self._policy = policy
         self._routes = routes

@@ -36,6 +36,8 @@ def left_in(fd: int) -> int:
 
 
 class Route(NamedTuple):
+    """One stream's way through the relay."""
+
     name: str
     source: int  # ours, and non-blocking
     sink: int
@@ -43,7 +45,9 @@ class Route(NamedTuple):
 
 
 class Pump:
-    """`admit` sees each piece first, and returns as much of it as may be passed on.
+    """Moves one route's bytes.
+
+    `admit` sees each piece first, and returns as much of it as may be passed on.
 
     With `may_splice` it needs only the sizes, and passes everything.
     """

@@ -36,7 +36,7 @@ _MOST_PASSES = 8
 _TEMPORARY_FILE_AGE = 600
 
 
-class Finding(TypedDict):
+class Remnant(TypedDict):
     """What `gc` found of one run. A dry run has no `cleanup`, and settles nothing."""
 
     id: str
@@ -57,8 +57,8 @@ class Collector:
         self._large: dict[str, RunLocation] = {}  # temporary folders, left until the end
         self.has_failed = runs.is_damaged
 
-    def collect_all(self) -> list[Finding]:
-        findings: dict[str, Finding] = {}
+    def collect_all(self) -> list[Remnant]:
+        findings: dict[str, Remnant] = {}
         for _ in range(_MOST_PASSES):  # ending a run loses any run that was started inside it
             marked, kept = self._marked_ids()
             wanted = sorted({*self._runs.open_ids(), *marked} - kept - findings.keys())
@@ -73,7 +73,7 @@ class Collector:
         self._collect(run_id)
         self._finish_removals()
 
-    def _collect(self, run_id: str) -> Finding | None:
+    def _collect(self, run_id: str) -> Remnant | None:
         """None for a live run, and for one of which there was nothing to collect.
 
         Nothing that goes wrong with one run, or with its files, keeps us from its processes or
@@ -150,7 +150,7 @@ class Collector:
         kept = {run_id for pid, run_id in marks.items() if pid in ours or _has_keeper(run_id, pid)}
         return set(marks.values()), kept
 
-    def _collect_unowned(self, run_id: str) -> Finding | None:
+    def _collect_unowned(self, run_id: str) -> Remnant | None:
         record = self._read(run_id)
         if record and record.state != "finished" and keeper_is_alive(run_id, record.location):
             return None

@@ -54,7 +54,7 @@ _NO_OPTIONS = Policy()
 
 
 class Commands:
-    """All those of one sandbox that have, or may have, processes."""
+    """The commands of one sandbox that have, or may have, processes."""
 
     def __init__(
         self,

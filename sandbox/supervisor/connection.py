@@ -40,7 +40,7 @@ FinalReport = Callable[[], Report | None]
 
 
 class Connection:
-    """It carries one request at a time, and can then be used again."""
+    """A line to an open sandbox's keeper. It carries one request at a time, and is used again."""
 
     def __init__(self, channel: Channel, greeting: Message | None, final: FinalReport) -> None:
         """Raises `SandboxError`, and closes `channel`, unless the keeper has let us join."""

@@ -31,7 +31,7 @@ _MOST_LOOKING = 4
 
 
 class ControlSocket:
-    """The keeper's end."""
+    """The keeper's listening socket, and the connections that have yet to be answered."""
 
     def __init__(self, folder: int, run_id: str) -> None:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)

@@ -16,7 +16,7 @@ from sandbox_platform.posix.loop import Loop
 
 
 class Helpers:
-    """All of one keeper's."""
+    """The helper processes of one keeper."""
 
     def __init__(self) -> None:
         self.pids: set[int] = set()  # unreaped children, whose pids are therefore still theirs

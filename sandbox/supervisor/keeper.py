@@ -166,7 +166,7 @@ class Keeper:
                 self.endings.close()
             case protocol.Look() if watch:
                 watch.look(lambda entries: self.client.send(protocol.Seen(entries)))
-            case protocol.Connect([fd]) if watch and watch.commands:
+            case protocol.AddConnection([fd]) if watch and watch.commands:
                 watch.commands.serve(Channel(fd))
 
 

@@ -46,7 +46,7 @@ class Look(Message):
     """Answered by `Seen`; on the control socket, by a snapshot's own messages."""
 
 
-class Connect(Message):
+class AddConnection(Message):
     """From the client: one end of a new connection to the open sandbox."""
 
     fds: list[int]

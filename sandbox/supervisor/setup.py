@@ -69,7 +69,7 @@ class PreparedRun(NamedTuple):
 
 
 class Setup:
-    """One sandbox's. `resources` gives back what has been taken, also when a step has raised."""
+    """Sets one sandbox up. `resources` gives back what was taken, also when a step has raised."""
 
     def __init__(
         self,

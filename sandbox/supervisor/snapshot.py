@@ -32,7 +32,7 @@ class Subject(NamedTuple):
 
 
 class Snapshot:
-    """As much as the helper has sent."""
+    """The processes of a tree and what each is doing, as far as the helper has sent them."""
 
     def __init__(self) -> None:
         self.members: list[Member] = []

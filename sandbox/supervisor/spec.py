@@ -81,7 +81,7 @@ class CommandSpec(NamedTuple):
 
 
 class Descriptors:
-    """A command's, and ours. They are close-on-exec copies numbered from 3 up, which it owns."""
+    """A command's descriptors and our own: close-on-exec copies from 3 up, which this owns."""
 
     def __init__(
         self, numbers: Sequence[int] = (), roles: Sequence[str] = (), fds: Sequence[int] = ()

@@ -52,7 +52,7 @@ def hello_with(*name_lists):
 
 def screened(data, port=443, piece=1 << 20):
     """What is let through."""
-    screen = sni.Screen("a.test", port)
+    screen = sni.NameCheck("a.test", port)
     for start in range(0, len(data), piece):
         if (passed := screen.feed(data[start : start + piece])) is not None:
             return passed + data[start + piece :]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from sandbox.cli.github import feedback
-from sandbox.cli.github.log import Log
+from sandbox.cli.github.log import StepLog
 from sandbox.cli.github.top import Top
 from sandbox.cli.stand_in import StandIn
 from sandbox.errors import SandboxError
@@ -40,7 +40,10 @@ def steering_paths(environ: Mapping[str, str]) -> list[str]:
 
 
 class Step:
-    """Inside the `with` block the runner obeys nothing that is written to the command's `fds`."""
+    """A command as part of a GitHub Actions step.
+
+    Inside the `with` block the runner obeys nothing that is written to the command's `fds`.
+    """
 
     def __init__(self, stand_in: StandIn, fds: Mapping[int, int], quiet: bool) -> None:
         self.report: Report | None = None  # for the block to set, unless nothing was started
@@ -52,7 +55,7 @@ class Step:
         stand_in.cancel_grace = CANCEL_GRACE
         if signal.SIGHUP not in stand_in.ignored_signals:  # as under nohup
             stand_in.wanted = top.is_alive
-        self._log = Log.open(top.streams())
+        self._log = StepLog.open(top.streams())
 
     def __enter__(self) -> Self:
         if self._log:

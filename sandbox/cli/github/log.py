@@ -20,7 +20,9 @@ _DRAIN_LIMIT = 1.0
 _FILTER_LAG = 0.1  # for a filter such as `tee` to pass on what it has read
 
 
-class Log:
+class StepLog:
+    """The step's log, in which workflow commands can be switched off and on."""
+
     def __init__(self, fd: int, streams: Sequence[os.stat_result]) -> None:
         self._fd = fd
         self._streams = streams
@@ -28,7 +30,7 @@ class Log:
         self._filters: list[int] = []  # the user's pipes, which may lead to the log as well
 
     @classmethod
-    def open(cls, streams: Sequence[int]) -> Log | None:
+    def open(cls, streams: Sequence[int]) -> StepLog | None:
         """It takes over the descriptors, and writes to the first."""
         if not streams:
             return None

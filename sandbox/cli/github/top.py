@@ -9,6 +9,8 @@ import psutil
 
 
 class Top:
+    """The process that the runner started for this step."""
+
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
 

@@ -18,6 +18,8 @@ _ADDITIONS = ("profile", "places", "placeholders", "bookkeeping", "command")
 
 
 class Expansion:
+    """Turns profiles into policies for one user and project, and notes what must be made first."""
+
     def __init__(
         self,
         profiles: Iterable[Profile],

@@ -18,8 +18,11 @@ _RETURN_PATIENCE = 0.05
 
 
 class Echoes:
-    """A line that the real terminal has echoed is echoed again by the PTY. Turning that off for
-    a moment would race with the program's own change of modes, so the copy is cut out instead."""
+    """Keeps typed text from being shown twice.
+
+    A line that the real terminal has echoed is echoed again by the PTY. Turning that off for a
+    moment would race with the program's own change of modes, so the copy is cut out instead.
+    """
 
     def __init__(self) -> None:
         self._expected: list[bytes] = []
@@ -52,8 +55,11 @@ class Echoes:
 
 
 class Display:
-    """`prepare` is called before each piece is shown, and returns the PTY's modes. `guard` wraps
-    whatever the loop is to call."""
+    """Copies the run's output to the real terminal.
+
+    `prepare` is called before each piece is shown, and returns the PTY's modes. `guard` wraps
+    whatever the loop is to call.
+    """
 
     def __init__(
         self,

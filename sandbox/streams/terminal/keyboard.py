@@ -21,6 +21,8 @@ _terminals = host.terminals()
 
 
 class Keyboard:
+    """Passes what is typed on to the PTY."""
+
     def __init__(
         self, loop: Loop, real: RealTerminal, master: int, slave: int, echoes: Echoes
     ) -> None:

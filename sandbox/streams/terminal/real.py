@@ -78,7 +78,10 @@ class Modes(NamedTuple):
 
 
 class RealTerminal:
-    """`numbers` are those of the command's descriptors that lead to it."""
+    """The caller's terminal.
+
+    `numbers` are those of the command's descriptors that lead to it.
+    """
 
     def __init__(self, fd: int, numbers: list[int]) -> None:
         self.fd = fd

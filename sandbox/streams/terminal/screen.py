@@ -29,6 +29,8 @@ _DEEPEST_KEYBOARD_STACK = 64
 
 
 class Screen:
+    """Follows the modes that a program's output switches on."""
+
     def __init__(self) -> None:
         self._modes: set[int] = set()  # those that are not at their default
         self._settings: set[bytes] = set()
