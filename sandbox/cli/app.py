@@ -16,6 +16,7 @@ from sandbox.cli.output import refuse
 from sandbox.errors import SandboxError
 from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS, Option
 from sandbox.report.model import EXIT_FAILED
+from sandbox.text import quoted
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 # Command -> the module that defines it, as `NAME` or `NAME_`. Each is imported only when wanted.
@@ -156,7 +157,7 @@ def open_(command: tuple[str, ...], as_json: bool, **values: object) -> None:
     from sandbox.cli.detach import detach
 
     if command:
-        refuse("`sandbox open` takes no command; use `sandbox exec` after it, or `run --detach`")
+        refuse(f"`open` takes no command; give {quoted(command[0])} to `exec`, or `run --detach`")
     detach(_given(values), None, as_json)
 
 

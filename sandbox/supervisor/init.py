@@ -156,10 +156,10 @@ class Init(Hooks):
                 self._client.send(Stopped(number))
         self._reaper.reap()
 
-    def _tell(self, message: Message) -> None:
-        self._keeper.send(message)
-        self._client.send(message)
-        if isinstance(message, Exited):
+    def _tell(self, news: list[Message]) -> None:
+        self._keeper.send_together(news)
+        self._client.send_together(news)
+        if isinstance(news[-1], Exited):
             self._step_in_by(host.now() + timing.INIT_SLACK)
 
     def _step_in(self) -> int:

@@ -16,7 +16,7 @@ from sandbox_platform.posix.forking import reap
 class Reaper:
     """Tells of the command's exit and, if it `adopts` orphans, of the moment when none is left."""
 
-    def __init__(self, leader: int, adopts: bool, tell: Callable[[Message], object]) -> None:
+    def __init__(self, leader: int, adopts: bool, tell: Callable[[list[Message]], object]) -> None:
         self.leader = leader
         self.status: int | None = None
         self.is_finished = False  # it has no child left, or has been told to let go of it
@@ -26,15 +26,18 @@ class Reaper:
 
     def reap(self) -> None:
         was_known = self.status is not None
+        news: list[Message] = []
         if not self._adopts:
             # While the command stays a zombie, nobody else can get the id of its group.
             self.status = self.status if was_known else host.peek_exit(self.leader)
         elif reap(self._note) and not self.is_finished:
             # Every descendant of a subreaper ends as its child, so none is left.
-            self._tell(Empty(round(_cpu_of_children() - self._earlier_cpu, 6)))
+            news.append(Empty(round(_cpu_of_children() - self._earlier_cpu, 6)))
             self.is_finished = True
         if self.status is not None and not was_known:
-            self._tell(Exited(self.status, host.now()))
+            news.append(Exited(self.status, host.now()))
+        if news:
+            self._tell(news)
 
     def pass_on(self, signal: Signal) -> None:
         try:

@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from sandbox.report.model import EXIT_FAILED
-from sandbox.supervisor import protocol
+from sandbox.supervisor import protocol, timing
 from sandbox.supervisor.execution import execute, search
 from sandbox.supervisor.protocol import ExecFailed
 from sandbox.supervisor.reaper import Reaper
@@ -105,6 +105,7 @@ class Runner:
         self._spawner = forking.Spawner(host.SPAWN_IN_NEW_SESSION, self._inherited.blocked_signals)
         self._loop = Loop()
         self._reaper: Reaper | None = None
+        self._untold: list[Message] = []
         self._leftovers: list[int] = []
         self._is_dismissed = False
         # What `posix_spawn` cannot set for a command, that inherits from us.
@@ -163,8 +164,16 @@ class Runner:
             self._keeper.send(protocol.Empty(0))
             self._keeper.send(protocol.Exited(outcome.exit_code << 8, host.now()))
         else:
-            self._reaper = Reaper(outcome, self._adopts, self._keeper.send)
-            self._keeper.send(protocol.Forked(outcome))
+            self._reaper = Reaper(outcome, self._adopts, self._tell)
+            self._untold = [protocol.Forked(outcome)]
+            # Unless someone waits for it, this can go with the news of a short command's exit.
+            is_urgent = order.command.tells_launch or not self._adopts
+            self._loop.at(host.now() + (0 if is_urgent else timing.FORK_NEWS), self._tell)
+
+    def _tell(self, news: Sequence[Message] = ()) -> None:
+        self._keeper.send_together([*self._untold, *news])
+        self._untold = []
+        self._loop.at(None, self._tell)
 
     def _enter(self, folder: str | None) -> ExecFailed | None:
         try:

@@ -198,6 +198,7 @@ class Setup:
         for layer in seal.layers:
             layer.adopt(pid)
         init.channel.send(Proceed())
+        host.preload_for_keeper()  # while init is at work
         heard: list[Message] = []
         self._loop.on_message(init.channel, init.hear)
         self._loop.on_message(command, heard.append)

@@ -55,6 +55,8 @@ FLUSH = 0.5
 LOOK = 5.0
 # Between scans for what a command has left running, where no subreaper tells of its end.
 KEPT_SCAN = 1.0
+# How long a runner may hold back the pid of a command whose launch nobody waits for.
+FORK_NEWS = 0.01
 # Between readings of the record of a run whose keeper has gone, while its client finishes it.
 RECORD_PAUSE = 0.01
 # Between two writes of a live run's record.

@@ -116,6 +116,10 @@ def preload_for_client(has_file_rules: bool) -> None:
     __import__("sandbox_platform.scan")
 
 
+def preload_for_keeper() -> None:
+    """It has all that it needs."""
+
+
 def preload() -> None:
     preload_for_client(has_file_rules=True)
     for name in ("darwin.sealing", "darwin.layer", "scan.sampling"):

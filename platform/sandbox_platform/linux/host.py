@@ -114,10 +114,15 @@ def clear_placeholders(location: RunLocation) -> None:
 
 def preload_for_client(has_file_rules: bool) -> None:
     """Import what a client needs in order to finish a run whose keeper has died."""
-    for name in ("scan", "linux.contain.cgroup", "linux.sys.inspection"):
+    for name in ("scan", "linux.contain.cgroup"):
         __import__(f"sandbox_platform.{name}")
     if has_file_rules:
         __import__("sandbox_platform.linux.seal.placeholders")
+
+
+def preload_for_keeper() -> None:
+    """Import what `describe` needs, which is first called after the launch."""
+    __import__("sandbox_platform.linux.sys.inspection")
 
 
 def preload() -> None:
@@ -126,6 +131,7 @@ def preload() -> None:
     That leaves out dnslib, pyroute2 and pystemd, whose size would slow every fork.
     """
     preload_for_client(has_file_rules=True)
+    preload_for_keeper()
     names = ["contain.systemd.manager", "contain.limits", "sealing", "seal.namespace_seal"]
     names += ["seal.landlock_seal", "seal.lapses", "net.netns.layer"]
     for name in [

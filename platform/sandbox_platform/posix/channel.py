@@ -101,6 +101,11 @@ class Channel:
                 undo.pop_all()
             self._outgoing.append((data, copies))
 
+    def send_together(self, messages: Sequence[Message]) -> None:
+        """Some without descriptors, in one write, so that the peer wakes only once."""
+        self._outgoing.append((memoryview(b"".join(map(encode, messages))), []))
+        self.push()
+
     def push(self) -> None:
         while self._outgoing and (sent := self._write(*self._outgoing[0])):
             data, fds = self._outgoing.popleft()
