@@ -105,7 +105,7 @@ def one_run(folder, chance):
     status = os.waitstatus_to_exitcode(os.waitpid(client, 0)[1])
     seen = {"status": status, "gone_at_exit": is_gone(folder), "options": options, "blows": blows}
     for name, part in parts.items():  # ours may carry on after the client; see what they claim
-        if name != "client" and blows.get(name) == signal.SIGSTOP and has_no_alarm(part):
+        if name != "client" and blows.get(name) == signal.SIGSTOP and has_no_alarm(name, part):
             with contextlib.suppress(psutil.Error):
                 part.resume()
         wait(lambda part=part: reported() or is_dead(part), f"the {name} of {told}")
@@ -113,9 +113,14 @@ def one_run(folder, chance):
     (folder / "seen.json").write_text(json.dumps(seen))
 
 
-def has_no_alarm(process):
-    """Stopped before its first step, it has made nothing, and cannot wake itself."""
+def has_no_alarm(name, process):
+    """Stopped before its first step, it has made nothing, and cannot wake itself.
+
+    /proc also lists an alarm that is not set yet. The keeper sets its own just before `setsid`.
+    """
     try:
+        if name == "keeper":
+            return os.getsid(process.pid) != process.pid
         return not Path(f"/proc/{process.pid}/timers").read_text()
     except OSError:
         return False
