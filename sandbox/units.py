@@ -11,12 +11,17 @@ LONGEST_DURATION = 3650 * 86400.0
 _LONGEST_TEXT = 100
 
 _NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_AMOUNT = rf"(?:{_NUMBER}(?:e[-+]?[0-9]+)?|inf(?:inity)?)"
+_LEAST_AMOUNT = 1e-9
 _SECONDS = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _SIZE_PREFIXES = " kmgt"
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number, a timedelta, or text such as `90`, `1.5s`, `500ms` or `1h30m`."""
+    """Seconds, from a number, a timedelta, or text such as `90`, `1.5s`, `500ms` or `1h30m`.
+
+    One that is longer than `LONGEST_DURATION` counts as that, so that no timer overflows.
+    """
     if hasattr(value, "total_seconds"):
         value = value.total_seconds()
     seconds = _seconds_in(value) if isinstance(value, str) else value
@@ -24,9 +29,7 @@ def parse_duration(value: object) -> float:
         raise ValueError(f"{quoted(value)} is not a duration; write it like 90, 1.5s, 10m or 1h30m")
     if seconds < 0:
         raise ValueError(f"{quoted(value)} is negative; a duration is 0 or more")
-    if seconds > LONGEST_DURATION:
-        raise ValueError(f"{quoted(value)} is longer than the limit of 3650d")
-    return float(seconds)
+    return float(min(seconds, LONGEST_DURATION))
 
 
 def _seconds_in(text: str) -> float | None:
@@ -36,12 +39,20 @@ def _seconds_in(text: str) -> float | None:
     sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
     if text.isascii() and text.replace(".", "", 1).isdigit():
         return sign * float(text)
-    part = rf"({_NUMBER}) *(ms|[dhms]) *"
-    parts = [(float(number), _SECONDS[unit]) for number, unit in re.findall(part, text)]
+    if re.fullmatch(_AMOUNT, text):
+        return sign * _amount(text)
+    part = rf"({_AMOUNT}) *(ms|[dhms]) *"
+    parts = [(_amount(number), _SECONDS[unit]) for number, unit in re.findall(part, text)]
     units = [unit for _, unit in parts]
     if not parts or re.sub(part, "", text) or units != sorted(set(units), reverse=True):
         return None
     return sign * sum(number * unit for number, unit in parts)
+
+
+def _amount(text: str) -> float:
+    """An amount that is too small for a float must not become 0, which means no deadline."""
+    is_zero = not text.partition("e")[0].strip("0.")
+    return 0.0 if is_zero else max(float(text), _LEAST_AMOUNT)
 
 
 def format_duration(seconds: float) -> str:

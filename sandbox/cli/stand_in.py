@@ -46,6 +46,7 @@ class StandIn:
         for number in CANCELLING_SIGNALS:
             if number not in self.ignored_signals:  # as under nohup
                 self.loop.on_signal(number, partial(self.cancel, number))
+        self.loop.on_signal(signal.SIGALRM, lambda: self.client.cancel(int(signal.SIGALRM)))
         for number in _PASSED_ON:
             self.loop.on_signal(number, partial(self._pass_on, number))
 

@@ -148,6 +148,11 @@ class Ending(NamedTuple):
             return cls("signalled", 128 + os.WTERMSIG(status))
         return cls("exited", os.WEXITSTATUS(status))
 
+    @classmethod
+    def by_alarm(cls) -> "Ending":
+        """SIGALRM to `sandbox` brings the deadline forward, as it does for GNU timeout."""
+        return cls("timed_out", EXIT_TIMED_OUT, "timed out by SIGALRM")
+
     def for_its_commands(self) -> "Ending":
         """The ending of a command that was still running when its sandbox ended in this way."""
         if self.outcome in ("timed_out", "limit", "abandoned"):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from math import inf
+from signal import SIGALRM
 
 from sandbox.policy.options import Policy
 from sandbox.report import model as report
@@ -83,10 +84,13 @@ class Client:
     def cancel(self, signal: int | None = None, grace: float | None = None) -> None:
         """End the run. `signal` is one that we got; `grace` can only shorten the policy's."""
         self._grace = self._grace if grace is None else min(grace, self._grace)
-        exit_code = 128 + (signal or 15)
-        self._cancellation = self._cancellation or Ending("cancelled", exit_code, "cancelled")
+        if signal == SIGALRM:
+            ending = Ending.by_alarm()
+        else:
+            ending = Ending("cancelled", 128 + (signal or 15), "cancelled")
+            self._cancelling_signal = self._cancelling_signal or signal
+        self._cancellation = self._cancellation or ending
         self._cancelled_at = self._cancelled_at or host.now()
-        self._cancelling_signal = self._cancelling_signal or signal
         self.keeper.send(protocol.Cancel(signal, grace, self._cancelled_at))
         self._on_cancel()
         if not self._published:

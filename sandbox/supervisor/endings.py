@@ -80,6 +80,10 @@ class Endings:
 
     def hear_cancel(self, message: Cancel) -> None:
         number = message.signal
+        if number == signal.SIGALRM:
+            self.hurried = True
+            self.time_out(Ending.by_alarm())
+            return
         reason = f"cancelled by {signal_name(number)}" if number else "cancelled"
         self.cancel(reason, 128 + (number or signal.SIGTERM), number, message.at)
 

@@ -24,17 +24,23 @@ ANYTHING = st.one_of(
     [
         *[("90", 90), ("1.5s", 1.5), ("500ms", 0.5), ("10m", 600), ("1h30m", 5400), ("0", 0)],
         *[("1d", 86400), (" 1H 30M ", 5400), (".5", 0.5), (2, 2), (timedelta(minutes=1), 60)],
+        *[("1e3", 1000), ("2.5E+1m", 1500), ("5e-1s", 0.5), ("0e9", 0), ("1e-5000", 1e-9)],
     ],
 )
 def test_durations(value, seconds):
     assert units.parse_duration(value) == seconds
 
 
+@pytest.mark.parametrize("value", ["9999d", "1e400", "2.34e+5d", "inf", "Infinity", 1e400, 10**400])
+def test_a_duration_beyond_ten_years_counts_as_ten_years(value):
+    assert units.parse_duration(value) == 3650 * 86400
+
+
 @pytest.mark.parametrize(
-    "value", ["", "m", "-1", "1m1h", "1m1m", "1h30", "1e3", "inf", "1,5s", "9999d", True, 1e400]
+    "value", ["", "m", "-1", "1m1h", "1m1m", "1h30", "1e", "e3", "-inf", "nan", "1,5s", True]
 )
 def test_what_is_not_a_duration(value):
-    with pytest.raises(ValueError, match=r"duration|limit"):
+    with pytest.raises(ValueError, match="duration"):
         units.parse_duration(value)
 
 
