@@ -17,7 +17,8 @@ jobs:
         include:
           - { os: macos-15, python: "3.11" } # has no os.waitid
           - { os: macos-15-intel, python: "3.12" } # passes variadic arguments differently
-          - { os: macos-latest, python: "3.13" }
+          - { os: macos-26, python: "3.13" }
+          - { os: macos-latest, python: "3.14" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     steps:

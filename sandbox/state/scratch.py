@@ -8,13 +8,17 @@ from sandbox.removal import remove_tree
 from sandbox_platform.contract import RunLocation
 
 AT_ONCE = 0.1  # seconds. A removal that takes longer is finished after all else.
+# Its 56 bytes and our 29 would leave a program no room in the 104 that a socket's path may have.
+_MACOS_DEFAULT = "/private/var/folders/"
 
 
 def path_for(run_id: str, environ: dict[str, str]) -> str:
     base = environ.get("TMPDIR", "")
     if not (os.path.isabs(base) and os.access(base, os.W_OK)):
         base = "/tmp"
-    return os.path.join(os.path.realpath(base), f"sandbox-{run_id}")
+    if (base := os.path.realpath(base)).startswith(_MACOS_DEFAULT):
+        base = os.path.realpath("/tmp")
+    return os.path.join(base, f"sandbox-{run_id}")
 
 
 def remove(run_id: str, location: RunLocation, seconds: float | None = None) -> str | None:

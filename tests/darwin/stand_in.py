@@ -4,6 +4,9 @@ Only libSystem and kqueue are replaced, by answers from /proc in the structures 
 Processes and signals are real, and nothing of Linux's own layer is loaded. This shows that the
 layer fits the rest and agrees with our reading of xnu. It cannot show that the reading is right.
 
+The signs by which a run's processes are found are as weak here as on a Mac: the environment of a
+system program such as `sleep` cannot be read, and an orphan does not lead to its first parent.
+
 There is no Seatbelt here. STAND_IN_SEATBELT picks how its calls behave:
 
     works      a hard limit, which is inherited and cannot be raised, plays the mark; what the
@@ -29,6 +32,7 @@ import psutil
 
 SEATBELT = os.environ.get("STAND_IN_SEATBELT", "works")
 MARK = resource.RLIMIT_RTTIME
+PROTECTED_PROGRAMS = ("sh", "dash", "bash", "zsh", "sleep", "cat", "env", "perl")
 waitid = os.waitid
 
 
@@ -129,6 +133,8 @@ def proc_pid_rusage(pid, flavor, buffer):
 
 def darwin_waitid(kind, pid, buffer, options):
     bits = {0x01: os.WNOHANG, 0x04: os.WEXITED, 0x08: os.WSTOPPED, 0x20: os.WNOWAIT}
+    if options & 0x04:
+        options |= 0x08  # xnu reports a stopped child to one who asks for exits
     try:
         found = waitid(kind, pid, sum(bits[bit] for bit in bits if options & bit))
     except OSError as error:
@@ -136,6 +142,12 @@ def darwin_waitid(kind, pid, buffer, options):
     if found:
         copy_out(Siginfo(code=found.si_code, pid=pid, status=found.si_status), buffer)
     return 0
+
+
+def environ(process, real=psutil.Process.environ):
+    if os.environ.get("STAND_IN_PSUTIL") == "fails":
+        raise SystemError("returned a result with an exception set")
+    return {} if os.path.basename(process.exe()) in PROTECTED_PROGRAMS else real(process)
 
 
 def sysctlbyname(name, buffer, *rest):
@@ -232,6 +244,7 @@ def install():
 
     real_getsignal, _signal.getsignal = _signal.getsignal, getsignal
     ctypes.CDLL, fcntl.fcntl, os.getsid, sys.platform = LibSystem, darwin_fcntl, getsid, "darwin"
+    psutil.Process.environ = environ
     vars(select).update(kqueue=Kqueue, kevent=kevent, KQ_NOTE_FORK=0x40000000)
     vars(select).update(KQ_FILTER_READ=-1, KQ_FILTER_WRITE=-2, KQ_FILTER_PROC=-5)
     vars(select).update(KQ_FILTER_TIMER=-7, KQ_EV_ADD=1, KQ_EV_DELETE=2, KQ_EV_ONESHOT=0x10)

@@ -1,12 +1,16 @@
 """Whole runs through the macOS layer: the real one on a Mac, and over a stand-in on Linux."""
 
 import ast
+import os
 import signal
 import socket
 import sys
 
+import psutil
 import pytest
 
+from sandbox.state import scratch
+from sandbox_platform.darwin import places
 from support import LINUX, PYTHON, ROOT, scaled
 from support.cli import SANDBOX, Sandbox
 from support.marks import needs_linux
@@ -90,6 +94,70 @@ def test_another_runs_mark_is_not_ours(mac, trees):
     run.finish()
     assert ours.is_gone()
     assert (neighbour.is_gone(), neighbour.heard) == (False, ["ready"])
+
+
+def test_a_command_that_stops_itself_has_not_exited(mac):
+    script = "(sleep 0.3; kill -CONT $$) & kill -STOP $$; wait; exit 7"
+    assert mac.run(command=["sh", "-c", script]).returncode == 7
+
+
+@needs_linux
+def test_a_process_that_goes_while_it_is_read_does_not_stop_the_search(mac, tree):
+    mac.env["STAND_IN_PSUTIL"] = "fails"
+    done = mac.run("--strict", command=tree.command("daemon", then_exit=True))
+    assert (done.returncode, tree.is_gone()) == (0, True), done.err
+
+
+# As Node does: the child gets a new session and no inherited descriptor, and is orphaned at once.
+DETACHES_A_SYSTEM_PROGRAM = """
+import os, subprocess
+if not os.fork():
+    daemon = subprocess.Popen(["sleep", "20"], start_new_session=True, stdout=-3, stderr=-3)
+    print(daemon.pid, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--seal", "seatbelt"]], ids=["unsealed", "sealed"])
+def test_only_the_mark_is_sure_to_find_a_detached_system_program(mac, options):
+    done = mac.run(*options, command=[PYTHON, "-c", DETACHES_A_SYSTEM_PROGRAM])
+    try:
+        daemon = psutil.Process(int(done.out))
+        if has_survived := daemon.status() != psutil.STATUS_ZOMBIE:
+            daemon.kill()
+    except psutil.NoSuchProcess:
+        has_survived = False
+    assert done.report["cleanup"]["guarantee"] == "best_effort"
+    assert "verified" not in done.err
+    if options:
+        assert not has_survived
+    else:
+        assert "a daemon can escape the scan" in done.err
+
+
+def test_tools_that_ignore_tmpdir_are_pointed_at_the_runs_folder_too(mac, folder):
+    mac.env["HOME"] = str(folder)
+    script = 'echo "$TMPDIR"; echo "$CLAUDE_CODE_TMPDIR"; dirname "$xcrun_db"'
+    (project := folder / "project").mkdir()
+    done = mac.run("--profile", "claude", command=["sh", "-c", script], cwd=project)
+    (place,) = set(done.out.splitlines())
+    assert done.report["id"] in place
+
+
+def test_the_temporary_folder_leaves_room_for_a_sockets_name(monkeypatch):
+    monkeypatch.setattr(os, "access", lambda *_: True)
+    usual = "/private/var/folders/zz/zyxvpxvq6csfxvn_n0000000000000/T/"
+    assert len(scratch.path_for("x" * 16, {"TMPDIR": usual})) < 40
+
+
+def test_docker_desktops_folder_is_not_opened(tmp_path):
+    (sockets := tmp_path.resolve() / "Library/Containers/com.docker.docker/Data").mkdir(
+        parents=True
+    )
+    opened = []
+    spelled = places.as_the_kernel_spells(str(sockets), lambda path: opened.append(path) or path)
+    assert (spelled, opened) == (str(sockets), [str(sockets.parents[1])])
 
 
 def test_memory_is_sampled(mac):

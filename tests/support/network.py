@@ -23,8 +23,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import dnslib
-
 from support import LIFE, PATIENCE
 
 HOST, DNS = "203.0.113.1", "203.0.113.53"
@@ -124,6 +122,8 @@ class World:
                 self.serve(self.remote, address, port, handle)
 
     def _look_up(self, packet):
+        import dnslib  # which a Mac does not install
+
         query = dnslib.DNSRecord.parse(packet)
         name = str(query.q.qname).rstrip(".").lower()
         self.seen.append(("dns", name, None))

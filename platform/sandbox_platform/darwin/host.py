@@ -222,7 +222,10 @@ def peek_exit(pid: int) -> int | None:
     if (found := libsystem.waitid(pid, libsystem.WEXITED | libsystem.WNOWAIT)) is None:
         return None
     code, status = found
-    return status << 8 if code == libsystem.CLD_EXITED else status
+    if code == libsystem.CLD_EXITED:
+        return status << 8
+    # macOS reports a stopped child too, though it was asked only for exits.
+    return status if code in (libsystem.CLD_KILLED, libsystem.CLD_DUMPED) else None
 
 
 def take_stop(pid: int) -> int | None:

@@ -130,9 +130,13 @@ class SeatbeltLayer(Layer):
         def is_writable(path: str) -> bool:
             return rules.access(path) == WRITE
 
-        self._edits.append(
-            lambda environ: variables.redirect_temporary_files(environ, folder, is_writable)
-        )
+        def redirect(environ: dict[bytes, bytes]) -> None:
+            variables.redirect_temporary_files(environ, folder, is_writable)
+            # Apple's git and make keep in this file where the real tools are. The user's own
+            # stays read-only, since it decides what those commands execute outside the run.
+            environ.setdefault(b"xcrun_db", os.fsencode(f"{folder}/xcrun_db"))
+
+        self._edits.append(redirect)
 
     def _shut_services(self) -> None:
         request = self._request

@@ -38,7 +38,7 @@ _P_PID = 1
 WNOHANG, WEXITED, WSTOPPED, WNOWAIT = 0x01, 0x04, 0x08, 0x20
 # bsd/sys/signal.h
 _SIGINFO = struct.Struct("=8xii4xi80x")  # si_code, si_pid, si_status
-CLD_EXITED = 1
+CLD_EXITED, CLD_KILLED, CLD_DUMPED = 1, 2, 3
 
 # Private. Declared in WebKit, Source/WTF/wtf/spi/darwin/SandboxSPI.h.
 _SANDBOX_FILTER_GLOBAL_NAME = 2

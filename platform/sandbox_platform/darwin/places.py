@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 
 from sandbox_platform.posix import pathrules
 
+_DOCKER_DESKTOP = "Library/Containers/com.docker.docker"
 # Folders with the sockets of Docker Desktop, Colima, Lima, OrbStack, Rancher, Podman and screen.
 _IN_HOME = (
     ".docker",
-    "Library/Containers/com.docker.docker",
+    _DOCKER_DESKTOP,
     ".colima",
     ".config/colima",
     ".lima",
@@ -30,6 +31,8 @@ def as_the_kernel_spells(path: str, kernel_path: Callable[[str], str]) -> str:
     """
     real = pathrules.follow(path)[0]
     for place in (real, *pathrules.parents(real)):
+        if f"/{_DOCKER_DESKTOP}/" in f"{place}/":
+            continue  # opening another app's container has macOS ask the user for permission
         try:
             if os.path.isdir(place) or os.path.isfile(place):  # opening a device could act on it
                 rest = real[len(place) :].lstrip("/")

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from sandbox_platform.darwin import mark
 from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
 
+# 2147578994 is TIOCSTI. Seatbelt on macOS 13 and 14 knows neither that name nor a hex literal.
 _SEAL = """\
 (version 1)
 (allow default)
@@ -22,7 +23,7 @@ _SEAL = """\
 (deny job-creation)
 (deny lsopen)
 (deny appleevent-send)
-(deny file-ioctl (ioctl-command TIOCSTI))"""
+(deny file-ioctl (ioctl-command 2147578994))"""
 
 _READ_ONLY_BY_DEFAULT = """\
 (deny file-write*)

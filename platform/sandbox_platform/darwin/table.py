@@ -20,6 +20,8 @@ assert sys.platform == "darwin"
 _SSTOP, _SZOMB = 4, 5  # bsd/sys/proc.h
 
 _COMMAND_LIMIT = 4096
+# psutil 7.2.2 raises SystemError for a process that goes while it is being read.
+_UNREADABLE = (psutil.Error, OSError, RuntimeError, SystemError)
 
 
 def require() -> None:
@@ -82,7 +84,7 @@ def birth(pid: int) -> int | None:
 def environ(pid: int) -> dict[str, str]:
     try:
         return psutil.Process(pid).environ()
-    except (psutil.Error, OSError, RuntimeError):
+    except _UNREADABLE:
         return {}
 
 
@@ -171,6 +173,6 @@ def describe(pid: int) -> dict[str, Any]:
         facts["memory_bytes"] = process.memory_info().rss
         if words := "\0".join(process.cmdline())[:_COMMAND_LIMIT]:
             facts["command"] = words.split("\0")
-    except (psutil.Error, OSError, RuntimeError):
+    except _UNREADABLE:
         pass  # gone, or another user's
     return facts

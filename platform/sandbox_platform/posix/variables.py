@@ -21,8 +21,9 @@ def redirect_temporary_files(
 
     if not works(environ.get(b"TMPDIR")):
         environ[b"TMPDIR"] = os.fsencode(own)
-    for name in (b"TMP", b"TEMP", b"TEMPDIR"):
-        if name in environ and not works(environ[name]):
+    for name, folder in environ.items():
+        names_one = name in (b"TMP", b"TEMP", b"TEMPDIR") or name.endswith(b"_TMPDIR")
+        if names_one and not works(folder):
             environ[name] = os.fsencode(own)
     # Neither zsh nor Java reads TMPDIR. zsh empties `f` in `cat >f <<EOF` before it finds out.
     if not works(os.path.dirname(environ.get(b"TMPPREFIX", b""))):
