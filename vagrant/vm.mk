@@ -1,8 +1,8 @@
 # Test machines: see docs/test-machines.md.
 
-KERNEL ?= 6.12
 VM_TIME_LIMIT ?= 1800
-VM = python3 vagrant/vm --kernel '$(KERNEL)' --time-limit '$(VM_TIME_LIMIT)' \
+WITH_KERNEL = $(if $(KERNEL),--kernel '$(KERNEL)')
+VM = python3 vagrant/vm $(WITH_KERNEL) $(if $(SYSTEM),--system '$(SYSTEM)') --time-limit '$(VM_TIME_LIMIT)' \
 	$(foreach folder,$(CARRY),--carry '$(folder)') $(if $(RESULTS),--results '$(RESULTS)')
 
 # These reach the guest as typed: make expands no `$` in them.
@@ -25,7 +25,7 @@ vm-test-full:
 	@$(VM) 'python3 vagrant/guest/suite.py full'
 
 vagrant-test:
-	@python3 vagrant/vm/vagrant_test.py --kernel '$(KERNEL)' $(MACHINE)
+	@python3 vagrant/vm/vagrant_test.py $(WITH_KERNEL) $(MACHINE)
 
 vagrant-validate:
 	cd vagrant && VAGRANT_CHECKPOINT_DISABLE=1 vagrant validate

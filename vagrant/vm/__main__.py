@@ -5,6 +5,7 @@ Exits with the command's status, 124 at the time limit, or 125 if the guest fail
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -16,6 +17,7 @@ import image
 import machine
 import payload
 from image import GuestError, say
+from systems import DEFAULT, KERNEL_SUITES, SYSTEMS
 
 PASSED_VARIABLES = ("CI", "PYTEST_ARGS", "VM_TEST_SHAPES")
 
@@ -24,7 +26,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 vagrant/vm", description=__doc__)
     parser.add_argument("command", nargs="?", help="run by bash")
     parser.add_argument("--build", action="store_true", help="only build, and print the image")
-    parser.add_argument("--kernel", choices=image.KERNEL_SUITES, default="6.12")
+    parser.add_argument("--kernel", choices=KERNEL_SUITES, help="in place of the system's own")
+    parser.add_argument("--system", choices=SYSTEMS, default=DEFAULT)
     parser.add_argument("--time-limit", type=int, default=1800, metavar="SECONDS")
     parser.add_argument(
         "--carry", action="append", default=[], metavar="HOST[:GUEST]", help="copy a folder in"
@@ -89,20 +92,23 @@ def relay(guest: machine.Guest, results: Path) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     carry = [payload.parse_carry(text) for text in arguments.carry]
-    kvm = machine.kvm_works()
-    folder = image.ensure_image(arguments.kernel)
+    system = SYSTEMS[arguments.system]
+    system = dataclasses.replace(system, kernel=arguments.kernel or system.kernel)
+    board = machine.BOARDS[system.architecture]
+    kvm = system.architecture == "amd64" and machine.kvm_works()
+    folder = image.ensure_image(system)
     if arguments.build:
         print(folder)
         return 0
     # With KVM a boot is quick, and a saved state would be tied to one processor.
-    state = None if kvm or arguments.cold else machine.ensure_saved_state(folder)
+    state = None if kvm or arguments.cold else machine.ensure_saved_state(folder, board)
     with contextlib.ExitStack() as stack:
         # QEMU keeps the disk open, so its folder can go at once: not even KILL leaves it behind.
         with tempfile.TemporaryDirectory(prefix="job-", dir=image.cache_folder()) as scratch:
             command = ["bash", "-c", arguments.command]
-            disk = payload.make_disk(folder, Path(scratch), command, guest_environment(kvm), carry)
+            disk = payload.make_disk(system, Path(scratch), command, guest_environment(kvm), carry)
             stack.enter_context(machine.time_limit(arguments.time_limit))
-            guest = stack.enter_context(machine.start(folder, state, disk, kvm))
+            guest = stack.enter_context(machine.start(folder, board, state, disk, kvm))
         return relay(guest, arguments.results)
 
 

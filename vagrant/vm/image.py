@@ -12,9 +12,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from systems import KERNEL_SUITES, System
+
 VAGRANT = Path(__file__).resolve().parent.parent
-SUITE = "trixie"
-KERNEL_SUITES = {"6.12": "trixie", "6.1": "bookworm"}
 PACKAGE_LISTS = ("provision/packages-debian.txt", "guest/packages.txt")
 RECIPE = ("provision/accounts.sh", "guest/setup.sh", "guest/await-job.sh", "guest/job.service")
 DISK_SIZE = "8G"
@@ -90,24 +90,30 @@ def cached(kind: str, inputs: list[str], build: Callable[[Path], None]) -> Path:
     return entry
 
 
-def ensure_image(kernel: str) -> Path:
+def ensure_image(system: System) -> Path:
     """Return a folder that holds `disk`, `kernel` and `initrd`."""
-    packages = [f"linux-image-cloud-amd64/{KERNEL_SUITES[kernel]}"]
+    packages = [f"linux-image-cloud-{system.architecture}/{KERNEL_SUITES[system.kernel]}"]
+    packages += system.more_packages
     for name in PACKAGE_LISTS:
         lines = (VAGRANT / name).read_text().splitlines()
         packages += [line for line in lines if line and not line.startswith("#")]
-    inputs = [SUITE, DISK_SIZE, *packages, *((VAGRANT / name).read_text() for name in RECIPE)]
+    recipe = [(VAGRANT / name).read_text() for name in RECIPE]
 
     def build(folder: Path) -> None:
-        say(f"building the guest with Linux {kernel} in {folder.parent}; this takes a few minutes")
-        _bootstrap(folder, {SUITE, KERNEL_SUITES[kernel]}, packages)
+        say(f"building the guest in {folder.parent}; this takes a few minutes")
+        _bootstrap(folder, system, packages)
         _make_disk(folder)
 
-    return cached("image", inputs, build)
+    return cached("image", [system.suite, DISK_SIZE, *packages, *recipe], build)
 
 
-def _bootstrap(folder: Path, suites: set[str], packages: list[str]) -> None:
+def sources(*suites: str) -> list[str]:
+    """Where mmdebstrap is to find those releases of Debian."""
     mirror = os.environ.get("VM_MIRROR") or "http://deb.debian.org/debian"
+    return [f"deb {mirror} {suite} main" for suite in sorted(set(suites))]
+
+
+def _bootstrap(folder: Path, system: System, packages: list[str]) -> None:
     uploads = [
         f"--customize-hook=upload {shlex.quote(str(VAGRANT / name))} /tmp/recipe/{name}"
         for name in RECIPE
@@ -115,7 +121,7 @@ def _bootstrap(folder: Path, suites: set[str], packages: list[str]) -> None:
     call(
         "mmdebstrap",
         "--variant=apt",
-        "--architectures=amd64",
+        f"--architectures={system.architecture}",
         f"--include={','.join(packages)}",
         "--dpkgopt=force-unsafe-io",
         "--dpkgopt=path-exclude=/usr/share/doc/*",
@@ -126,9 +132,9 @@ def _bootstrap(folder: Path, suites: set[str], packages: list[str]) -> None:
         '--customize-hook=mkdir -p "$1/tmp/recipe/guest" "$1/tmp/recipe/provision"',
         *uploads,
         '--customize-hook=chroot "$1" sh /tmp/recipe/guest/setup.sh',
-        SUITE,
+        system.suite,
         folder / "tree.tar",
-        *(f"deb {mirror} {suite} main" for suite in sorted(suites)),
+        *sources(system.suite, KERNEL_SUITES[system.kernel]),
     )
 
 

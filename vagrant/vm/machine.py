@@ -23,14 +23,27 @@ from typing import IO, Any
 import payload
 from image import GuestError, cached, call, say, tool
 
-QEMU = "qemu-system-x86_64"
 BOOT_LIMIT_S = 600
 EMULATION_SLOWDOWN = 10
 KVM_CREATE_VM = 0xAE01
 KERNEL_ARGUMENTS = (
-    "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
-    " systemd.ssh_auto=no"
+    "root=/dev/vda rw quiet panic=-1 mitigations=off no_timer_check systemd.ssh_auto=no"
 )
+
+
+@dataclass(frozen=True)
+class Board:
+    program: str
+    machine: str
+    emulated_cpu: str
+    console: str
+
+
+# Emulated AVX, or pointer authentication, is slower than the code that does without it.
+BOARDS = {
+    "amd64": Board("qemu-system-x86_64", "q35", "Nehalem", "ttyS0"),
+    "arm64": Board("qemu-system-aarch64", "virt", "cortex-a72", "ttyAMA0"),
+}
 
 
 def kvm_works() -> bool:
@@ -114,17 +127,18 @@ class Guest:
         raise self.failure("the guest stopped before its job ended")
 
 
-def hardware(image: Path, kvm: bool) -> list[str]:
-    # Emulated AVX is slower than the plain code that programs fall back to without it.
-    cpu = os.environ.get("VM_CPU") or ("host" if kvm else "Nehalem")
+def hardware(image: Path, board: Board, kvm: bool) -> list[str]:
+    """The program, and its arguments but for the disks."""
+    cpu = os.environ.get("VM_CPU") or ("host" if kvm else board.emulated_cpu)
     cores = os.environ.get("VM_CORES") or "2"
     emulation = "tcg,thread=single" if cores == "1" else "tcg,thread=multi"
     return [
-        *("-machine", "q35", "-accel", "kvm" if kvm else emulation, "-cpu", cpu),
+        tool(board.program),
+        *("-machine", board.machine, "-accel", "kvm" if kvm else emulation, "-cpu", cpu),
         *("-smp", cores, "-m", os.environ.get("VM_MEMORY") or "3G"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio"),
         *("-kernel", str(image / "kernel"), "-initrd", str(image / "initrd")),
-        *("-append", f"{KERNEL_ARGUMENTS} sandbox.job"),
+        *("-append", f"{KERNEL_ARGUMENTS} console={board.console} sandbox.job"),
         *("-device", "virtio-rng-pci", "-device", "virtio-serial-pci"),
         *("-device", "virtserialport,chardev=job,name=job"),
         *("-device", "virtio-blk-pci,drive=root", "-device", "virtio-blk-pci,drive=payload"),
@@ -144,7 +158,7 @@ def qemu(arguments: list[str], inherit: tuple[int, ...] = ()) -> Iterator[Guest]
         log = stack.enter_context(tempfile.TemporaryFile())
         process = subprocess.Popen(
             [
-                *(tool("setpriv"), "--pdeathsig", "KILL", tool(QEMU), *arguments),
+                *(tool("setpriv"), "--pdeathsig", "KILL", *arguments),
                 *("-chardev", f"socket,id=job,fd={far_port.fileno()}"),
                 *("-chardev", f"socket,id=monitor,fd={far_monitor.fileno()}"),
                 *("-mon", "chardev=monitor,mode=control"),
@@ -163,9 +177,9 @@ def qemu(arguments: list[str], inherit: tuple[int, ...] = ()) -> Iterator[Guest]
         yield guest
 
 
-def ensure_saved_state(image: Path) -> Path:
+def ensure_saved_state(image: Path, board: Board) -> Path:
     """Return a folder with the `memory` and `disk` of an emulated guest that awaits its job."""
-    machine = hardware(image, kvm=False)
+    machine = hardware(image, board, kvm=False)
 
     def build(folder: Path) -> None:
         say("booting the guest once, to save its state")
@@ -184,13 +198,15 @@ def ensure_saved_state(image: Path) -> Path:
                 raise guest.failure(f"the guest did not boot in {BOOT_LIMIT_S} s") from None
         blank.unlink()
 
-    return cached("state", [call(QEMU, "--version"), *machine], build)
+    return cached("state", [call(board.program, "--version"), *machine], build)
 
 
 @contextlib.contextmanager
-def start(image: Path, state: Path | None, job_disk: Path, kvm: bool) -> Iterator[Guest]:
+def start(
+    image: Path, board: Board, state: Path | None, job_disk: Path, kvm: bool
+) -> Iterator[Guest]:
     """Boot or restore a guest and set it to work. What it writes to its disks is thrown away."""
-    arguments = hardware(image, kvm) + drive("payload", job_disk, "format=raw")
+    arguments = hardware(image, board, kvm) + drive("payload", job_disk, "format=raw")
     with contextlib.ExitStack() as stack:
         if state:
             memory = stack.enter_context((state / "memory").open("rb")).fileno()

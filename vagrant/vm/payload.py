@@ -1,5 +1,6 @@
 """Pack the checkout, carried folders and the job into the disk that the guest mounts at /srv."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -7,12 +8,12 @@ import subprocess
 import time
 from pathlib import Path
 
-from image import VAGRANT, GuestError, cached, call, tool
+from image import VAGRANT, GuestError, cached, call, ensure_image, tool
+from systems import System
 
 CHECKOUT = VAGRANT.parent
 # A saved state remembers the size of its disks. The file is sparse.
 DISK_BYTES = 16 << 30
-GUEST_PYTHON = "python3.13"
 
 
 def checkout_files() -> list[str]:
@@ -40,14 +41,15 @@ def parse_carry(text: str) -> tuple[Path, str]:
     return source, guest or str(source)
 
 
-def byte_compile(image: Path, checkout: Path) -> None:
+def byte_compile(system: System, checkout: Path) -> None:
     """Run the guest's own Python on the host: under emulation this takes seconds on every run."""
+    image = ensure_image(dataclasses.replace(system, architecture="amd64"))
 
     def extract(folder: Path) -> None:
         (folder / "lib").mkdir()
         for request in (
-            f'rdump /usr/bin/{GUEST_PYTHON} "{folder}"',
-            f'rdump /usr/lib/{GUEST_PYTHON} /usr/lib/x86_64-linux-gnu "{folder}/lib"',
+            f'rdump /usr/bin/{system.python} "{folder}"',
+            f'rdump /usr/lib/{system.python} /usr/lib/x86_64-linux-gnu "{folder}/lib"',
         ):
             call("debugfs", "-R", request, image / "disk")
 
@@ -56,7 +58,7 @@ def byte_compile(image: Path, checkout: Path) -> None:
     loader = (libraries / "ld-linux-x86-64.so.2", "--library-path", libraries)
     # A file that does not compile is for the job to report.
     script = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2)"
-    python = (home / GUEST_PYTHON, "-BPS", "-c", script)
+    python = (home / system.python, "-BPS", "-c", script)
     call("env", "-i", f"PYTHONHOME={home}", *loader, *python, checkout)
 
 
@@ -66,7 +68,7 @@ def make_blank_disk(disk: Path) -> None:
 
 
 def make_disk(
-    image: Path,
+    system: System,
     scratch: Path,
     command: list[str],
     environment: dict[str, str],
@@ -78,7 +80,7 @@ def make_disk(
         target = tree / "checkout" / name
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(CHECKOUT / name, target, follow_symlinks=False)
-    byte_compile(image, tree / "checkout")
+    byte_compile(system, tree / "checkout")
     folders = {f"carried/{index}": source for index, (source, _) in enumerate(carry)}
     if (CHECKOUT.parent / "shared").is_dir():
         folders["shared"] = CHECKOUT.parent / "shared"

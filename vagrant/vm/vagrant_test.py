@@ -13,6 +13,7 @@ import box
 import image
 from image import VAGRANT, GuestError, say, tool
 from machine import EMULATION_SLOWDOWN
+from systems import KERNEL_SUITES, System
 
 Row = tuple[str, ...]  # machine, account, backend, result
 
@@ -71,7 +72,7 @@ def test_machine(name: str) -> list[Row]:
 def test_local_box(kernel: str) -> int:
     """Make the box, and run this program again beside a libvirt daemon that ends with it."""
     tool("libvirtd")
-    folder = image.ensure_image(kernel)
+    folder = image.ensure_image(System(kernel=kernel))
     # libvirt's sockets lie under this folder, and a socket's path is at most 107 bytes long.
     with tempfile.TemporaryDirectory(prefix="box", dir="/var/tmp") as scratch:
         say("packing the guest as a box")
@@ -83,7 +84,7 @@ def test_local_box(kernel: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("machines", nargs="*", help="by default, all but `local`")
-    parser.add_argument("--kernel", choices=image.KERNEL_SUITES, default="6.12")
+    parser.add_argument("--kernel", choices=KERNEL_SUITES, default="6.12")
     parser.add_argument("--box", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(VAGRANT_CWD=str(VAGRANT), VAGRANT_CHECKPOINT_DISABLE="1")
