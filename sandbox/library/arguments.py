@@ -69,6 +69,7 @@ class SandboxKeywords(_Shared, total=False):
     memory: int | str | None
     cpus: float | None
     pids: int | None
+    max_disk: int | str | None
     write: Paths
     read: Paths
     hide: Paths

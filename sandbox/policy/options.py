@@ -219,6 +219,8 @@ class Policy:
         "Allow the run at most this many processes and threads.")
     max_output = Option[int | None](parse_size, "SIZE", None,
         "End the run once it has printed more than this.")
+    max_disk = Option[int | None](parse_size, "SIZE", None,
+        "End the run once the folders that it may write have grown by more than this.")
     write = Option[tuple[str, ...]](_path, "PATH", (),
         "Allow writes here, and make everything else read-only.")
     read = Option[tuple[str, ...]](_path, "PATH", (),

@@ -108,6 +108,10 @@ class Setup:
         attempt = partial(self._try_seal, request, backend)
         prepared = self._first_that_works("seal", (*host.SEALS, "off"), attempt)
         self._hold(*prepared.seal.layers)
+        if limit := self._policy.max_disk:
+            from sandbox.supervisor.disk_limit import DiskLimit
+
+            self._hold(DiskLimit(limit, request, backend, self._record.location))
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
         self._write_down(prepared, self._survey_protected_paths(request))
         if self.gateway:

@@ -246,6 +246,10 @@ def describe(
     return table.describe(pid)
 
 
+def open_files(pid: int) -> list[os.stat_result]:
+    return []
+
+
 def environ_at_exec() -> list[bytes]:
     return [name + b"=" + value for name, value in os.environb.items()]
 

@@ -315,6 +315,13 @@ def describe(
     return inspection.describe(pid, stdin, stdout)
 
 
+def open_files(pid: int) -> list[os.stat_result]:
+    """What a process holds open, as far as we may see it."""
+    from sandbox_platform.linux.sys import inspection
+
+    return inspection.open_files(pid)
+
+
 def environ_at_exec() -> list[bytes]:
     """The environment as we were given it: Python sets LC_CTYPE in the C locale."""
     try:

@@ -178,3 +178,17 @@ def _memory(task: str, address: int, size: int) -> bytes:
         return os.pread(fd, size, address)
     finally:
         os.close(fd)
+
+
+def open_files(pid: int) -> list[os.stat_result]:
+    try:
+        names = os.listdir(folder := f"/proc/{pid}/fd")
+    except OSError:
+        return []
+    found = []
+    for name in names:
+        try:
+            found.append(os.stat(f"{folder}/{name}"))
+        except OSError:
+            pass  # it has been closed
+    return found
