@@ -339,7 +339,7 @@ def inherited_traits() -> object:
     """A value that changes once this thread's children would inherit other rights or placement."""
     kept = (b"Uid", b"Gid", b"Groups", b"Cap", b"NoNewPrivs", b"Seccomp", b"Cpus_allowed:")
     status = procfs.read("/proc/thread-self/status").splitlines()
-    spaces = ("mnt", "net", "user", "pid_for_children", "cgroup", "uts", "ipc")
+    spaces = os.listdir("/proc/thread-self/ns")  # gVisor, and a kernel built without one, has fewer
     root = os.stat("/")
     return (
         [line for line in status if line.startswith(kept)],
