@@ -22,7 +22,7 @@ SYSTEMS = {
     "engines": System(
         more_packages=(
             *("docker.io", "docker-cli", "rootlesskit", "slirp4netns", "uidmap"),
-            *("buildah", "passt", "nftables"),
+            *("buildah", "passt", "nftables", "runsc"),
         )
     ),
 }
