@@ -1,1 +1,13 @@
-"""What a run has changed on the disk."""
+"""What a run has changed on the disk, and taking that back.
+
+The engine knows nothing of runs:
+
+    store      contents, each kept once under its SHA-256
+    manifest   a folder's state at one moment, and the differences between two
+    cursor     a place in a real folder, reached through no link
+    scan       a real folder -> a manifest
+    merge      three manifests -> the one that is wanted, and the conflicts
+    restore    a manifest -> the real folder
+
+`checkpoints` is what the store remembers of each run, and the other modules build on that.
+"""

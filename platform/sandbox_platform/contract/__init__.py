@@ -10,6 +10,7 @@ from sandbox_platform.contract.messages import Message, Network, PassedOver
 
 RUN_ID_VARIABLE = "SANDBOX_RUN_ID"
 COMMAND_ID_VARIABLE = "SANDBOX_COMMAND_ID"  # for a command in an open sandbox
+STORE_FOLDER = "done/changes"  # in the state folder: copies of what checkpoints have recorded
 
 # Plain data that says where a run lives, so that another process can find it after the keeper
 # has died. It may come from a record that the run could write: check it before acting on it.

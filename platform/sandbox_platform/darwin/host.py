@@ -276,6 +276,11 @@ def current_umask() -> int:
     return mask
 
 
+def clone_file(source: int, sink: int) -> bool:
+    """APFS clones only to a new name, never into an open file."""
+    return False
+
+
 def widen(pipe: int, size: int) -> None:
     pass
 

@@ -40,6 +40,7 @@ FD_FOLDER = "/proc/self/fd"
 SYSTEM_PYTHON: str | None = "/usr/bin/python3"  # one that any user can run, if it exists
 
 _F_SETPIPE_SZ, _SIOCOUTQ = 1031, 0x5411
+_FICLONE = 0x40049409
 
 
 def create_backend(name: str, request: Request) -> Backend:
@@ -355,6 +356,15 @@ def current_umask() -> int:
         return int(shown[:4], 8)
     os.umask(mask := os.umask(0o077))  # gVisor does not show it
     return mask
+
+
+def clone_file(source: int, sink: int) -> bool:
+    """Have an empty file share another's blocks, as Btrfs and XFS can. False if it stays empty."""
+    try:
+        fcntl.ioctl(sink, _FICLONE, source)
+    except OSError:
+        return False
+    return True
 
 
 def widen(pipe: int, size: int) -> None:

@@ -1,0 +1,322 @@
+"""The store of contents. Format 1, in `done/changes` of the state folder:
+
+    index.sqlite   where each content lies; the checkpoints; each folder's latest manifest
+    packs/NAME     contents end to end. A large one has a pack to itself, which may be a clone
+    journals/NAME  what a scan or a restore would have to tidy if it were killed: see `cursor`
+    lock           shared by whoever has the store open, and held alone by whoever prunes it
+
+A content is known by its SHA-256, which is checked whenever it is read. Packs are written before
+the rows that point into them and never changed, so a kill leaves at worst a pack with no row.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from hashlib import sha256
+from typing import Self
+
+from sandbox.errors import SandboxError
+from sandbox_platform import host
+from sandbox_platform.contract import STORE_FOLDER
+
+FORMAT = 1
+LARGE = 1 << 20  # bytes, from which a content has a pack to itself
+
+_CHUNK = 1 << 20
+_BATCH_BYTES, _BATCH_COUNT = 2 << 20, 500  # contents that are looked up and written together
+_FULL_PACK_BYTES, _FULL_PACK_COUNT = 128 << 20, 20_000
+_BUSY_SECONDS = 120
+_WRITTEN_BACK_SECONDS = 60  # by when the kernel has flushed a file by itself
+
+# `boot` names the boot in which a pack was written, until it is known to be on the disk.
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE packs (name TEXT PRIMARY KEY, size INTEGER, made_at REAL, boot TEXT);
+CREATE TABLE contents (
+    digest BLOB PRIMARY KEY, pack TEXT, start INTEGER, size INTEGER
+) WITHOUT ROWID;
+CREATE TABLE checkpoints (id TEXT PRIMARY KEY, cwd BLOB, made_at REAL, data TEXT);
+CREATE TABLE latest (folder BLOB PRIMARY KEY, manifest TEXT);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+class StoreError(SandboxError):
+    """The store cannot be used, or lacks a content that it should have."""
+
+
+def path_in(state_folder: str) -> str:
+    return os.path.join(state_folder, STORE_FOLDER)
+
+
+class Store:
+    """The open store, for `with`. It belongs to one thread, and must not be open across a fork.
+
+    Methods raise `OSError` or `StoreError`; the `with` block turns SQLite's errors into the latter.
+    """
+
+    def __init__(self, state_folder: str) -> None:
+        self.path = path_in(state_folder)
+        self._waiting: dict[bytes, bytes] = {}
+        self._waiting_bytes = 0
+        self._pack: _NewPack | None = None
+        self._reading: tuple[str, int] | None = None  # the pack that was last read
+        with ExitStack() as undo, self._explaining():
+            self._make_private()
+            self._lock = os.open(f"{self.path}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+            undo.callback(os.close, self._lock)
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+            self.index = sqlite3.connect(f"{self.path}/index.sqlite", timeout=_BUSY_SECONDS)
+            undo.callback(self.index.close)
+            self._prepare_index()
+            self._resources = undo.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        with self._explaining(), self._resources:
+            self._stop_reading()
+            if self._pack:
+                self._pack.discard()
+            if isinstance(error, sqlite3.Error):
+                raise error
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            is_passing = isinstance(error, sqlite3.OperationalError)
+            way_out = "check its disk and try again" if is_passing else "remove it to start afresh"
+            raise StoreError(f"cannot use the store {self.path}: {error}; {way_out}") from None
+
+    def _make_private(self) -> None:
+        """Landlock lets a run change modes, also of what it can neither read nor write."""
+        for folder in (self.path, f"{self.path}/packs", f"{self.path}/journals"):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            _set_mode(folder, 0o700)
+        for name in ("lock", "index.sqlite"):
+            if os.path.exists(path := f"{self.path}/{name}"):
+                _set_mode(path, 0o600)
+
+    def _prepare_index(self) -> None:
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # SQLite does not wait its turn to change the mode
+            [(found,)] = self.index.execute("PRAGMA user_version")
+            if found == 0:
+                self.index.execute("PRAGMA journal_mode = WAL")
+                self.index.executescript(_SCHEMA)
+        finally:
+            os.close(folder)
+        if found > FORMAT:
+            raise StoreError(f"the store {self.path} has format {found}; use a newer sandbox")
+        self.index.execute("PRAGMA synchronous = NORMAL")
+
+    def have_alone(self) -> bool:
+        """Whether nobody else has it open; then nobody can, until it is closed."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(self._lock, fcntl.LOCK_SH)  # the attempt has dropped it
+            return False
+        return True
+
+    def pack_path(self, name: str) -> str:
+        return f"{self.path}/packs/{name}"
+
+    # Adding
+
+    def add(self, data: bytes) -> bytes:
+        """Returns the digest. The content can be read only after `commit`."""
+        digest = sha256(data).digest()
+        self._waiting[digest] = data
+        self._waiting_bytes += len(data)
+        if self._waiting_bytes > _BATCH_BYTES or len(self._waiting) >= _BATCH_COUNT:
+            self._write_waiting()
+        return digest
+
+    def add_file(self, fd: int, size: int) -> tuple[bytes, int]:
+        """Add at most `size` bytes of an open file. Returns their digest and their number."""
+        if size < LARGE:
+            return self.add(data := os.read(fd, size)), len(data)
+        with ExitStack() as undo:
+            undo.callback((pack := _NewPack(self)).discard)
+            is_clone, digest, length = host.clone_file(fd, pack.fd), sha256(), 0
+            for chunk in _chunks(pack.fd if is_clone else fd, size):
+                digest.update(chunk)
+                length += len(chunk)
+                if not is_clone:
+                    write_all(pack.fd, chunk)
+            pack.note(digest.digest(), length)
+            if not self._locate(digest.digest()):
+                pack.register()
+                undo.pop_all()
+        return digest.digest(), length
+
+    def commit(self) -> None:
+        self._write_waiting()
+        self._finish_pack()
+
+    def _write_waiting(self) -> None:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        query = f"SELECT digest FROM contents WHERE digest IN ({','.join('?' * len(waiting))})"
+        known = {digest for (digest,) in self.index.execute(query, list(waiting))}
+        written = self._pack.places if self._pack else {}
+        if new := [digest for digest in waiting if digest not in known and digest not in written]:
+            pack = self._pack = self._pack or _NewPack(self)
+            write_all(pack.fd, b"".join(waiting[digest] for digest in new))
+            for digest in new:
+                pack.note(digest, len(waiting[digest]))
+            if pack.size > _FULL_PACK_BYTES or len(pack.places) > _FULL_PACK_COUNT:
+                self._finish_pack()
+
+    def _finish_pack(self) -> None:
+        if self._pack:
+            self._pack.register()
+            self._pack = None
+
+    def repack(self, name: str) -> None:
+        """Move what is still indexed in a pack to a new one. Only with `have_alone`."""
+        query = "SELECT digest, start, size FROM contents WHERE pack = ? ORDER BY start"
+        with ExitStack() as undo:
+            undo.callback((pack := _NewPack(self)).discard)
+            for digest, start, size in self.index.execute(query, [name]).fetchall():
+                write_all(pack.fd, os.pread(self._open_pack(name), size, start).ljust(size))
+                pack.note(digest, size)
+            os.fsync(pack.fd)
+            pack.register(replaces=True)
+            undo.pop_all()
+
+    # Surviving a loss of power
+
+    def make_durable(self, at_once: bool) -> None:
+        """See to it that the index promises no content which the disk lacks.
+
+        A flush would double the cost of a first checkpoint. So unless it is wanted `at_once`, a
+        pack is left to the kernel, and is checked if the machine has been restarted meanwhile.
+        """
+        query = "SELECT name, made_at, boot FROM packs WHERE boot IS NOT NULL"
+        done = []
+        for name, made_at, boot in self.index.execute(query).fetchall():
+            if boot != host.pid_space():
+                self._forget_damaged(name)
+            elif not at_once and made_at > time.time() - _WRITTEN_BACK_SECONDS:
+                continue
+            if os.path.exists(self.pack_path(name)):
+                os.fsync(self._open_pack(name))
+            done.append([name])
+        with self.index:
+            self.index.executemany("UPDATE packs SET boot = NULL WHERE name = ?", done)
+        if at_once:
+            self.index.execute("PRAGMA wal_checkpoint")
+
+    def _forget_damaged(self, pack: str) -> None:
+        query = "SELECT digest FROM contents WHERE pack = ?"
+        for (digest,) in self.index.execute(query, [pack]).fetchall():
+            try:
+                for _ in self.chunks(digest):
+                    pass
+            except StoreError:
+                pass  # which has dropped it
+
+    # Reading
+
+    def read(self, digest: bytes) -> bytes:
+        return b"".join(self.chunks(digest))
+
+    def chunks(self, digest: bytes) -> Iterator[bytes]:
+        """A content, piece by piece. Raises `StoreError` at the end if it was not the right one."""
+        found = sha256()
+        if place := self._locate(digest):
+            name, start, size = place
+            try:
+                for offset in range(start, start + size, _CHUNK):
+                    length = min(_CHUNK, start + size - offset)
+                    found.update(chunk := os.pread(self._open_pack(name), length, offset))
+                    yield chunk
+            except FileNotFoundError:
+                pass
+        if found.digest() != digest:
+            with self.index:  # so that the next scan stores it anew
+                self.index.execute("DELETE FROM contents WHERE digest = ?", [digest])
+                self.index.execute("DELETE FROM latest")
+            raise StoreError(f"a content in the store {self.path} is damaged or missing")
+
+    def own_pack(self, digest: bytes) -> str | None:
+        """The path of a file that holds just this content, unchecked, if there is one."""
+        match self._locate(digest):
+            case (name, 0, size) if os.path.getsize(self.pack_path(name)) == size:
+                return self.pack_path(name)
+        return None
+
+    def _locate(self, digest: bytes) -> tuple[str, int, int] | None:
+        query = "SELECT pack, start, size FROM contents WHERE digest = ?"
+        place: tuple[str, int, int] | None = self.index.execute(query, [digest]).fetchone()
+        return place
+
+    def _open_pack(self, name: str) -> int:
+        if not self._reading or self._reading[0] != name:
+            self._stop_reading()
+            _set_mode(path := self.pack_path(name), 0o600)
+            self._reading = name, os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        return self._reading[1]
+
+    def _stop_reading(self) -> None:
+        if self._reading:
+            os.close(self._reading[1])
+            self._reading = None
+
+
+class _NewPack:
+    """A pack that is being written. It ends with either `register` or `discard`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._name = os.urandom(8).hex()
+        self.fd = os.open(store.pack_path(self._name), os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self.size = 0
+        self.places: dict[bytes, tuple[int, int]] = {}
+
+    def note(self, digest: bytes, size: int) -> None:
+        self.places[digest] = self.size, size
+        self.size += size
+
+    def register(self, replaces: bool = False) -> None:
+        with self._store.index as index:
+            pack = [self._name, self.size, time.time(), host.pid_space()]
+            index.execute("INSERT INTO packs VALUES (?, ?, ?, ?)", pack)
+            index.executemany(
+                f"INSERT OR {'REPLACE' if replaces else 'IGNORE'} INTO contents VALUES (?,?,?,?)",
+                [(digest, self._name, *place) for digest, place in sorted(self.places.items())],
+            )
+        os.close(self.fd)
+
+    def discard(self) -> None:
+        os.close(self.fd)
+        os.unlink(self._store.pack_path(self._name))
+
+
+def write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(fd, rest) :]
+
+
+def _chunks(fd: int, end: int) -> Iterator[bytes]:
+    start = 0
+    while start < end and (chunk := os.pread(fd, min(_CHUNK, end - start), start)):
+        start += len(chunk)
+        yield chunk
+
+
+def _set_mode(path: str, mode: int) -> None:
+    if os.stat(path).st_mode & 0o777 != mode:
+        os.chmod(path, mode)
