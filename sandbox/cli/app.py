@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -25,6 +26,7 @@ _COMMANDS = {
     "logs": "sandbox.cli.logs",
     **dict.fromkeys(("ps", "tree", "show"), "sandbox.cli.listing"),
     **dict.fromkeys(("wait", "kill", "gc"), "sandbox.cli.ending"),
+    "profiles": "sandbox.cli.profiles",
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }
@@ -45,7 +47,7 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         names = vars(importlib.import_module(_COMMANDS[cmd_name]))
-        command: click.Command = names.get(cmd_name) or names[f"{cmd_name}_"]
+        command: click.Command = names.get(f"{cmd_name}_") or names[cmd_name]
         return command
 
 
@@ -78,7 +80,9 @@ def _as_click_option(option: Option[Any], for_exec: bool = False) -> click.Optio
             return [CompletionItem(start, type="file")]
         from sandbox.policy import profiles
 
-        choices = profiles.names() if option.name == "profile" else option.choices()
+        choices = option.choices()
+        if option.name == "profile":
+            choices = [*profiles.names(), *filter(str.isprintable, profiles.own_files(os.environ))]
         return [choice for choice in choices if choice.startswith(start)]
 
     if option.metavar is None:

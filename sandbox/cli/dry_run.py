@@ -28,11 +28,12 @@ def dry_run(options: Mapping[str, object], command: Sequence[str], detached: boo
     policy = with_deadline(policy) if detached else policy
     merge.check_creation(policy, missing, os.environ)
     argv = [os.fsencode(word) for word in command]
-    argv = merge.adapt_command(policy, argv) if argv else argv
+    rules = merge.command_rules(policy)
+    argv = merge.adapt_command(rules, argv) if argv else argv
     with open(os.dup(1), "w", errors="backslashreplace") as stdout:  # the run silences ours
         launch = gather(_what_can_be_tried(policy, missing), command or ["true"], dry_run=True)
         report = Foreground(launch).run()
-        if advice := merge.notices(policy, argv) if argv else []:
+        if advice := merge.notices(rules, argv) if argv else []:
             report["notices"] += advice
             if policy.strict and not report["exit_code"]:
                 report["exit_code"], report["reason"] = (

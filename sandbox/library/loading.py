@@ -20,5 +20,5 @@ _MODULES = (
 def load_all() -> None:
     for name in _MODULES:
         __import__(name)
-    profiles.stack(profiles.names())
+    profiles.load_shipped()
     client.preload()

@@ -20,7 +20,6 @@ import socket
 import sys
 from collections.abc import Callable
 
-from sandbox.policy import profiles
 from sandbox.supervisor import interpreter
 from sandbox.supervisor.keeper import become_keeper
 from sandbox.supervisor.protocol import Assignment, Here
@@ -41,6 +40,7 @@ def main(requests: int) -> None:
     for name in (
         "sandbox.changes.protection",
         "sandbox.gateway.program",  # for a run whose gateway stays a fork
+        "sandbox.policy.profiles",
         "sandbox.supervisor.commands",
         "sandbox.supervisor.gateway_link",
         "sandbox.supervisor.runner",
@@ -48,7 +48,6 @@ def main(requests: int) -> None:
         "sandbox_platform.posix.gitfolders",
     ):
         __import__(name)
-    profiles.stack(profiles.names())
     host.preload()
     bootstrap = sys.modules["__main__"]
     bootstrap.keep("sandbox.gateway")

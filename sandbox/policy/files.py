@@ -6,7 +6,7 @@ import codecs
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import islice
 from typing import Any
 
@@ -56,19 +56,36 @@ def load(path: str) -> Policy:
 
 
 def parse(data: bytes, source: str) -> Policy:
-    if len(data) > LARGEST:
-        raise PolicyError(f"{source} is larger than a policy file's limit of {LARGEST >> 10}K")
-    text = _decode(data, source)
-    table = _parse_toml(text, source)
-    # A later format may have keys that this release does not know: the version is the cause.
-    for key, value in sorted(table.items(), key=lambda item: _flag_name(item[0]) != "version"):
-        try:
-            _check(key, value, table)
-        except ValueError as error:
-            raise PolicyError(f"{_place_of(key, text, source)}: {error}") from None
-    if not (policy := as_policy(table)).given:  # cut short, it would confine nothing
+    if not (policy := as_policy(read_table(data, source, {}))).given:
+        # Cut short, it would confine nothing.
         raise PolicyError(f"{source} sets no option; fill it in, or leave --policy out")
     return policy
+
+
+def read_table(
+    data: bytes,
+    source: str,
+    parsers: Mapping[str, Callable[[Any], Any]],
+    barred: Container[str] = (),
+) -> dict[str, Any]:
+    """A file's checked values, under keys that are spelt as flags are.
+
+    A profile has `parsers` for keys of its own, and some options are `barred` from it.
+    """
+    if len(data) > LARGEST:
+        raise PolicyError(f"{source} is larger than a policy file's limit of {LARGEST >> 10}K")
+    text = decode(data, source)
+    table, checked = _parse_toml(text, source), {}
+    # A later format may have keys that this release does not know: the version is the cause.
+    for key, value in sorted(table.items(), key=lambda item: flag_name(item[0]) != "version"):
+        try:
+            if (name := flag_name(key)) in barred:
+                raise ValueError(f"a profile cannot set {name}; give --{name}, or a policy file")
+            _check_key(key, table, [*_KEYS, *parsers])
+            checked[name] = _checked(name, value, parsers)
+        except ValueError as error:
+            raise PolicyError(f"{_place_of(key, text, source)}: {error}") from None
+    return checked
 
 
 def reports_in(path: str) -> list[object]:
@@ -77,7 +94,7 @@ def reports_in(path: str) -> list[object]:
         if not os.path.isfile(path):  # a pipe cannot be read twice
             return []
         with open(path, "rb") as file:
-            text = _decode(file.read(LARGEST), path)
+            text = decode(file.read(LARGEST), path)
         lines = re.findall(r"(?im)^[ \t]*[\"']?report[\"']?[ \t]*=.*", text)
         return [value for line in lines[-1:] for value in _parse_toml(line, path).values()]
     except (OSError, PolicyError):
@@ -85,44 +102,52 @@ def reports_in(path: str) -> list[object]:
 
 
 def as_policy(table: Mapping[str, Any]) -> Policy:
-    options = {_flag_name(key).replace("-", "_"): value for key, value in table.items()}
+    options = {flag_name(key).replace("-", "_"): value for key, value in table.items()}
     options.pop("version", None)
     return Policy(**options)
 
 
-def _flag_name(key: str) -> str:
+def flag_name(key: str) -> str:
     return key.strip().lower().replace("_", "-")
 
 
-def _check(key: str, value: object, table: Mapping[str, Any]) -> None:
-    name = _flag_name(key)
+def _check_key(key: str, table: Mapping[str, Any], known: list[str]) -> None:
+    name = flag_name(key)
     if name in ("policy", "dry-run"):
         raise ValueError(f"{name} works only as a flag: --{name}")
-    if name.lstrip("-") in _KEYS and name not in _KEYS:
+    if name.lstrip("-") in known and name not in known:
         raise ValueError(f"write a key without its dashes: {name.lstrip('-')}")
-    if name not in _KEYS:
-        if isinstance(value, dict):
-            raise ValueError(f"there is no section {quoted(key)}; put every key at the top")
-        raise ValueError(f"there is no key {quoted(key)}{suggest(name, _KEYS)}")
-    if len(spellings := [each for each in table if _flag_name(each) == name]) > 1:
+    if name not in known:
+        if isinstance(table[key], dict):
+            sections = [each for each in known if each not in _KEYS]
+            way_out = suggest(name, sections) or "; put every key at the top"
+            raise ValueError(f"there is no section {quoted(key)}{way_out}")
+        raise ValueError(f"there is no key {quoted(key)}{suggest(name, known)}")
+    if len(spellings := [each for each in table if flag_name(each) == name]) > 1:
         raise ValueError(f"{' and '.join(map(quoted, spellings))} are one key; keep one")
+
+
+def _checked(name: str, value: object, parsers: Mapping[str, Callable[[Any], Any]]) -> object:
     if name == "version":
         if str(value).strip() != str(VERSION):
             raise ValueError(
                 f"this release reads version {VERSION}, not {quoted(value)}; upgrade sandbox"
             )
-        return
-    option = OPTIONS[name.replace("-", "_")]
-    if isinstance(value, dict):  # it may hold any later line, a variable's value too
+        return value
+    option = OPTIONS.get(name.replace("-", "_"))
+    if option and isinstance(value, dict):  # it may hold any later line, a variable's value too
         form = "[...]" if option.is_list else "..."
         raise ValueError(f"{name} is not a section; write it as: {name} = {form}")
     try:
-        option.parse(value)
+        if name in parsers:
+            return parsers[name](value)
+        OPTIONS[name.replace("-", "_")].parse(value)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
+    return value
 
 
-def _decode(data: bytes, source: str) -> str:
+def decode(data: bytes, source: str) -> str:
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     try:
         text = data.decode(encoding)

@@ -48,28 +48,40 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, 
     effective, missing = _merge(sources), dict[str, str]()
     if effective.profile:
         effective, missing = _with_profiles(sources, cwd, environ)
+        files += filter(os.path.isabs, effective.profile)
     for file in filter(os.path.isfile, files):
-        if any(_is_within(file, each) for each in effective.write):
+        from sandbox.policy.user import is_within
+
+        if any(is_within(file, each) for each in effective.write):
             effective = _merge([Policy(protect=file), effective])
     return effective, missing
 
 
-def adapt_command(policy: Policy, argv: list[bytes]) -> list[bytes]:
-    """The command, with whatever arguments its profile needs."""
-    if not policy.profile:
-        return argv
-    from sandbox.policy import profiles
-
-    return profiles.adapt_command(policy.profile, argv)
-
-
-def notices(policy: Policy, argv: list[bytes]) -> list[str]:
-    """What a profile could not do for this command."""
+def command_rules(policy: Policy) -> list[dict[str, Any]]:
+    """What its profiles do to a command. A sandbox keeps them, as their files may change."""
     if not policy.profile:
         return []
     from sandbox.policy import profiles
 
-    return profiles.notices(policy.profile, argv)
+    return profiles.command_rules(profiles.stack(policy.profile).values())
+
+
+def adapt_command(rules: list[dict[str, Any]], argv: list[bytes]) -> list[bytes]:
+    """The command, with whatever arguments its profile needs."""
+    if not rules:
+        return argv
+    from sandbox.policy import profiles
+
+    return profiles.adapt_command(rules, argv)
+
+
+def notices(rules: list[dict[str, Any]], argv: list[bytes]) -> list[str]:
+    """What a profile could not do for this command."""
+    if not rules:
+        return []
+    from sandbox.policy import profiles
+
+    return profiles.notices(rules, argv)
 
 
 def bookkeeping(policy: Policy) -> dict[str, str]:
@@ -93,18 +105,15 @@ def _with_its_files(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:
     return [*(policy_file.load(callers_path(path, environ)) for path in files_of(policy)), policy]
 
 
-def _is_within(path: str, folder: str) -> bool:
-    return (os.path.realpath(path) + "/").startswith(os.path.realpath(folder).rstrip("/") + "/")
-
-
 def _with_profiles(
     sources: list[Policy], cwd: str, environ: Mapping[str, str]
 ) -> tuple[Policy, dict[str, str]]:
     from sandbox.policy import profiles
     from sandbox.policy.profiles.expansion import Expansion
+    from sandbox.policy.user import is_within
 
     asked = _merge(sources)
-    stack = profiles.stack(asked.profile)
+    stack = profiles.stack(asked.profile, environ, cwd)
     account = _account(asked.user, environ)
     assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
     homes = [home for home in (account.home, account.listed_home) if home]
@@ -112,8 +121,13 @@ def _with_profiles(
         account.home = assigned["HOME"]  # where the agent will look for its folders
     expansion = Expansion(stack.values(), account, cwd, environ, assigned)
     effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
+    if not effective.write and any(each.get("write") for each in stack.values()):
+        raise PolicyError(  # with no such rule left, everything would be writable
+            "none of the paths that the profile lets the run write exists; end a folder with / "
+            "to have it made"
+        )
     named = map(os.path.realpath, (*asked.write, *asked.read, *asked.hide))
-    holds_home = any(_is_within(home, cwd) for home in homes)
+    holds_home = any(is_within(home, cwd) for home in homes)
     if holds_home and cwd in effective.write and os.path.realpath(cwd) not in named:
         raise PolicyError(
             f"a profile makes the working folder writable, and {quoted(cwd)} holds the whole home "

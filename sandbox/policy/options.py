@@ -241,8 +241,8 @@ class Policy:
         "Set this variable, or keep it under --clean-env. A NAME to keep may have *.")
     clean_env = Option[bool](_switch, None, False,
         "Keep only a small base of environment variables.")
-    profile = Option[tuple[str, ...]](_text, "NAME", (),
-        "Start from a shipped policy, such as workspace or codex. Profiles stack.")
+    profile = Option[tuple[str, ...]](_path, "NAME", (),
+        "Start from a profile, such as workspace, codex or a file of your own. Profiles stack.")
     policy = _FilesOption(
         "Read options from this TOML file. Files stack in order, and flags go on top.")
     # fmt: on

@@ -133,6 +133,10 @@ class RunUser:
             os.fchown(fd, self._entry.pw_uid, self._entry.pw_gid)
 
 
+def is_within(path: str, folder: str) -> bool:
+    return (os.path.realpath(path) + "/").startswith(os.path.realpath(folder).rstrip("/") + "/")
+
+
 def is_cut_short(name: str, found: os.stat_result) -> bool:
     """Whether it is an empty JSON file, as a kill or a full disk leaves it.
 

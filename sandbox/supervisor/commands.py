@@ -297,9 +297,9 @@ class CommandWatch(Watch):
     def _adapt_to(self, sandbox: SandboxSpec) -> None:
         """Raises `PolicyError` for arguments that its profile cannot work with."""
         spec = self._spec
-        if sandbox.policy.profile:
-            self._spec = spec = spec._replace(argv=merge.adapt_command(sandbox.policy, spec.argv))
-            self._notices += merge.notices(sandbox.policy, spec.argv)
+        if rules := sandbox.command_rules:
+            self._spec = spec = spec._replace(argv=merge.adapt_command(rules, spec.argv))
+            self._notices += merge.notices(rules, spec.argv)
         if spec.policy.clean_env:
             base = sandbox.environ if spec.environ is None else spec.environ
             self._spec = spec._replace(environ=environment.build(Policy(clean_env=True), base))

@@ -303,7 +303,7 @@ class Setup:
             draft["passed_over"] += part.passed_over
         draft["open_ways"] = list(dict.fromkeys(map(well_formed, open_ways)))
         if self._launch.command:
-            shortfalls += merge.notices(self._policy, self._launch.argv)
+            shortfalls += merge.notices(self._launch.sandbox.command_rules, self._launch.argv)
         if shortfalls and self._policy.strict:
             raise Refused(f"--strict refuses to go on: {'; '.join(dict.fromkeys(shortfalls))}")
         for text in [*shortfalls, *environment.notices(self._policy, self._launch.sandbox.environ)]:

@@ -9,7 +9,7 @@ import resource
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy, environment, merge
@@ -58,6 +58,7 @@ class SandboxSpec(NamedTuple):
     installation: list[str]  # where our own code is loaded from
     inherited: Inherited
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
+    command_rules: list[dict[str, Any]]  # the profiles' `[[command]]` sections
     stays_open: bool = False  # it takes further commands
     relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
@@ -161,6 +162,7 @@ class Launch(NamedTuple):
             installation=code,
             inherited=Inherited.from_this_thread(),
             bookkeeping=merge.bookkeeping(policy),
+            command_rules=merge.command_rules(policy),
             stays_open=argv is None,
             dry_run=dry_run,
         )
@@ -186,7 +188,9 @@ class Launch(NamedTuple):
     @property
     def argv(self) -> list[bytes]:
         """What is executed: the command, with whatever arguments its profile needs."""
-        return merge.adapt_command(self.policy, self.command.argv) if self.command else []
+        if not self.command:
+            return []
+        return merge.adapt_command(self.sandbox.command_rules, self.command.argv)
 
     @property
     def output_policy(self) -> Policy:

@@ -120,7 +120,7 @@ def test_the_home_folder_is_no_workspace_unless_named(plan, home):
     ("name", "told"),
     [
         ("codx", "did you mean 'codex'"),
-        ("../x", "--policy"),
+        ("../x", "cannot read .*/x: No such file"),
         ("npm,pypi", "each profile by itself"),
     ],
 )
@@ -129,8 +129,11 @@ def test_an_unknown_profile_is_explained(plan, name, told):
         plan(name)
 
 
+CODEX_RULES = merge.command_rules(Policy(profile="codex"))
+
+
 def adapted(line):
-    return b" ".join(profiles.adapt_command(["codex"], line.encode().split())).decode()
+    return b" ".join(profiles.adapt_command(CODEX_RULES, line.encode().split())).decode()
 
 
 def test_only_the_agent_itself_has_its_own_sandbox_turned_off():
@@ -155,9 +158,9 @@ def test_codex_is_kept_from_its_server_by_a_setting_that_every_release_takes():
 
 def test_an_agent_behind_a_wrapper_gets_a_notice():
     for argv in ([b"npx", b"@openai/codex@1", b"exec"], [b"sh", b"-c", b"codex exec x"]):
-        assert "own sandbox is still on" in profiles.notices(["codex"], argv)[0]
+        assert "own sandbox is still on" in profiles.notices(CODEX_RULES, argv)[0]
     for argv in ([b"codex"], [b"make"], [b"sh", b"-c", b"codex exec --yolo"]):
-        assert profiles.notices(["codex"], argv) == []
+        assert profiles.notices(CODEX_RULES, argv) == []
 
 
 def test_placeholders_are_private_and_replace_nothing(home):

@@ -1,16 +1,7 @@
-"""The shipped policies. Each is a policy file beside this module, with these additions:
+"""Finding and stacking profiles: the shipped ones, beside this module, and the user's own.
 
-$NAME/...        the folder that the variable names. `[places]` has the defaults, and
-                 `$PRIVATE_CACHE` is ours, one for each project
-write, read      a missing path is dropped, unless it ends in /: that folder is made
-hide             a missing path is dropped; an absolute one may have * in its last part
-protect          may have * in its last part; one that ends in / is a folder
-[placeholders]   path -> content: protected, and made if missing so that the run cannot make it.
-                 One that ends in ? is dropped unless its folder exists
-[bookkeeping]    the last part of a protected path -> a regular expression for what may change in
-                 it with no alert: paths of files beneath a folder, or keys of a JSON file
-[[command]]      `arguments` go after `program`, unless its own (one a line) match `unless`.
-                 It is refused if they match `conflict`, which turns its own sandbox on
+A profile's key is its name if it is shipped, and else the absolute path of its file.
+docs/profiles.md describes the format, and `format.py` checks it.
 """
 
 from __future__ import annotations
@@ -18,58 +9,167 @@ from __future__ import annotations
 import functools
 import os
 import re
+import stat
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sandbox.errors import PolicyError
+from sandbox.policy import files as policy_file
 from sandbox.policy.options import suggest
-from sandbox.text import quoted
+from sandbox.policy.profiles import format
+from sandbox.policy.profiles.format import Profile as Profile
+from sandbox.policy.user import RunUser, is_within
+from sandbox.text import printable, quoted
 
-Profile = dict[str, Any]
+CommandRule = dict[str, Any]  # one `[[command]]`
 
 _FOLDER = os.path.dirname(__file__)
+_DEEPEST = 20
 
 
 @functools.cache
 def names() -> tuple[str, ...]:
+    """Those of the shipped profiles."""
     return tuple(sorted(name[:-5] for name in os.listdir(_FOLDER) if name.endswith(".toml")))
 
 
-def stack(wanted: Iterable[str]) -> dict[str, Profile]:
-    """These profiles, each after those it builds on, and each once."""
+def own_folder(environ: Mapping[str, str]) -> str | None:
+    """Where the caller keeps profiles. A relative variable would make that the project."""
+    if not os.path.isabs(config := environ.get("XDG_CONFIG_HOME", "")):
+        if not (home := RunUser(None, environ).home):
+            return None
+        config = os.path.join(home, ".config")
+    return os.path.join(config, "sandbox", "profiles")
+
+
+def own_files(environ: Mapping[str, str]) -> dict[str, str]:
+    """Name -> file, for the profiles in the caller's folder."""
+    if not (folder := own_folder(environ)):
+        return {}
+    try:
+        entries = sorted(os.listdir(folder))
+    except OSError:
+        return {}
+    return {
+        entry[:-5].lower(): os.path.join(folder, entry)
+        for entry in entries
+        if entry.lower().endswith(".toml") and not entry.startswith(".")
+    }
+
+
+def file_of(key: str) -> str:
+    return key if os.path.isabs(key) else os.path.join(_FOLDER, f"{key}.toml")
+
+
+def find(text: str, environ: Mapping[str, str], folder: str = "", project: str = "") -> str:
+    """The key of the profile that `text` names. A relative path starts from `folder`.
+
+    A name never leads into `project`, where an earlier run may have written.
+    """
+    if "/" in text or text.strip().lower().endswith(".toml"):
+        return RunUser(None, environ).absolute(text, folder)
+    name, own = text.strip().lower(), own_files(environ)
+    if name in names():
+        if name in own:  # to pass over either in silence could weaken the run
+            raise PolicyError(
+                f"{printable(own[name])} has the name of a shipped profile; rename it, and have "
+                f'it say profile = ["{name}"] to build on that one'
+            )
+        return name
+    if name not in own:
+        raise PolicyError(f"--profile: {_why_unknown(text, [*names(), *own])}")
+    holds_home = is_within(RunUser(None, environ).home or "/", project or "/")
+    if is_within(own[name], project or "/") and not holds_home:
+        raise PolicyError(
+            f"--profile: {printable(own[name])} lies in the working folder, where a run may have "
+            "changed it; look it over, and give its path instead of its name"
+        )
+    return own[name]
+
+
+def stack(
+    wanted: Iterable[str], environ: Mapping[str, str] = os.environ, project: str = ""
+) -> dict[str, Profile]:
+    """Key -> profile, for these: each after those it builds on, and each once.
+
+    The user's own are read afresh, so only the caller may ask, and only before the launch.
+    """
     found: dict[str, Profile] = {}
+
+    def add(key: str, above: tuple[str, ...]) -> None:
+        if key in above or len(above) > _DEEPEST:
+            how = "on itself" if key in above else f"on a chain of more than {_DEEPEST} profiles"
+            raise PolicyError(f"{printable(key if key in above else above[0])} builds {how}")
+        if key in found:
+            return
+        is_own = os.path.isabs(key)
+        profile = _load_own(key) if is_own else _load_shipped(key)
+        for text in profile.get("profile", ()):
+            base = find(text, environ, os.path.dirname(key), project) if is_own else text
+            add(base, (*above, key))
+        found[key] = profile
+
     for text in wanted:
-        if (name := text.strip().lower()) not in names():
-            raise PolicyError(f"--profile: {_why_unknown(text)}")
-        found |= stack(_load(name).get("profile", ())) | {name: _load(name)}
+        add(find(text, environ, _working_folder(), project), ())
     return found
 
 
-def _why_unknown(text: str) -> str:
-    if "," in text:
-        return f"{quoted(text)} is not one name; give each profile by itself"
-    if "/" in text or text.endswith(".toml"):
-        return f"{quoted(text)} is not a shipped profile; a file goes after --policy"
-    nearest = suggest(text, names()) or "."
-    return f"there is no profile {quoted(text)}{nearest} Choose from {', '.join(names())}"
+def load_shipped() -> None:
+    """For a process that lives on beside runs, which could write to our installation."""
+    for name in names():
+        _load_shipped(name)
+
+
+def read(key: str) -> bytes:
+    """The profile's file, or enough of it to tell that it is too large."""
+    try:
+        with open(os.open(file_of(key), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                raise PolicyError(f"--profile: {printable(key)} is not a regular file")
+            return file.read(policy_file.LARGEST + 1)
+    except OSError as error:
+        raise PolicyError(f"--profile: cannot read {printable(key)}: {error.strerror}") from None
+
+
+def _load_own(key: str) -> Profile:
+    return format.parse(read(key), printable(key))
 
 
 @functools.cache
-def _load(name: str) -> Profile:
-    with open(os.path.join(_FOLDER, f"{name}.toml"), "rb") as file:
-        return tomllib.load(file)
+def _load_shipped(name: str) -> Profile:
+    """The tests check these against the format, so that no run has to."""
+    return tomllib.loads(read(name).decode())
 
 
-def adapt_command(wanted: Iterable[str], argv: Sequence[bytes]) -> list[bytes]:
-    """The command, with the arguments that these profiles add.
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return ""
+
+
+def _why_unknown(text: str, known: Sequence[str]) -> str:
+    if "," in text:
+        return f"{quoted(text)} is not one name; give each profile by itself"
+    nearest = suggest(text, known) or "."
+    choices = printable(", ".join(known))
+    return f"there is no profile {quoted(text)}{nearest} Choose from {choices}, or give a file"
+
+
+def command_rules(profiles: Iterable[Profile]) -> list[CommandRule]:
+    return [rule for profile in profiles for rule in profile.get("command", ())]
+
+
+def adapt_command(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[bytes]:
+    """The command, with the arguments that these rules add.
 
     Only a command that is the agent itself is changed.
     """
     program, *words = map(os.fsdecode, argv)
     options = "\n".join(word for word in _before("--", words) if "\n" not in word)
     added: list[str] = []
-    for rule in _command_rules(wanted):
+    for rule in rules:
         if os.path.basename(program) != rule["program"]:
             continue
         if "conflict" in rule and (found := re.search(rule["conflict"], options)):
@@ -77,29 +177,29 @@ def adapt_command(wanted: Iterable[str], argv: Sequence[bytes]) -> list[bytes]:
                 f"{' '.join(found[0].split())} turns on {rule['program']}'s own sandbox, which "
                 "fails inside this one; leave it out (sandbox's --read . keeps a project read-only)"
             )
-        if not re.search(rule["unless"], options):
-            added += rule["arguments"]
+        if not _is_waived(rule, options):
+            added += rule.get("arguments", ())
     return [argv[0], *map(os.fsencode, added), *argv[1:]]
 
 
-def notices(wanted: Iterable[str], argv: Sequence[bytes]) -> list[str]:
+def notices(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[str]:
     """A notice for an agent that a wrapper seems to start, whose arguments are out of our reach."""
     line = os.fsdecode(b" ".join(argv))
     found = []
-    for rule in _command_rules(wanted):
+    for rule in rules:
         if "conflict" not in rule or os.path.basename(os.fsdecode(argv[0])) == rule["program"]:
             continue
-        mentioned = re.search(rf"(^|[\s/;&(]){rule['program']}(@\S*|\.js)?(\s|$)", line)
-        if mentioned and not re.search(rule["unless"], "\n".join(line.split())):
+        mentioned = re.search(rf"(^|[\s/;&(]){re.escape(rule['program'])}(@\S*|\.js)?(\s|$)", line)
+        if mentioned and not _is_waived(rule, "\n".join(line.split())):
             found.append(
                 f"{rule['program']}'s own sandbox is still on, and fails inside this one; "
-                f"give it {' '.join(rule['arguments'])}"
+                f"give it {' '.join(rule.get('arguments', ()))}"
             )
     return found
 
 
-def _command_rules(wanted: Iterable[str]) -> list[dict[str, Any]]:
-    return [rule for profile in stack(wanted).values() for rule in profile.get("command", ())]
+def _is_waived(rule: CommandRule, options: str) -> bool:
+    return "unless" in rule and bool(re.search(rule["unless"], options))
 
 
 def _before(end: str, words: list[str]) -> list[str]:

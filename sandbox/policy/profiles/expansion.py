@@ -11,10 +11,16 @@ from collections.abc import Iterable, Mapping
 from sandbox.errors import PolicyError
 from sandbox.policy import files as policy_file
 from sandbox.policy.options import Policy
-from sandbox.policy.profiles import Profile
+from sandbox.policy.profiles.format import Profile, options_in
 from sandbox.policy.user import RunUser, is_cut_short
 
-_ADDITIONS = ("profile", "places", "placeholders", "bookkeeping", "command")
+_USUAL_PLACES = {
+    "HOME": "~",
+    "XDG_CACHE_HOME": "~/.cache",
+    "XDG_CONFIG_HOME": "~/.config",
+    "XDG_DATA_HOME": "~/.local/share",
+    "XDG_STATE_HOME": "~/.local/state",
+}
 
 
 class Expansion:
@@ -33,11 +39,13 @@ class Expansion:
         self._cwd = cwd
         self._environ = environ
         self._assigned = assigned
-        self._defaults = {k: v for each in profiles for k, v in each.get("places", {}).items()}
+        self._defaults = _USUAL_PLACES | {
+            k: v for each in profiles for k, v in each.get("places", {}).items()
+        }
         self.missing: dict[str, str] = {}  # path -> content, parents first; a folder ends in /
 
     def policy_of(self, profile: Profile) -> Policy:
-        table = {key: value for key, value in profile.items() if key not in _ADDITIONS}
+        table = options_in(profile)
         placeholders = {
             text.rstrip("?"): content
             for text, content in profile.get("placeholders", {}).items()
@@ -50,6 +58,7 @@ class Expansion:
             *(self._needed(text, content) for text, content in placeholders.items()),
             *(path for text in table.get("protect", ()) for path in self._matches(text)),
         ]
+        table["allow-socket"] = list(map(self._path, table.get("allow-socket", ())))
         table["env"] = [item for text in table.get("env", ()) if (item := self._variable(text))]
         return policy_file.as_policy({key: value for key, value in table.items() if value != []})
 
@@ -69,9 +78,12 @@ class Expansion:
 
         ssh, for one, goes by the account's home, not by HOME.
         """
-        if text.startswith("/"):
-            return [path for path in _glob(text) if not os.path.islink(path)]  # anyone's, in /tmp
         name, rest = _split(text)
+        if name == "PRIVATE_CACHE" or not (name or text == "~" or text.startswith("~/")):
+            paths = _glob(self._path(text)) if "*" in text else [self._path(text)]
+            # Anyone can leave a link in /tmp.
+            planted = filter(os.path.islink, paths) if text.startswith("/tmp/") else ()
+            return list(filter(_may_exist, sorted(set(paths).difference(planted))))
         usual = self._defaults.get(name) if name else rest[:1]
         rest = rest if name else rest[1:]
         sources = (self._assigned, self._environ, os.environ)  # the library's caller has two
@@ -83,7 +95,8 @@ class Expansion:
             places.append(f"/run/user/{self._account.uid}")
         found: dict[str, str] = {}
         for place in dict.fromkeys(filter(os.path.isabs, places)):
-            if _may_exist(path := place.rstrip("/") + rest):
+            whole = place.rstrip("/") + rest.rstrip("/")
+            for path in filter(_may_exist, _glob(whole) if "*" in rest else [whole]):
                 found.setdefault(os.path.realpath(path), path)
         found.pop(os.devnull, None)  # where people point a history that they do not want
         return list(found.values())
@@ -94,12 +107,12 @@ class Expansion:
 
     def _variable(self, text: str) -> str | None:
         name, _, value = text.partition("=")
-        if value.startswith("$"):
+        if _split(value)[0]:
             return f"{name}={self._path(value)}"
         return None if text in self._defaults and not self._account.is_caller else text
 
     def _path(self, text: str) -> str:
-        name, rest = _split(text.rstrip("/"))
+        name, rest = _split(text.rstrip("/") or "/")
         return self._place(name) + rest if name else self._account.absolute(rest, self._cwd)
 
     def _place(self, name: str) -> str:
@@ -111,6 +124,11 @@ class Expansion:
         value = self._assigned.get(name, inherited)
         if value and not os.path.isabs(value):
             raise PolicyError(f"{name} is not an absolute path; make it one, or unset it")
+        if not value and name not in self._defaults:
+            raise PolicyError(
+                f"a profile uses ${name}, which is not set; set it, or give its usual folder in "
+                "the profile's [places]"
+            )
         return (value or self._account.absolute(self._defaults[name], self._cwd)).rstrip("/")
 
 

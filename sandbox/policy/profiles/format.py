@@ -1,0 +1,158 @@
+"""The format of a profile, which docs/profiles.md describes: a policy file with further keys."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sandbox.errors import PolicyError
+from sandbox.policy import files as policy_file
+from sandbox.policy.options import FILE_RULES, OPTIONS, suggest
+from sandbox.text import quoted
+
+Profile = dict[str, Any]
+Parser = Callable[[Any], Any]  # gives a value's plain form, or raises `ValueError`
+
+PATH_KEYS = (*FILE_RULES, "allow-socket")
+_FOR_ONE_RUN = ("user", "name", "report", "log")  # options that a profile cannot set
+_PLACE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+text: Parser = OPTIONS["user"].parse
+pattern: Parser = OPTIONS["done_when"].parse
+
+
+def content(value: object) -> str:
+    """Text that may be empty. It is never shown, as it may hold a secret."""
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("give text in quotes, without NUL")
+    return value
+
+
+def path(value: object, wildcard: bool = False) -> str:
+    """A path, which may start with a place. With `wildcard`, its last part may have *."""
+    given: str = OPTIONS["report"].parse(value)  # type: ignore[assignment]
+    folder, _, last = given.rstrip("/").rpartition("/")
+    for slip, cause in (
+        (given != given.strip(), "has a stray space"),
+        ("$" in re.sub(r"^\$\w+(/|$)", "", given), "can have a variable only as $NAME/..."),
+        ("*" in folder and wildcard, "can have * only in its last part"),
+        ("*" in folder + last and not wildcard, "cannot have *; name the folder, or each file"),
+        ("\\" in given, "has \\; folders are separated by /"),
+        (re.search(r",[ ~/$]", given), "is not one path; give each in quotes of its own"),
+    ):
+        if slip:
+            raise ValueError(f"{quoted(given)} {cause}")
+    return given
+
+
+def list_of(item: Parser) -> Parser:
+    """A list of one may be written without brackets."""
+    return lambda value: [item(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def table_of(key: Parser, item: Parser) -> Parser:
+    """A section whose keys are the user's."""
+
+    def parse(value: object) -> dict[str, Any]:
+        entries = _section(value).items()
+        return {key(name): _parse_entry(name, item, each) for name, each in entries}
+
+    return parse
+
+
+def record(*required: str, **fields: Parser) -> Parser:
+    """A section with these keys, in which `_` stands for `-`."""
+    parsers = {policy_file.flag_name(name): field for name, field in fields.items()}
+
+    def parse(value: object) -> dict[str, Any]:
+        found = {}
+        for key, each in _section(value).items():
+            if (name := policy_file.flag_name(key)) not in parsers:
+                raise ValueError(f"it has no key {quoted(key)}{suggest(name, parsers)}")
+            if name in found:
+                raise ValueError(f"it has {name} twice; keep one")
+            found[name] = _parse_entry(key, parsers[name], each)
+        if absent := [name for name in required if name not in found]:
+            raise ValueError(f"it needs {' and '.join(absent)}")
+        return found
+
+    return parse
+
+
+def _section(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("it is a section; put its name in brackets, and its entries below that")
+    for key in value:
+        if policy_file.flag_name(key) in _TOP_LISTS and isinstance(value[key], list):
+            raise ValueError(f"{quoted(key)} has slipped into it; move that above every section")
+    return value
+
+
+def _parse_entry(key: str, parse: Parser, value: object) -> Any:
+    try:
+        return parse(value)
+    except ValueError as error:
+        dotted = isinstance(value, dict) and parse in (content, pattern)
+        cause = "a key with a dot needs quotes" if dotted else error
+        raise ValueError(f"{quoted(key)}: {cause}") from None
+
+
+def _place_name(value: str) -> str:
+    if not _PLACE.fullmatch(value):
+        raise ValueError(f"{quoted(value)} is not a variable's name; write it without $")
+    return value
+
+
+def _place_default(value: object) -> str:
+    if not re.match(r"~(/|$)|/", given := path(value)):
+        raise ValueError(f"{quoted(given)} does not start with ~/ or /")
+    return given
+
+
+def _program(value: object) -> str:
+    if not re.fullmatch(r"[^\s/]+", name := text(value)):
+        raise ValueError(f"{quoted(name)} is not a program's name; give it without its folder")
+    return str(name)
+
+
+# The keys that a profile has beside a policy's options. A new key is one entry here, and a row in
+# docs/profiles.md.
+ADDITIONS: dict[str, Parser] = {
+    "profile": list_of(text),
+    "places": table_of(_place_name, _place_default),
+    "placeholders": table_of(path, content),
+    "bookkeeping": table_of(text, pattern),
+    "command": list_of(
+        record(
+            "program",
+            program=_program,
+            arguments=list_of(content),
+            unless=pattern,
+            conflict=pattern,
+        )
+    ),
+}
+_PARSERS: dict[str, Parser] = ADDITIONS | {
+    **dict.fromkeys(("write", "read", "allow-socket"), list_of(path)),
+    **dict.fromkeys(("hide", "protect"), list_of(lambda value: path(value, wildcard=True))),
+}
+_TOP_LISTS = (*PATH_KEYS, "profile", "allow-host")
+
+
+def parse(data: bytes, source: str) -> Profile:
+    """The profile, with its keys spelt as flags are. Raises `PolicyError`, naming the line."""
+    profile = {}
+    for key, value in policy_file.read_table(data, source, _PARSERS, _FOR_ONE_RUN).items():
+        if key in _PARSERS:
+            profile[key] = value
+        elif key != "version":
+            option = OPTIONS[key.replace("-", "_")]
+            profile[key] = list_of(lambda item: item)(value) if option.is_list else value
+    if not any(profile.values()):  # cut short, it would confine nothing
+        raise PolicyError(f'{source} sets nothing; start with: profile = ["workspace"]')
+    return profile
+
+
+def options_in(profile: Profile) -> dict[str, Any]:
+    return {key: value for key, value in profile.items() if key not in ADDITIONS}
