@@ -78,8 +78,11 @@ def remove(name):
         os.unlink(name)
         return
     os.chmod(name, 0o700)
-    with contextlib.chdir(name):
-        _walk(unlink, os.rmdir)
+    back = os.open(".", os.O_RDONLY)  # its path may be too long to return by
+    os.chdir(name)
+    _walk(unlink, os.rmdir)
+    os.fchdir(back)
+    os.close(back)
     os.rmdir(name)
 
 
