@@ -27,6 +27,7 @@ _COMMANDS = {
     **dict.fromkeys(("ps", "tree", "show"), "sandbox.cli.listing"),
     **dict.fromkeys(("wait", "kill", "gc"), "sandbox.cli.ending"),
     "profiles": "sandbox.cli.profiles",
+    "allow": "sandbox.cli.allow",
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }

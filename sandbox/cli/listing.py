@@ -213,6 +213,7 @@ def show(wanted: str, as_json: bool) -> None:
         ("peak memory", usage["peak_memory_bytes"] and format_size(usage["peak_memory_bytes"])),
         *(("reached", _visits(entry)) for entry in (network["reached"] if network else ())),
         *(("denied", _visits(entry)) for entry in (network["denied"] if network else ())),
+        *(("allowed", f"{it['rule']}, at {it['at']}") for it in report.get("allowed_later", ())),
         ("error", report["error"]),
         *(("notice", text) for text in report["notices"]),
         *(("open", way) for way in report["open_ways"]),

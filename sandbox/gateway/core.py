@@ -12,8 +12,9 @@ from functools import partial
 
 from sandbox.gateway.backlog import Backlog, Carried, Dial
 from sandbox.gateway.dial import Dialler
-from sandbox.gateway.protocol import GatewayRules
+from sandbox.gateway.protocol import Allow, Allowed, GatewayRules
 from sandbox.gateway.pump import Tunnel, break_off
+from sandbox.gateway.rules import checked_addition
 from sandbox.gateway.sni import NameCheck, is_handshake
 from sandbox.gateway.traffic import ENTRY_LIMIT, Denied, Traffic, harmless, not_allowed
 from sandbox.gateway.upstream import Upstream
@@ -37,6 +38,7 @@ class Gateway:
         """Raises `Refused` for an upstream proxy that cannot be used."""
         self.has_hosts = bool(given.allow_host)
         self.has_left: HasLeft = lambda connection: False
+        self.prepare_rule: Callable[[str], None] = lambda rule: None
         self.rules = hostrules.Rules(given.allow_host)
         self.traffic = Traffic(route)
         self._dialler = Dialler(self.rules, Upstream(given.environ if given.allow_host else {}))
@@ -69,7 +71,7 @@ class Gateway:
     def run(self, keeper: Peer) -> None:
         """Serve until the keeper says `Finish`, or has gone. Then deliver what the run has sent."""
         self.watch(keeper.fd, lambda: None)
-        while keeper.receive() is None and not keeper.ended:
+        while self._is_wanted(keeper):
             if time.monotonic() >= self._report_at:
                 self._report_at = time.monotonic() + _REPORT_EVERY
                 if not keeper.backlog:
@@ -79,6 +81,20 @@ class Gateway:
         self.unwatch(keeper.fd)
         self._drain(keeper)
         self._report(keeper)
+
+    def _is_wanted(self, keeper: Peer) -> bool:
+        """Hear the keeper. Any word but `Allow` means that the run is over."""
+        while isinstance(message := keeper.receive(), Allow):
+            keeper.send(self._allow(message.rule))
+        return message is None and not keeper.ended
+
+    def _allow(self, given: str) -> Allowed:
+        try:
+            self.prepare_rule(rule := checked_addition(given))
+        except (ValueError, OSError) as error:
+            return Allowed(given, getattr(error, "strerror", None) or str(error))
+        self.rules.add(rule)
+        return Allowed(rule)
 
     def _drain(self, keeper: Peer) -> None:
         """Deliver what the run has sent.

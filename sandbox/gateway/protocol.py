@@ -27,3 +27,16 @@ class GatewayStart(Message):
     """All sockets have been sent."""
 
     settings: dict[str, Any]  # for the front end
+
+
+class Allow(Message):
+    """At any time after that: one more rule. The keeper passes it on from `sandbox allow`."""
+
+    rule: str
+
+
+class Allowed(Message):
+    """The answer, which goes back the same way."""
+
+    rule: str
+    refusal: str | None = None

@@ -44,3 +44,16 @@ def usable(rules: hostrules.Rules, addresses: Sequence[str], port: int) -> list[
         detail = f"it resolves to the {internal_kind(first)} address {first}"
         raise Denied("internal_address", detail, hostrules.spell(first, port))
     return kept
+
+
+def checked_addition(given: str) -> str:
+    """The normalised rule, if a live run may be given it. Raises `ValueError`.
+
+    The run itself may have talked someone into this. A rule for an internal address would also let
+    every allowed name lead there.
+    """
+    host = hostrules.split(rule := hostrules.normalise(given))[0]
+    address = hostrules.as_address("127.0.0.1" if host == hostrules.LOCALHOST else host)
+    if address and (kind := internal_kind(address)):
+        raise ValueError(f"it is a {kind} address, which only --allow-host can open, at the start")
+    return rule

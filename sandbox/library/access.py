@@ -18,7 +18,7 @@ from sandbox.report.model import Report
 from sandbox.report.result import Process, Result, process_from, result_from
 from sandbox.state.records import Runs
 from sandbox.supervisor import control, protocol, timing
-from sandbox.supervisor.connection import Connection, await_record
+from sandbox.supervisor.connection import Connection, allow_host, await_record
 from sandbox_platform import host
 from sandbox_platform.posix.channel import Channel
 
@@ -127,6 +127,9 @@ class Owned:
     def processes(self) -> list[Process]:
         return self._run.processes()
 
+    def allow(self, host: str) -> None:
+        self._run.allow(host)
+
     def result(self) -> Result[bytes] | None:
         final = self._worker.report if self._worker.finished else None
         return self._run._result_of(final) if final else None
@@ -187,6 +190,9 @@ class Attached:
         if entries is None and self.result() is None:
             raise SandboxError(f"the keeper of run {self.id} does not answer; try again")
         return [process_from(each) for each in messages.in_tree_order(entries or [])]
+
+    def allow(self, host: str) -> None:
+        allow_host(self.id, host)
 
     def result(self) -> Result[bytes] | None:
         if self._result is None:

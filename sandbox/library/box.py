@@ -166,6 +166,11 @@ class Sandbox:
         self._access.await_open()
         return self._access.processes()
 
+    def allow(self, host: str) -> None:
+        """Let all its commands reach one more host, as `Run.allow` does for a run."""
+        self._access.await_open()
+        self._access.allow(host)
+
     @overload
     def read_file(self, path: Path, *, timeout: Duration = None) -> bytes: ...
     @overload

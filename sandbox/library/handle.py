@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from sandbox import errors
 from sandbox.library.arguments import Call, Duration
-from sandbox.library.jobs import Job
+from sandbox.library.jobs import Job, WholeRun
 from sandbox.library.worker import Worker
 from sandbox.policy.options import Policy
 from sandbox.report import messages, model
@@ -17,8 +17,10 @@ from sandbox.report import stale as stale_report
 from sandbox.report.model import Report, notices_to_tell
 from sandbox.report.result import Output, Process, Result, process_from, result_from
 from sandbox.streams.capture import LineReader
+from sandbox.supervisor import connection
 from sandbox.text import printable
 from sandbox_platform.contract.causes import in_words
+from sandbox_platform.contract.messages import Message
 
 _T = TypeVar("_T")
 
@@ -93,6 +95,25 @@ class Run(Generic[Output]):
         return [
             process_from(each) for each in messages.in_tree_order(answers[0] if answers else [])
         ]
+
+    def allow(self, host: str) -> None:
+        """Let the run reach one more host, written as for `allow_host`, and return when it can.
+
+        Raises `SandboxError` for an internal address, or if the run began with no allowed host;
+        and `ClosedError` once it has ended.
+        """
+        rule, job = connection.host_rule(host), self._worker.job
+        if not isinstance(job, WholeRun):
+            raise errors.PolicyError("hosts concern the whole sandbox; call `allow` on that")
+        answers: list[Message] = []
+
+        def hear(answer: Message) -> None:
+            answers.append(answer)
+            self._worker.announce()
+
+        self._worker.post(lambda _: job.client.allow(rule, hear))
+        self._block(lambda: answers or self.finished)
+        connection.check_allowed(rule, answers[0] if answers else None)
 
     def lines(self, stream: Which = "stdout") -> Iterator[Output]:
         """Each line of a captured stream, from the first, as it comes and with its newline."""

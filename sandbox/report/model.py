@@ -89,6 +89,11 @@ class Usage(TypedDict):
     peak_memory_bytes: int | None
 
 
+class LaterRule(TypedDict):
+    rule: str
+    at: str
+
+
 class Collection(TypedDict):
     at: str
     cleanup: Cleanup
@@ -124,6 +129,7 @@ class Report(TypedDict):
     enforcement: dict[str, str]
     output: Output | None
     network: Network | None
+    allowed_later: NotRequired[list[LaterRule]]
     error: str | None
     collected: NotRequired[Collection]
 
@@ -190,6 +196,7 @@ def draft(run_id: str, name: str | None, command: list[str]) -> Report:
         "enforcement": {},
         "output": None,
         "network": None,
+        "allowed_later": [],
         "error": None,
     }
 

@@ -10,6 +10,7 @@ from functools import partial
 from math import inf
 from signal import SIGALRM
 
+from sandbox.gateway.protocol import Allow, Allowed
 from sandbox.policy.options import Policy
 from sandbox.report import model as report
 from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process, Report
@@ -72,6 +73,7 @@ class Client:
         self._cancelling_signal: int | None = None
         self._on_cancel: Callable[[], object] = lambda: None
         self._lookers: list[Callable[[list[Process]], object]] = []
+        self._awaiting_rules: list[Callable[[Allowed], object]] = []
         keeper.send(protocol.Listening())
         loop.on_message(keeper, self._on_keeper)
         loop.on_message(init, self._on_init)
@@ -111,6 +113,11 @@ class Client:
         if not self._lookers:
             self.keeper.send(protocol.Look())
         self._lookers.append(answer)
+
+    def allow(self, rule: str, answer: Callable[[Allowed], object]) -> None:
+        """Have `answer` called once the host is open or refused, unless the run is over first."""
+        self.keeper.send(Allow(rule))
+        self._awaiting_rules.append(answer)
 
     def wait(self) -> Report:
         """Run the loop until the run has been verified, reported and cleared up."""
@@ -168,6 +175,8 @@ class Client:
             case protocol.Seen(processes):
                 while self._lookers:
                     self._lookers.pop()(processes)
+            case Allowed():
+                self._awaiting_rules.pop(0)(message)
             case protocol.Alive():
                 self._watchdog.expect_word_by(host.now() + timing.KILL_PATIENCE)
             case protocol.Verified(final):

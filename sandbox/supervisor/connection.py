@@ -8,10 +8,11 @@ import socket
 import stat
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from sandbox.errors import ClosedError, PolicyError, SandboxError
+from sandbox.gateway.protocol import Allow, Allowed
 from sandbox.policy import Policy, environment, merge
 from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS
 from sandbox.report import file as report_file
@@ -30,8 +31,9 @@ from sandbox.supervisor.spec import (
     watches_output,
 )
 from sandbox_platform import host
-from sandbox_platform.contract import Refused
+from sandbox_platform.contract import RUN_ID_VARIABLE, Refused
 from sandbox_platform.contract.messages import Message
+from sandbox_platform.posix import hostrules
 from sandbox_platform.posix.channel import MOST_DESCRIPTORS, Channel
 from sandbox_platform.posix.loop import Loop
 
@@ -114,6 +116,47 @@ class Connection:
         if answer.cause == "closed":
             return ClosedError("the sandbox has ended; its result, or `sandbox show`, says why")
         return SandboxError(f"the sandbox refuses: {answer.reason}")
+
+
+def allow_host(wanted: str, given: str) -> tuple[str, str]:
+    """Open a host in the live run with that id or name. Returns the id, and the normalised rule.
+
+    Raises `SandboxError`.
+    """
+    rule = host_rule(given)
+    with Runs(lambda text: None) as runs:
+        record = runs.find(wanted)
+        if record.state != "live":
+            raise ClosedError(f"run {record.id} is {record.state}; see `sandbox show {record.id}`")
+        assert runs.folder
+        channel = control.ask(runs.folder.open, record.id, Allow(rule))
+    if channel is None and RUN_ID_VARIABLE in os.environ:
+        raise SandboxError(f"cannot allow {rule}: that cannot be done from inside a run")
+    if channel is None:
+        raise ClosedError(f"the keeper of run {record.id} does not answer")
+    with closing(channel):
+        check_allowed(rule, channel.wait(timing.SET_UP))
+    return record.id, rule
+
+
+def host_rule(given: object) -> str:
+    """Raises `PolicyError`."""
+    if not isinstance(given, str):
+        raise PolicyError("give one host, as text: example.com, or example.com:22")
+    try:
+        return hostrules.normalise(given)
+    except ValueError as error:
+        raise PolicyError(str(error)) from None
+
+
+def check_allowed(rule: str, answer: Message | None) -> None:
+    """Raises `SandboxError` unless the keeper's answer is that the host is open."""
+    match answer:
+        case Allowed(refusal=None):
+            return
+        case Allowed(refusal=str(reason)) | protocol.Declined(reason):
+            raise SandboxError(f"cannot allow {rule}: {reason}")
+    raise ClosedError(f"cannot allow {rule}: the run has ended, or its keeper does not answer")
 
 
 def await_record(run_id: str) -> Report | None:

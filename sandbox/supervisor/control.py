@@ -1,7 +1,7 @@
-"""The keeper's socket in the state folder. `ps`, `tree`, `kill` and `exec` ask here, never signal.
+"""The keeper's socket in the state folder. The other commands ask here, and never signal.
 
 A connection begins with one message: `Look`, which a snapshot's messages answer; `Cancel`, which
-the connection's end answers once the keeper has finished; or `Join`.
+the connection's end answers once the keeper has finished; `Allow`; or `Join`.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ import socket
 from collections.abc import Callable
 from functools import partial
 
+from sandbox.gateway.protocol import Allow, Allowed
 from sandbox.report.model import Process
 from sandbox.report.processes import describe_run
 from sandbox.state.folder import is_keeper_of
 from sandbox.supervisor import timing
+from sandbox.supervisor.allowing import HostOpener
 from sandbox.supervisor.helpers import Helpers
 from sandbox.supervisor.protocol import Cancel, Declined, Join, Look
 from sandbox.supervisor.snapshot import MOST_LOOKED_AT, Snapshot, send_snapshot
@@ -28,6 +30,7 @@ from sandbox_platform.posix.loop import Loop
 
 _MOST_CONNECTIONS = 128  # that have not joined
 _MOST_LOOKING = 4
+_NOT_FROM_INSIDE = "it takes no orders from inside a run"
 
 
 class ControlSocket:
@@ -50,10 +53,16 @@ class ControlSocket:
             channel.close()
 
     def serve(
-        self, loop: Loop, helpers: Helpers, watch: Watch, join: Callable[[Channel], object] | None
+        self,
+        loop: Loop,
+        helpers: Helpers,
+        watch: Watch,
+        join: Callable[[Channel], object] | None,
+        opener: HostOpener,
     ) -> None:
         """`join` takes over a connection to an open sandbox."""
         self._loop, self._helpers, self._watch, self._join = loop, helpers, watch, join
+        self._opener = opener
         loop.on_readable(self._listener.fileno(), self._accept)
         loop.wake_on(self._listener.fileno())
 
@@ -65,14 +74,17 @@ class ControlSocket:
         if len(self._connections) >= _MOST_CONNECTIONS:
             self._drop(self._connections[0])
         self._connections.append(channel)
-        if self._join and not _is_outside(channel, self._watch.subject.tree):
-            channel.send(Declined("it takes no orders from inside a run"))
+        # Now, and not when it speaks: it could wait until its pid is another process's.
+        takes_orders = bool(self._join) or self._opener.is_possible
+        is_inside = takes_orders and not _is_outside(channel, self._watch.subject.tree)
+        if self._join and is_inside:
+            channel.send(Declined(_NOT_FROM_INSIDE))
             self._drop(channel)
         else:
-            answer, drop = partial(self._answer, channel), partial(self._drop, channel)
-            self._loop.on_message(channel, answer, drop)
+            answer = partial(self._answer, channel, is_inside)
+            self._loop.on_message(channel, answer, partial(self._drop, channel))
 
-    def _answer(self, channel: Channel, message: Message) -> None:
+    def _answer(self, channel: Channel, is_inside: bool, message: Message) -> None:
         self._loop.forget(channel)
         match message:
             case Cancel():
@@ -88,7 +100,17 @@ class ControlSocket:
                 channel.send(Declined("it was started for one command alone"))
             case Look():
                 self._show(channel)
+            case Allow() if is_inside:
+                channel.send(Declined(_NOT_FROM_INSIDE))
+            case Allow():
+                self._opener.ask(message, partial(self._tell_outcome, channel))
+                return
         self._drop(channel)
+
+    def _tell_outcome(self, channel: Channel, outcome: Allowed) -> None:
+        if channel in self._connections:  # else it has made room for newer ones
+            channel.send(outcome)
+            self._drop(channel)
 
     def _show(self, channel: Channel) -> None:
         self._looking &= self._helpers.pids
@@ -105,10 +127,10 @@ class ControlSocket:
 
 
 def _is_outside(channel: Channel, tree: Backend) -> bool:
-    """Whether the peer may give orders to an open sandbox.
+    """Whether the peer may give orders to an open sandbox, or open a host.
 
     Not every seal can hide the socket, and through it a command could start work in this sandbox,
-    or have its own processes spared.
+    have its own processes spared, or widen its own way out.
     """
     try:
         pid = host.peer_pid(channel.fd)

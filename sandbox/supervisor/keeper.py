@@ -13,11 +13,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from sandbox.gateway.protocol import Allow, Allowed
 from sandbox.report import model as report
 from sandbox.report import processes
 from sandbox.report.model import EXIT_FAILED, Cleanup, Ending, Process
 from sandbox.report.processes import Details
 from sandbox.supervisor import protocol, timing
+from sandbox.supervisor.allowing import HostOpener
 from sandbox.supervisor.endings import Endings
 from sandbox.supervisor.helpers import Helpers
 from sandbox.supervisor.lifecycle import State
@@ -135,8 +137,9 @@ class Keeper:
             self.endings.end(Ending("not_started", 0, "dry run"))
         if self.endings.chosen:
             return None
-        watch = SandboxWatch(self, prepared)
-        if gateway := setup.gateway:
+        gateway = setup.gateway
+        watch = SandboxWatch(self, prepared, gateway.channel if gateway else None)
+        if gateway:
             watch.services.adopt("gateway", gateway.channel, gateway.pid, drains=True)
         for part in prepared.parts:
             for service in part.before_launch():
@@ -166,6 +169,8 @@ class Keeper:
                 self.endings.close()
             case protocol.Look() if watch:
                 watch.look(lambda entries: self.client.send(protocol.Seen(entries)))
+            case Allow() if watch:
+                watch.opener.ask(message, self.client.send)
             case protocol.AddConnection([fd]) if watch and watch.commands:
                 watch.commands.serve(Channel(fd))
 
@@ -173,7 +178,7 @@ class Keeper:
 class SandboxWatch(Watch):
     """The watch on all that runs in the sandbox. Its proof lies with init, or else with us."""
 
-    def __init__(self, keeper: Keeper, prepared: PreparedRun) -> None:
+    def __init__(self, keeper: Keeper, prepared: PreparedRun, gateway: Channel | None) -> None:
         launch, backend = keeper.launch, prepared.backend
         secrets = ChainMap(launch.sandbox.secrets)  # each further command adds its own
         subject = Subject.of(backend, secrets, launch.descriptors.fds)
@@ -181,6 +186,7 @@ class SandboxWatch(Watch):
         self._keeper, self._client, self._record = keeper, keeper.client, keeper.record
         self._prepared, self._backend, self._init = prepared, backend, prepared.init
         self._scribe = Scribe(keeper.loop, keeper.helpers, keeper.record)
+        self.opener = HostOpener(launch.policy, gateway, keeper.record, keeper.endings)
         self._init_is_reaped = False
         self.commands: Commands | None = None
         if launch.sandbox.stays_open:
@@ -208,7 +214,8 @@ class SandboxWatch(Watch):
         loop.on_signal(signal.SIGCHLD, self._reap)
         loop.on_message(self._prepared.command, self._on_leader, self._on_exec)
         if control := self._record.control:
-            control.serve(loop, self._helpers, self, self.commands.serve if self.commands else None)
+            join = self.commands.serve if self.commands else None
+            control.serve(loop, self._helpers, self, join, self.opener)
         keeper.client_to_init.close()
         keeper.launch.descriptors.close(keep=["report"])
         for part in self._prepared.parts:
@@ -307,6 +314,8 @@ class SandboxWatch(Watch):
                 self._record.add_measurements(news)
             case Notice(text, is_alert):
                 self._record.notice(text, is_alert)
+            case Allowed():
+                self.opener.hear(news)
             case Unfinished(fds):
                 forking.close_each(fds)
         self._scribe.note_change()

@@ -69,7 +69,7 @@ class RunRecord:
     def claim(self, facts: RunLocation) -> None:
         """Make known where the run lives, to the client and to `gc`."""
         self.location.update(facts)
-        self._client.send(Draft(self.location, self.report))
+        self.tell_draft()
         try:
             if self.state:
                 self.state.save_open(self.location, self.report)
@@ -77,6 +77,9 @@ class RunRecord:
             assert self.state  # an earlier record would tell `gc` that nothing was started
             atomic.remove(self.state.open, f"{self.run_id}.json")
             self.notice(closing.no_record(self._launch.sandbox.state_folder, error))
+
+    def tell_draft(self) -> None:
+        self._client.send(Draft(self.location, self.report))
 
     def notice(self, text: str, is_alert: bool = False) -> None:
         if report.add_notice(self.report, text := well_formed(text), is_alert):

@@ -48,6 +48,8 @@ class Gateway(Protocol):
 
     has_hosts: bool  # whether any host is allowed
     has_left: HasLeft  # for the run's connections; a front end that can tell replaces it
+    # Runs in the loop before a rule is added to a live run, which it refuses by raising `OSError`.
+    prepare_rule: Callable[[str], None]
 
     @property
     def rules(self) -> HostRules: ...

@@ -123,9 +123,13 @@ class Rules:
 
     def __init__(self, rules: Iterable[str]) -> None:
         self._ports: dict[str, set[int]] = {}
-        for host, port in map(split, rules):
-            for each in (host, *LOOPBACK_ADDRESSES) if host == LOCALHOST else (host,):
-                self._ports.setdefault(each, set()).add(port or DEFAULT_PORT)
+        for rule in rules:
+            self.add(rule)
+
+    def add(self, rule: str) -> None:
+        host, port = split(rule)
+        for each in (host, *LOOPBACK_ADDRESSES) if host == LOCALHOST else (host,):
+            self._ports.setdefault(each, set()).add(port or DEFAULT_PORT)
 
     def ports(self, host: str) -> set[int]:
         """The ports on which it is allowed. `*.a.b` covers every name below a.b, but not a.b."""

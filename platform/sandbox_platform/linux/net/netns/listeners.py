@@ -74,6 +74,10 @@ class _WayOut:
         self._gateway = gateway
         self._inside = inside
         self._names = gateway.name_server(self._listen_for)
+        self._lock = threading.Lock()  # a name may be looked up while a rule is being added
+        self._stand_ins: dict[str, str] = {}  # name -> address
+        self._added = hostrules.Rules(())
+        gateway.prepare_rule = self._prepare_rule
 
     def serve(self, sockets: Sockets) -> None:
         readers = {"dns": self._answer, "attempts": self._note_attempt}
@@ -106,9 +110,28 @@ class _WayOut:
             self._gateway.count_denial(host, port)
 
     def _listen_for(self, name: str, address: str) -> None:
+        with self._lock:
+            ports = self._gateway.rules.ports(name) | self._added.ports(name)
+            self._listen_at([(address, port) for port in ports])
+            self._stand_ins[name] = address
+
+    def _prepare_rule(self, rule: str) -> None:
+        """Listen where it leads: at its address, or at the stand-ins that the run has already."""
+        new, old = hostrules.Rules([rule]), self._gateway.rules
+        places = [place for place in new.addresses() if not old.allows(*place)]
+        if any(":" in address for address, _ in places):
+            raise OSError("a live run's network cannot be given an IPv6 address; allow its name")
+        with self._lock:
+            for name, address in self._stand_ins.items():
+                places += [(address, port) for port in new.ports(name) - old.ports(name)]
+            self._listen_at(places)
+            self._added.add(rule)
+
+    def _listen_at(self, places: list[tuple[str, int]]) -> None:
+        """At all of them, or at none."""
         with ExitStack() as undo:
             listeners = []
-            for port in self._gateway.rules.ports(name):
+            for address, port in places:
                 listeners.append(listener := undo.enter_context(self._inside.tcp_socket(address)))
                 try:
                     listener.bind((address.encode(), port))
