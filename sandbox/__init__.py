@@ -26,7 +26,7 @@ _HOMES = {
     "sandbox.library.calls": ("run", "run_async", "start"),
     "sandbox.library.handle": ("Run",),
     "sandbox.policy.options": ("Policy",),
-    "sandbox.report.result": ("Cleanup", "CommandExit", "Process", "Result", "Usage"),
+    "sandbox.report.result": ("Changes", "Cleanup", "CommandExit", "Process", "Result", "Usage"),
 }
 
 TYPE_CHECKING = False
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from sandbox.library.calls import start as start
     from sandbox.library.handle import Run as Run
     from sandbox.policy.options import Policy as Policy
+    from sandbox.report.result import Changes as Changes
     from sandbox.report.result import Cleanup as Cleanup
     from sandbox.report.result import CommandExit as CommandExit
     from sandbox.report.result import Process as Process

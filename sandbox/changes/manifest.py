@@ -121,20 +121,20 @@ def save(store: Store, top: Entry | None) -> Manifest:
 
 
 def top_of(store: Store, manifest: Manifest) -> Entry | None:
-    return _load(store, bytes.fromhex(manifest)).get(TOP)
+    return load_listing(store, bytes.fromhex(manifest)).get(TOP)
 
 
 def listing_of(store: Store, entry: Entry | None) -> Listing:
     """Empty for all but a folder that could be read."""
     if entry is None or not entry.is_folder or not entry.is_stored:
         return {}
-    listing = _load(store, entry.content)
+    listing = load_listing(store, entry.content)
     if "/" in "".join(listing) or not listing.keys().isdisjoint(("", ".", "..")):
         raise StoreError(f"a listing in the store {store.path} has a name that leads elsewhere")
     return listing
 
 
-def _load(store: Store, digest: bytes) -> Listing:
+def load_listing(store: Store, digest: bytes) -> Listing:
     data = store.read(digest)
     end = _COUNT.size + _COUNT.unpack_from(data)[0] * _ENTRY.size
     entries = map(Entry._make, _ENTRY.iter_unpack(data[_COUNT.size : end]))

@@ -11,7 +11,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from hashlib import blake2b
 
 from sandbox_platform.contract import Refused, Request, RunLocation
@@ -35,32 +35,39 @@ def survey(request: Request, bookkeeping: Mapping[str, str]) -> RunLocation:
     return {"protected": [digests, lifted, dict(bookkeeping), time.time_ns()]}
 
 
-def changes(location: RunLocation, when: str = "during the run") -> str | None:
+def changes(
+    location: RunLocation, when: str = "during the run", restored: Container[str] = ()
+) -> str | None:
     """The alert, if a protected path is not as it was. Ask once the tree has been verified."""
+    if not (left := [text for top, text in changed(location).items() if top not in restored]):
+        return None
+    return (
+        f"changed {when}, though protected: {', '.join(left)}; "
+        "look before you use them outside the sandbox"
+    )
+
+
+def changed(location: RunLocation) -> dict[str, str]:
+    """Each protected path that has been touched, and words that also name the files in it."""
     match location.get("protected"):
         case [dict(digests), list(lifted), dict(bookkeeping), int(began)]:
             pass
         case _:
-            return None
+            return {}
     recent: list[str] = []
 
     def note(path: str, changed_at: int) -> None:
         if changed_at > began - _CLOCK_LAG:
             recent.append(path)
 
-    changed = []
+    found = {}
     for top, before in digests.items():
         recent.clear()
         if _digest(top, lifted, bookkeeping, note) != before:
             inside = [os.path.relpath(path, os.path.realpath(top)) for path in recent]
             inside = [name for name in inside if name != "." and not name.startswith("..")]
-            changed.append(f"{top} ({pathrules.listed(inside)})" if inside else top)
-    if not changed:
-        return None
-    return (
-        f"changed {when}, though protected: {', '.join(changed)}; "
-        "look before you use them outside the sandbox"
-    )
+            found[top] = f"{top} ({pathrules.listed(inside)})" if inside else top
+    return found
 
 
 def _digest(

@@ -43,6 +43,8 @@ class Foreground(StandIn):
         self._bridge = self._make_bridge()
         self.client = self._fork_keeper()
         self.client.on_notice, self.client.on_launch = self._notice, self._on_launch
+        if not self._launch.policy.quiet:
+            self.client.on_progress = self._show
         try:
             self._check_wanted()
             report = self._wait_on_terminal(self._bridge) if self._bridge else self.client.wait()
@@ -118,7 +120,10 @@ class Foreground(StandIn):
             self._show_notice(text)
 
     def _show_notice(self, text: str) -> None:
-        say = partial(tell, [f"notice: {text}"])
+        self._show(f"notice: {text}")
+
+    def _show(self, line: str) -> None:
+        say = partial(tell, [line])
         if self._bridge:
             self._bridge.say(say)
         else:

@@ -74,6 +74,8 @@ class SandboxKeywords(_Shared, total=False):
     read: Paths
     hide: Paths
     protect: Paths
+    checkpoint: bool | None
+    checkpoint_skip: Paths
     net: Literal["host", "none"] | None
     allow_host: Words
     publish: int | Iterable[int] | None

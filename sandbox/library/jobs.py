@@ -8,7 +8,7 @@ from typing import Protocol
 
 from sandbox.errors import SandboxError
 from sandbox.forks import fork_lock
-from sandbox.library import keepers, threads
+from sandbox.library import keepers, loading, threads
 from sandbox.library.arguments import Call
 from sandbox.library.threads import Work
 from sandbox.policy import Policy
@@ -67,6 +67,8 @@ class WholeRun:
             call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
         )
         self._resources.callback(launch.descriptors.close)
+        if launch.policy.checkpoint:
+            loading.load_late("sandbox.changes.recording")
         self._launch, self.policy = launch.with_sandbox(relayed=needs_relay), launch.policy
 
     def in_thread(self, work: Work) -> None:

@@ -6,8 +6,14 @@ processes refuse any later import; a library cannot do that to its caller.
 
 from __future__ import annotations
 
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+
+from sandbox.forks import fork_lock
 from sandbox.policy import profiles
-from sandbox.supervisor import client
+from sandbox.supervisor import client, own_code
 
 _MODULES = (
     *("sandbox.policy.user", "sandbox.policy.files", "sandbox.policy.profiles.expansion"),
@@ -22,3 +28,34 @@ def load_all() -> None:
         __import__(name)
     profiles.load_shipped()
     client.preload()
+
+
+def load_late(name: str) -> None:
+    """For what few programs need and is slow to load, such as the code of checkpoints.
+
+    None of it is taken from the program's own folder, which an earlier run may have written.
+    """
+    with fork_lock:
+        if name not in sys.modules:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _InstalledFinder())
+            try:
+                __import__(name)
+            finally:
+                sys.meta_path.remove(finder)
+
+
+class _InstalledFinder:
+    """Finds the top-level modules for the thread that made it, and leaves other threads alone."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._path = own_code.import_path(for_library=True)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if path is not None or threading.get_ident() != self._thread:
+            return None
+        if spec := PathFinder.find_spec(name, self._path):
+            return spec
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)

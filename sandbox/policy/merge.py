@@ -15,7 +15,7 @@ from sandbox.text import quoted
 if TYPE_CHECKING:
     from sandbox.policy.user import RunUser
 
-_PATH_LISTS = (*FILE_RULES, "allow_socket")
+_PATH_LISTS = (*FILE_RULES, "allow_socket", "checkpoint_skip")
 _OUTPUTS = ("report", "log")
 _LONGEST_PATH = 4096
 

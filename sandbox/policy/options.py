@@ -229,6 +229,10 @@ class Policy:
         "Make this unreadable.")
     protect = Option[tuple[str, ...]](_path, "PATH", (),
         "Like --read, but where this host cannot enforce it, say so and go on.")
+    checkpoint = Option[bool](_switch, None, False,
+        "Record the working folder first, for `sandbox diff` and `sandbox undo`.")
+    checkpoint_skip = Option[tuple[str, ...]](_path, "PATH", (),
+        "Leave this out of the checkpoint. Changes to it are neither seen nor undone.")
     net = Option[str](_one_of("host", "none"), "host|none", "host",
         "none: no network but the run's own loopback and the allowed hosts.")
     allow_host = Option[tuple[str, ...]](_host, "HOST[:PORT]", (),

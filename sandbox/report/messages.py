@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sandbox.report.model import Cleanup, Process, Report
-from sandbox.text import command_line, count, printable
+from sandbox.report.model import Changes, Cleanup, Process, Report
+from sandbox.text import command_line, count, printable, shorten
 from sandbox.units import format_duration
 
 _Entry = TypeVar("_Entry", bound=Process)
@@ -39,6 +39,8 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
     failed = report["outcome"] in ("not_started", "abandoned") or is_unsound(cleanup)
     if (failed or not quiet) and (line := summary(report)):
         lines.append(line)
+    if not quiet:
+        lines += change_lines(report)
     if not is_settled:
         lines += _leak_details(report)
     elif cleanup["verdict"] != "clean":
@@ -46,6 +48,52 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
     if report["error"]:
         lines.append(report["error"])
     return [printable(line) for line in lines]
+
+
+def change_lines(report: Report) -> list[str]:
+    """What a run with a checkpoint or a copy has changed, and what to do about it."""
+    if not (changes := report.get("changes")):
+        return []
+    lines, run = [], report["id"]
+    if later := changes["runs_later"]:
+        lines.append(f"changed files that can run code later: {_some(later, 8)}")
+    parts = change_parts(changes)
+    if not changes["settled"]:
+        parts = [f"UNSETTLED, as the run may still be writing: {'; '.join(parts) or 'no change'}"]
+    elif not parts:
+        exited = "exited with 0 and " if report["command_exit"]["code"] == 0 else ""
+        return [f"the run {exited}changed nothing{' else' if changes['put_back'] else ''}"]
+    if changes["mode"] == "copy":
+        advice = f"then `sandbox apply {run}` or `sandbox discard {run}`"
+    else:
+        advice = f"or take it back with `sandbox undo {run}`"
+    return [*lines, "; ".join(parts), f"see `sandbox diff {run}`, {advice}"]
+
+
+def change_parts(changes: Changes) -> list[str]:
+    """Empty if nothing has changed."""
+    figures = {"added": changes["added"], "modified": changes["modified"]}
+    figures["deleted"] = changes["deleted"]
+    files = [f"{count(number, 'file')} {how}" for how, number in figures.items() if number]
+    parts = [", ".join(files)] if files else []
+    if changes["folders"] and not files:
+        parts.append(f"{count(changes['folders'], 'folder')} changed")
+    return parts + git_parts(changes)
+
+
+def git_parts(changes: Changes) -> list[str]:
+    parts = [f"{count(changes['commits'], 'commit')} made"] if changes["commits"] else []
+    for how in ("deleted", "rewound", "moved", "created"):
+        if names := [each["name"] for each in changes["branches"] if each["how"] == how]:
+            parts.append(f"branch{'es' * (len(names) > 1)} {_some(names, 3)} {how}")
+    if changes["git_files"] and not parts:
+        parts.append(f"{count(changes['git_files'], 'file')} in .git changed")
+    return parts
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(shorten(name, 120) for name in names[:most]) + more
 
 
 def is_unsound(cleanup: Cleanup) -> bool:

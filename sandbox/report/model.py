@@ -94,6 +94,27 @@ class LaterRule(TypedDict):
     at: str
 
 
+class Branch(TypedDict):
+    name: str
+    how: Literal["created", "moved", "rewound", "deleted"]
+    old: str | None
+    new: str | None
+
+
+class Changes(TypedDict):
+    mode: Literal["checkpoint", "copy"]
+    added: int
+    modified: int
+    deleted: int
+    folders: int
+    git_files: int
+    commits: int
+    branches: list[Branch]
+    runs_later: list[str]
+    put_back: list[str]
+    settled: bool
+
+
 class Collection(TypedDict):
     at: str
     cleanup: Cleanup
@@ -129,6 +150,7 @@ class Report(TypedDict):
     enforcement: dict[str, str]
     output: Output | None
     network: Network | None
+    changes: NotRequired[Changes | None]
     allowed_later: NotRequired[list[LaterRule]]
     error: str | None
     collected: NotRequired[Collection]
@@ -196,6 +218,7 @@ def draft(run_id: str, name: str | None, command: list[str]) -> Report:
         "enforcement": {},
         "output": None,
         "network": None,
+        "changes": None,
         "allowed_later": [],
         "error": None,
     }

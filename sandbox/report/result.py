@@ -65,6 +65,23 @@ class Usage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Changes:
+    """What a run with a checkpoint or a copy changed. The first three count files."""
+
+    mode: str
+    added: int
+    modified: int
+    deleted: int
+    folders: int
+    git_files: int
+    commits: int
+    branches: list[dict[str, Any]]
+    runs_later: list[str]
+    put_back: list[str]
+    settled: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result(Generic[Output]):
     """How a run, or a command in an open sandbox, went.
 
@@ -100,6 +117,7 @@ class Result(Generic[Output]):
     cwd: str | None = None
     profiles: list[str] = field(default_factory=list)
     sandbox_id: str | None = None
+    changes: Changes | None = None
     stdout: Output | None = field(default=None, repr=False)
     stderr: Output | None = field(default=None, repr=False)
     stdout_cut: int = 0  # bytes left out of the middle of `stdout`
@@ -121,6 +139,7 @@ def result_from(report: Report, **captured: Any) -> Result[Any]:
         "command_exit": _build(CommandExit, report["command_exit"]),
         "cleanup": cleanup_from(report["cleanup"]),
         "usage": _build(Usage, report["usage"]),
+        "changes": _build(Changes, changes) if (changes := report.get("changes")) else None,
         "report": report,
     }
     return _build(Result, {**report, **nested, **captured})

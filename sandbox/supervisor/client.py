@@ -37,6 +37,8 @@ def preload(policy: Policy | None = None) -> None:
     host.preload_for_client(has_file_rules or bool(policy and policy.strict))
     if has_file_rules:
         __import__("sandbox.changes.protection")
+    if policy and policy.checkpoint:
+        __import__("sandbox.changes.recording")
     if policy is None or policy.net == "none" or policy.allow_host:
         __import__("sandbox_platform.posix.hostrules")
 
@@ -57,6 +59,7 @@ class Client:
         self.launched = False
         self.on_launch: Callable[[Report], object] = lambda draft: None
         self.on_notice: Callable[[str, bool], object] = lambda text, is_alert: None
+        self.on_progress: Callable[[str], object] = lambda text: None
         self.is_cleared = False  # nothing of the run is left, not even its temporary folder
         self._began = host.now()
         self._ending: Ending | None = None
@@ -179,6 +182,9 @@ class Client:
                 self._awaiting_rules.pop(0)(message)
             case protocol.Alive():
                 self._watchdog.expect_word_by(host.now() + timing.KILL_PATIENCE)
+            case protocol.Working(progress):
+                self._watchdog.expect_word_by(host.now() + timing.LAUNCH)
+                self.on_progress(progress)
             case protocol.Verified(final):
                 self.report, self._verified = final, True
                 self._watchdog.expect_word_by(
@@ -200,9 +206,9 @@ class Client:
                 self._recover()
             elif backend := host.recover_backend(self.report["id"], self.location):
                 backend.release()
-            closing.after_verify(self.location, self.report)
             if self.report["cleanup"]["verdict"] != "leaked":
                 host.clear_placeholders(self.location)
+            closing.after_verify(self.location, self.report, closing.Pace(self.on_progress))
 
             def publish(is_cleared: bool) -> None:
                 closing.write_report(self.launch, self.report)

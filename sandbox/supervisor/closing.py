@@ -9,8 +9,10 @@ from sandbox.report import model as report
 from sandbox.report.model import Report
 from sandbox.state import scratch
 from sandbox.state.folder import StateFolder
+from sandbox.supervisor import timing
 from sandbox.supervisor.spec import Launch
 from sandbox.text import printable, well_formed
+from sandbox_platform import host
 from sandbox_platform.contract import RunLocation
 from sandbox_platform.contract.causes import shortage_advice
 
@@ -55,12 +57,32 @@ def clear_up(
         report.add_notice(final, well_formed(problem))
 
 
-def after_verify(location: RunLocation, final: Report) -> None:
+class Pace:
+    """Passes on the progress of long work, but only every few seconds."""
+
+    def __init__(self, tell: Callable[[str], object]) -> None:
+        self._tell = tell
+        self._next_at = host.now() + timing.PROGRESS
+
+    def __call__(self, words: Callable[[], str]) -> None:
+        if host.now() >= self._next_at:
+            self._tell(words())
+            self._next_at = host.now() + timing.PROGRESS
+
+
+def after_verify(location: RunLocation, final: Report, pace: Pace) -> None:
     """What is true only once nothing of the run is writing, and may take the disk's time."""
+    if final.get("changes"):
+        return  # the keeper lived long enough
+    restored: set[str] = set()
+    if "checkpoint" in location:
+        from sandbox.changes import recording  # loaded before the launch
+
+        restored = recording.finish(location, final, pace)
     if "protected" in location and final["outcome"] != "not_started":
         from sandbox.changes import protection  # loaded before the launch, for the survey
 
-        if alert := protection.changes(location):
+        if alert := protection.changes(location, restored=restored):
             report.add_notice(final, well_formed(alert), is_alert=True)
 
 

@@ -92,6 +92,12 @@ class Alive(Message):
     """Each second, from the run's ending until its verdict."""
 
 
+class Working(Message):
+    """Now and then, while a checkpoint takes long: before the launch, or after the verdict."""
+
+    progress: str
+
+
 class Verified(Message):
     """Before any clearing up, and again if that adds to the report."""
 

@@ -12,7 +12,7 @@ from sandbox.state.folder import StateFolder
 from sandbox.supervisor import closing, timing
 from sandbox.supervisor.control import ControlSocket
 from sandbox.supervisor.helpers import Helpers
-from sandbox.supervisor.protocol import Draft, Published, Verified
+from sandbox.supervisor.protocol import Draft, Published, Verified, Working
 from sandbox.supervisor.spec import Launch
 from sandbox.text import well_formed
 from sandbox_platform import host
@@ -90,6 +90,10 @@ class RunRecord:
         if not self._client.backlog:  # it may be stopped, and needs them only should we die
             self._client.send(news)
 
+    def tell_progress(self, text: str) -> None:
+        self._client.send(Working(text))
+        self._client.flush(timing.FLUSH)
+
     def tell_verdict(self) -> None:
         """Before anything that touches the disk, which may be slow or hang."""
         self._client.send(Verified(self.report))
@@ -102,7 +106,7 @@ class RunRecord:
             self._client.flush(timing.FLUSH)
             forking.silence([2])  # the client may not wait for the rest, nor then must its caller
 
-        closing.after_verify(self.location, self.report)
+        closing.after_verify(self.location, self.report, closing.Pace(self.tell_progress))
         closing.clear_up(self.run_id, self.location, self.report, publish_early)
         self._publish(loop, is_cleared=True)
         if self.state:  # now, since a stopped client may keep this process from exiting
@@ -128,7 +132,7 @@ class RunRecord:
 
     def _news(self) -> object:
         """All that can change in a report after the verdict."""
-        return self.report["error"], len(self.report["notices"])
+        return self.report["error"], len(self.report["notices"]), self.report["changes"]
 
 
 class Scribe:

@@ -95,6 +95,12 @@ class Setup:
     def run(self) -> PreparedRun:
         """Raises `Refused`, `Interrupted`, `OSError` or `ImportError`."""
         request = self._make_request()
+        checkpoint = None
+        if self._policy.checkpoint:
+            from sandbox.supervisor.checkpoint import CheckpointPart
+
+            checkpoint = CheckpointPart(self._launch, request, self._record, self._stop_if_ended)
+            self._hold(checkpoint)
         if self._launch.sandbox.stays_open:
             _prepare_to_stay_open()
         if self._launch.watches_output:
@@ -108,6 +114,8 @@ class Setup:
         attempt = partial(self._try_seal, request, backend)
         prepared = self._first_that_works("seal", (*host.SEALS, "off"), attempt)
         self._hold(*prepared.seal.layers)
+        if checkpoint:
+            checkpoint.make_up_for(prepared.seal)
         if limit := self._policy.max_disk:
             from sandbox.supervisor.disk_limit import DiskLimit
 
@@ -132,6 +140,11 @@ class Setup:
             give_up = host.now() + timing.ABORT
             while not reap(lambda pid, status: None) and host.now() < give_up:
                 time.sleep(0.0005)
+
+    def _stop_if_ended(self) -> None:
+        self._loop.turn(0)
+        if self._endings.chosen:
+            raise Interrupted
 
     def _hold(self, *parts: Part) -> None:
         for part in parts:

@@ -62,5 +62,8 @@ RECORD_PAUSE = 0.01
 # Between two writes of a live run's record.
 SCRIBE_PAUSE = 0.1
 
+# Between the words of a keeper that is at work on a checkpoint. Each gives it LAUNCH anew.
+PROGRESS = 3.0
+
 # The most grace that `gc` gives, since it takes runs one by one.
 GC_GRACE = 5.0

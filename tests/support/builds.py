@@ -6,7 +6,7 @@ import sys
 
 from support import ROOT
 
-_DEPENDENCIES = ("click", "psutil", "dnslib", "pyroute2")
+_DEPENDENCIES = ("click", "dulwich", "psutil", "dnslib", "pyroute2")
 
 
 def without_calls(*names):

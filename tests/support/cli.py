@@ -125,7 +125,7 @@ def argv_for(user, spare_folder):
 
     if works(*SANDBOX, "run", "--help"):
         return SANDBOX
-    for name in ("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pyroute2"):
+    for name in ("sandbox", "sandbox_platform", "click", "dulwich", "psutil", "dnslib", "pyroute2"):
         source = importlib.util.find_spec(name).submodule_search_locations[0]
         shutil.copytree(ROOT / source, spare_folder / name, dirs_exist_ok=True)
     launcher = spare_folder / "launcher.py"

@@ -187,6 +187,7 @@ class Part:
         self.enforcement: dict[str, str] = {}  # policy option -> how it is enforced here
         self.network: Network | None = None  # the report's, before any traffic
         self.passed_over: list[PassedOver] = []  # what it does without
+        self.unguarded: list[str] = []  # protected paths, as named, that the run can write
 
     def before_launch(self) -> list[Service]:
         """In the keeper: take the last steps, and name the helpers that the run needs.

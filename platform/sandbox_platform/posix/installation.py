@@ -17,7 +17,16 @@ from sandbox_platform.posix.pathrules import (
     parents,
 )
 
-_PACKAGES = ("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pyroute2", "pystemd")
+_PACKAGES = (
+    "sandbox",
+    "sandbox_platform",
+    "click",
+    "dulwich",
+    "psutil",
+    "dnslib",
+    "pyroute2",
+    "pystemd",
+)
 
 
 def protect(rules: FileRules, request: Request) -> None:

@@ -50,9 +50,9 @@ def add_to_summary(fd: int, report: Report) -> None:
 def summary(report: Report) -> str:
     """Markdown; empty for a run with nothing to tell. Others' text is all inside <pre>."""
     cleanup = report["cleanup"]
-    if not (line := messages.summary(report)):
+    if not (told := [*filter(None, [messages.summary(report)]), *messages.change_lines(report)]):
         return ""
-    lines = [f"$ {command_line(report['command'], 200)}", line]
+    lines = [f"$ {command_line(report['command'], 200)}", *told]
     for title, entries in (("Still running:", cleanup["survivors"]), ("Ended:", cleanup["ended"])):
         if entries:
             lines += ["", title, *messages.tree(entries, _MOST_SHOWN)]

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Collection
 
-from sandbox_platform.contract import Layer, Refused, Request, Unavailable
+from sandbox_platform.contract import STORE_FOLDER, Layer, Refused, Request, Unavailable
 from sandbox_platform.linux.seal import filters, hardening, host_services
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.socketrules import SocketRules, file_id
@@ -80,6 +80,7 @@ class LandlockSeal(Layer):
                     "give --write only for folders that do not hold it, or allow namespaces",
                 )
         if unprotected:
+            self.unguarded += unprotected
             self.notices.append(pathrules.unprotected(unprotected, "under Landlock"))
         self.notices += asked.notices + pathrules.other_names(self._files)
         self.notices += installation.notices(self._files, self._request)
@@ -156,6 +157,10 @@ class LandlockSeal(Layer):
         if not (folder := self._request.state_folder):
             return
         rule = PathRule(folder, READ)
+        # The store of checkpoints may hold a copy of what is hidden. It can be made at any time.
+        done = PathRule(os.path.dirname(os.path.join(folder, STORE_FOLDER)), HIDE)
+        if self._request.hide and done.exists and self._can_keep(done, self._files):
+            self._files.add(done)
         if self._files.access(rule.path) != WRITE:
             if self._temporary:  # for `sandbox` inside the run
                 self._variables[b"SANDBOX_STATE_DIR"] = os.fsencode(f"{self._temporary}/state")

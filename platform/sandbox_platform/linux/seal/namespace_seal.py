@@ -181,6 +181,7 @@ class NamespaceSeal(Layer):
             rule.is_folder = os.path.isdir(rule.path)
             self._pin(rule)
         if failed:
+            self.unguarded += failed
             self.notices.append(pathrules.unprotected(failed, "for want of a placeholder"))
 
     def _watch_for_lapses(self) -> None:

@@ -1,0 +1,57 @@
+"""`--checkpoint` in the keeper's set-up. `closing` completes what is begun here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from sandbox.changes import recording
+from sandbox.supervisor.closing import Pace
+from sandbox.supervisor.record import RunRecord
+from sandbox.supervisor.spec import Launch
+from sandbox_platform import host
+from sandbox_platform.contract import Part, Refused, Request, Seal
+from sandbox_platform.posix.pathrules import listed
+
+_BETWEEN_LOOKS = 0.05  # seconds, for a cancellation
+
+
+class CheckpointPart(Part):
+    """Making it records the working folder. Raises `Refused`, or whatever `stop_if_ended` does."""
+
+    def __init__(
+        self, launch: Launch, request: Request, record: RunRecord, stop_if_ended: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._request = request
+        self._is_dry = launch.sandbox.dry_run
+        self._stop_if_ended = stop_if_ended
+        self._pace = Pace(record.tell_progress)
+        self._next_look = 0.0
+        self.enforcement["checkpoint"] = "recorded before the launch, compared after verification"
+        if not record.state:
+            raise Refused(
+                "a checkpoint needs the state folder; set SANDBOX_STATE_DIR to a writable folder"
+            )
+        if self._is_dry:
+            recording.check(request, launch.policy.checkpoint_skip)
+        elif unread := recording.begin(request, launch.policy.checkpoint_skip, self._tell):
+            self.notices.append(f"the checkpoint lacks what cannot be read: {listed(unread)}")
+
+    def make_up_for(self, seal: Seal) -> None:
+        """Take on the protected paths that it cannot guard, and say if the store is one such."""
+        request, is_off = self._request, seal.name == "off"
+        ways = [way for layer in seal.layers for way in layer.open_ways]
+        if (is_off and not request.user) or any(way.startswith("the records in") for way in ways):
+            way_out = "use a seal" if is_off else "give --write for just the folders that it needs"
+            self.notices.append(f"the run could destroy its own checkpoint; {way_out}")
+        names = [name for layer in seal.layers for name in layer.unguarded]
+        if names := list(request.protect) if is_off else names:
+            self.enforcement["put_back"] = f"after verification, if changed: {listed(names)}"
+            if not self._is_dry:
+                recording.cover(request, names, self._tell)
+
+    def _tell(self, words: Callable[[], str]) -> None:
+        if host.now() >= self._next_look:
+            self._next_look = host.now() + _BETWEEN_LOOKS
+            self._stop_if_ended()
+            self._pace(words)
