@@ -174,7 +174,7 @@ def test_pickles_load_whole(release):
         fields = dataclasses.asdict(result)
         assert result.report.keys() <= fields.keys()
         for key in result.report.keys() - {"exit_code", "cleanup"}:  # those are compared above
-            assert fields[key] == result.report[key]
+            assert as_stored(fields[key], result.report[key]) == result.report[key]
         assert pickle.loads(pickle.dumps(result)) == result
         validate(result.report)
 

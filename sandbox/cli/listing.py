@@ -26,11 +26,12 @@ from sandbox.state.records import Record, Runs
 from sandbox.supervisor import control
 from sandbox.text import command_line, count, shorten
 from sandbox.units import format_duration, format_size
+from sandbox_platform.contract.messages import Tokens
 from sandbox_platform.posix.hostrules import join
 
 _FINISHED_SHOWN = 20
 _FOLDER_WIDTH = 30
-_ONLY_IF_USED = ("PROFILES", "REACHED", "DENIED")
+_ONLY_IF_USED = ("PROFILES", "TOKENS", "REACHED", "DENIED")
 
 
 @click.command()
@@ -82,6 +83,7 @@ def _row(record: Record, processes: list[Process] | None) -> dict[str, Any]:
         "given_command": _typed(report),
         "cwd": report.get("cwd"),
         "profiles": report.get("profiles", []),
+        "tokens": report["usage"].get("tokens"),
         "reached": report["network"] and report["network"]["reached"],
         "denied": report["network"] and report["network"]["denied"],
         "takes_commands": live and bool(record.location.get("stays_open")),
@@ -117,6 +119,16 @@ def _some_hosts(entries: list[dict[str, Any]] | None) -> str:
     return shorten(hosts[0], 30) + (f" +{len(hosts) - 1}" if len(hosts) > 1 else "")
 
 
+def _token_total(tokens: Tokens) -> str:
+    """With a plus if some replies could not be counted."""
+    return f"{tokens['input'] + tokens['output']:,}" + "+" * bool(tokens["uncounted"])
+
+
+def _token_facts(tokens: Tokens) -> list[tuple[str, str]]:
+    models = [f"{name}: {messages.tokens_used(each)}" for name, each in tokens["models"].items()]
+    return [("used", messages.tokens_used(tokens)), *(("model", line) for line in models)]
+
+
 def _short_folder(path: str) -> str:
     if f"{path}/".startswith(f"{(home := os.path.expanduser('~'))}/"):
         path = "~" + path.removeprefix(home)
@@ -148,6 +160,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         shown("memory_bytes", format_size),
         shown("cwd", _short_folder),
         ",".join(row["profiles"]) or "-",
+        shown("tokens", _token_total),
         _some_hosts(row["reached"]),
         _some_hosts(row["denied"]),
         _command(row["given_command"], 50),
@@ -211,6 +224,7 @@ def show(wanted: str, as_json: bool) -> None:
         ("cleanup", report["outcome"] and messages.verdict(report["cleanup"])),
         ("cpu", usage["cpu_s"] and format_duration(usage["cpu_s"])),
         ("peak memory", usage["peak_memory_bytes"] and format_size(usage["peak_memory_bytes"])),
+        *(_token_facts(tokens) if (tokens := usage.get("tokens")) else ()),
         *(("reached", _visits(entry)) for entry in (network["reached"] if network else ())),
         *(("denied", _visits(entry)) for entry in (network["denied"] if network else ())),
         *(("allowed", f"{it['rule']}, at {it['at']}") for it in report.get("allowed_later", ())),

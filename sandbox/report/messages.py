@@ -8,6 +8,7 @@ from typing import TypeVar
 from sandbox.report.model import Changes, Cleanup, Process, Report
 from sandbox.text import command_line, count, printable, shorten
 from sandbox.units import format_duration
+from sandbox_platform.contract.messages import ModelTokens
 
 _Entry = TypeVar("_Entry", bound=Process)
 
@@ -37,7 +38,7 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
 
         lines += denial_lines(report["network"])
     failed = report["outcome"] in ("not_started", "abandoned") or is_unsound(cleanup)
-    if (failed or not quiet) and (line := summary(report)):
+    if (failed or not quiet) and (line := _closing_line(report)):
         lines.append(line)
     if not quiet:
         lines += change_lines(report)
@@ -94,6 +95,23 @@ def git_parts(changes: Changes) -> list[str]:
 def _some(names: Sequence[str], most: int) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(shorten(name, 120) for name in names[:most]) + more
+
+
+def _closing_line(report: Report) -> str:
+    parts = [summary(report)]
+    if (tokens := report["usage"].get("tokens")) and tokens["replies"]:
+        parts.append(f"used {tokens_used(tokens)}")
+    return "; ".join(filter(None, parts))
+
+
+def tokens_used(tokens: ModelTokens) -> str:
+    cached = f", {tokens['cached']:,} of them cached" if tokens["cached"] else ""
+    total = tokens["input"] + tokens["output"]
+    text = f"{total:,} tokens ({tokens['input']:,} in{cached}; {tokens['output']:,} out)"
+    if missed := tokens["uncounted"]:
+        replies = "1 reply" if missed == 1 else f"{missed:,} replies"
+        text += f", and about {tokens['estimated']:,} in {replies} that could not be counted"
+    return text
 
 
 def is_unsound(cleanup: Cleanup) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from sandbox.text import well_formed
 from sandbox.units import signal_name
-from sandbox_platform.contract.messages import Measured, Network, Output, PassedOver, loader
+from sandbox_platform.contract.messages import Measured, Network, Output, PassedOver, Tokens, loader
 
 VERSION = 1
 
@@ -87,6 +87,7 @@ class CommandExit(TypedDict):
 class Usage(TypedDict):
     cpu_s: float | None
     peak_memory_bytes: int | None
+    tokens: NotRequired[Tokens | None]
 
 
 class LaterRule(TypedDict):
@@ -210,7 +211,7 @@ def draft(run_id: str, name: str | None, command: list[str]) -> Report:
         "exit_code": None,
         "command_exit": {"code": None, "signal": None},
         "cleanup": cleanup("unknown", "best_effort", "the run has not ended"),
-        "usage": {"cpu_s": None, "peak_memory_bytes": None},
+        "usage": {"cpu_s": None, "peak_memory_bytes": None, "tokens": None},
         "notices": [],
         "alerts": [],
         "passed_over": [],
@@ -252,12 +253,10 @@ def cleanup(
     }
 
 
-def usage(reaped_cpu_s: float | None, measured: Mapping[str, Any]) -> Usage:
+def add_usage(report: Report, reaped_cpu_s: float | None, measured: Mapping[str, Any]) -> None:
     """What the backend has `measured` also counts those who were not reaped in the run."""
-    return {
-        "cpu_s": measured.get("cpu_s", reaped_cpu_s),
-        "peak_memory_bytes": measured.get("peak_memory_bytes"),
-    }
+    report["usage"]["cpu_s"] = measured.get("cpu_s", reaped_cpu_s)
+    report["usage"]["peak_memory_bytes"] = measured.get("peak_memory_bytes")
 
 
 def nothing_to_clean() -> Cleanup:
@@ -282,6 +281,7 @@ def conclude(report: Report, ending: Ending, status: int | None, duration: float
 def add_measurements(report: Report, news: Measured) -> None:
     report["network"] = news.network or report["network"]
     report["output"] = news.output or report["output"]
+    report["usage"]["tokens"] = news.tokens or report["usage"].get("tokens")
 
 
 def add_notice(report: Report, text: str, is_alert: bool = False) -> bool:

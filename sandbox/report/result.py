@@ -62,6 +62,7 @@ class Usage:
 
     cpu_s: float | None
     peak_memory_bytes: int | None
+    tokens: dict[str, Any] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)

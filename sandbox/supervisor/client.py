@@ -289,7 +289,7 @@ class Client:
         try:
             if has_started:
                 self.report["cleanup"] = self._finish_teardown(rest)
-                self.report["usage"] = report.usage(self.init.cpu_s, rest.remains.usage())
+                report.add_usage(self.report, self.init.cpu_s, rest.remains.usage())
             else:  # the command's process, if there was one, exits without executing anything
                 self.loop.run_until(rest.remains.is_empty, host.now() + timing.ABORT)
         finally:

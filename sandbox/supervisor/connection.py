@@ -351,7 +351,8 @@ class CommandClient:
         final = self.report
         final["command"], final["given_command"] = finished.command, finished.given_command
         final["cleanup"], final["output"] = finished.cleanup, finished.output
-        final["usage"], final["notices"] = report.usage(finished.cpu_s, {}), finished.notices
+        report.add_usage(final, finished.cpu_s, {})
+        final["notices"] = finished.notices
         report.conclude(final, finished.ending, finished.status, finished.duration)
 
     def _share_fate(self, sandbox: Report | None) -> None:

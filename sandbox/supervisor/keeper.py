@@ -289,7 +289,7 @@ class SandboxWatch(Watch):
 
     def after_verify(self, cleanup: Cleanup) -> None:
         self._record.report["cleanup"] = cleanup
-        self._record.report["usage"] = report.usage(self._init.cpu_s, self._backend.usage())
+        report.add_usage(self._record.report, self._init.cpu_s, self._backend.usage())
         if cleanup["verdict"] != "clean":
             self._kill_init()
         elif not self._init.empty:

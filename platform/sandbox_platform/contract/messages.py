@@ -149,6 +149,19 @@ class Network(TypedDict):
     omitted: int
 
 
+class ModelTokens(TypedDict):
+    input: int
+    output: int
+    cached: int
+    replies: int
+    uncounted: int
+    estimated: int
+
+
+class Tokens(ModelTokens):
+    models: dict[str, ModelTokens]
+
+
 class Output(TypedDict):
     bytes: int
     dropped_bytes: int
@@ -181,6 +194,7 @@ class Measured(Message):
 
     network: Network | None = None
     output: Output | None = None
+    tokens: Tokens | None = None
 
 
 class Unfinished(Message):

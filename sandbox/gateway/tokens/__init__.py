@@ -1,0 +1,10 @@
+"""Counts the tokens that models' replies state, and holds the run to its budget.
+
+    `framing`    finds the JSON in a reply's body: plain, or in server-sent events
+    `outline`    reduces each JSON object, of any size, to the few fields that matter
+    `formats`    reads the numbers in those, as Anthropic, OpenAI and Gemini write them
+    `replies`    follows one request or WebSocket, and knows whether its count is complete
+    `ledger`     adds the replies up, and says when the budget is spent
+
+A body is never held: each piece is read as it passes, in bounded memory.
+"""
