@@ -6,6 +6,7 @@
     `core.Gateway`   checks that against the allowed hosts, and counts it in the `traffic`
     `dial`           resolves, applies the `rules` on addresses, connects (or asks an `upstream`)
     `pump`           copies both ways, once `sni` has checked the name in a TLS handshake
+    `inspection`     takes its place for the hosts of `--secret` and `--allow-request`
     `backlog`        knows what is still on its way when the run is over
 
 It has a thread for each connection. Of this package its keeper needs only `protocol`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sandbox.gateway.pump import STALL_LIMIT, Direction
 
@@ -20,11 +20,20 @@ class Dial(NamedTuple):
     holds_data: Callable[[], bool]
 
 
+class Flow(Protocol):
+    """What the run sends on one connection."""
+
+    is_over: bool
+
+    @property
+    def arrived(self) -> int: ...
+
+
 class Carried(NamedTuple):
     host: str
     port: int
-    outward: Direction
-    inward: Direction
+    outward: Flow
+    inward: Direction | None  # None at an inspected host
 
 
 class Backlog:
@@ -43,7 +52,7 @@ class Backlog:
 
     def add(self, accepted: socket.socket, carried: Carried) -> None:
         self.connections[accepted] = carried
-        if self.is_final:
+        if self.is_final and carried.inward:
             carried.inward.is_over = True
 
     def begin_draining(self) -> None:
@@ -55,7 +64,8 @@ class Backlog:
         self.is_final = True
         self._began = self._progress_at = time.monotonic()
         for carried in filter(None, self.connections.copy().values()):
-            carried.inward.is_over = True
+            if carried.inward:
+                carried.inward.is_over = True
 
     def is_draining(self) -> bool:
         """Whether there is more to deliver, and reason to wait for it."""

@@ -9,9 +9,11 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sandbox.gateway.backlog import Backlog, Carried, Dial
 from sandbox.gateway.dial import Dialler
+from sandbox.gateway.observers import Observer
 from sandbox.gateway.protocol import Allow, Allowed, GatewayRules
 from sandbox.gateway.pump import Tunnel, break_off
 from sandbox.gateway.rules import checked_addition
@@ -23,6 +25,9 @@ from sandbox_platform.contract.gateway import Handler, HasLeft
 from sandbox_platform.contract.messages import Measured, Notice
 from sandbox_platform.posix import hostrules
 from sandbox_platform.posix.workers import Workers
+
+if TYPE_CHECKING:
+    from sandbox.gateway.inspection.inspector import Inspector
 
 CONNECTION_LIMIT = 512
 _REPORT_EVERY = 1.0
@@ -41,6 +46,8 @@ class Gateway:
         self.prepare_rule: Callable[[str], None] = lambda rule: None
         self.rules = hostrules.Rules(given.allow_host)
         self.traffic = Traffic(route)
+        self.observers: list[Observer] = []
+        self.inspector: Inspector | None = None
         self._dialler = Dialler(self.rules, Upstream(given.environ if given.allow_host else {}))
         self._workers = Workers(CONNECTION_LIMIT)
         self._backlog = Backlog()
@@ -193,6 +200,12 @@ class Gateway:
         self, host: str, port: int, inner: socket.socket, outer: socket.socket, first: bytes = b""
     ) -> None:
         self.traffic.reached(host, port)
+        if self.inspector and (
+            talk := self.inspector.conversation(host, port, inner, outer, first)
+        ):
+            self._backlog.add(inner, Carried(host, port, talk, None))
+            talk.hold()
+            return
         by_name = not hostrules.as_address(host) and host != hostrules.LOCALHOST
         try:
             pump = Tunnel(
@@ -212,7 +225,8 @@ class Gateway:
     def _pump(self, accepted: socket.socket, pump: Tunnel, carried: Carried) -> None:
         self._backlog.add(accepted, carried)
         pump.run()
-        if self._backlog.is_final and carried.outward.undelivered > _FAREWELL:
+        outward = pump.request if carried.outward is pump.request else pump.reply
+        if self._backlog.is_final and outward.undelivered > _FAREWELL:
             self._note_cut(carried.host, carried.port)
 
     def _note_failure(self, dial: Dial, error: OSError) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sandbox.gateway import core, proxy
-from sandbox.gateway.protocol import GatewayRules, GatewaySocket, GatewayStart
+from sandbox.gateway.protocol import GatewayInspection, GatewayRules, GatewaySocket, GatewayStart
 from sandbox_platform import host
 from sandbox_platform.contract import Peer, Refused
 from sandbox_platform.contract.causes import cannot_import, in_words
@@ -71,10 +71,19 @@ def _set_up(keeper: Peer) -> core.Gateway | None:
         return None
     gateway = _WholeGateway(rules, rules.route)
     attach = _load(rules)
+    if rules.inspected:
+        from sandbox.gateway.inspection.inspector import Inspector
+
+        gateway.inspector = Inspector(rules.inspected)
     forking.forbid_imports()
     sockets = []
     while isinstance(message := keeper.wait(), GatewaySocket):
         sockets.append((message.purpose, socket.socket(fileno=message.fds[0])))
+    if gateway.inspector:
+        if not isinstance(message, GatewayInspection):
+            return None
+        gateway.inspector.begin(message, gateway.observers, gateway.traffic)
+        message = keeper.wait()
     if not isinstance(message, GatewayStart):
         return None
     gateway.open()

@@ -7,6 +7,14 @@ from typing import Any
 
 from sandbox_platform.contract.messages import Message
 
+# The files that the gateway writes for a run with inspected hosts, and what points at the first.
+BUNDLE, JAVA_STORE = "bundle.pem", "java.jks"
+TRUST_VARIABLES = (
+    *("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "DENO_CERT", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE"),
+    "CODEX_CA_CERTIFICATE",
+)
+
 
 class GatewayRules(Message):
     """What to allow, which also tells the gateway what code to load."""
@@ -14,6 +22,7 @@ class GatewayRules(Message):
     route: str
     allow_host: list[str]
     environ: dict[str, str]  # the caller's proxy variables, which may hold a password
+    inspected: list[str] | None = None  # the hosts whose TLS it is to end
 
 
 class GatewaySocket(Message):
@@ -21,6 +30,16 @@ class GatewaySocket(Message):
 
     purpose: str
     fds: list[int]
+
+
+class GatewayInspection(Message):
+    """What to do at the inspected hosts, if there are any."""
+
+    secret: list[str]  # the policy's rules
+    allow_request: list[str]
+    values: dict[str, list[str]]  # a variable's name -> its value and its stand-in
+    trusted: dict[str, str]  # a trust variable -> the path that it had
+    folder: str  # for the run's trust files
 
 
 class GatewayStart(Message):

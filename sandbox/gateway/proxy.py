@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 import socket
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from sandbox.gateway.core import Gateway
 from sandbox.gateway.traffic import Denied, harmless
 from sandbox_platform.posix import hostrules
+
+if TYPE_CHECKING:
+    from sandbox.gateway.core import Gateway
 
 HEAD_LIMIT = 1 << 16
 _PATIENCE = 60.0
@@ -89,10 +91,15 @@ def _read_head(client: socket.socket) -> tuple[bytes, bytes]:
     return bytes(data[: end.end()]), bytes(data[end.end() :])
 
 
-def _answer(client: socket.socket, status: str, reason: str) -> None:
+def answer(status: str, reason: str) -> bytes:
+    """A whole reply of our own, after which the connection is closed."""
     body = f"sandbox: {reason}\n"
     head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\n"
-    client.sendall(f"{head}Connection: close\r\n\r\n{body}".encode("ascii", "replace"))
+    return f"{head}Connection: close\r\n\r\n{body}".encode("ascii", "replace")
+
+
+def _answer(client: socket.socket, status: str, reason: str) -> None:
+    client.sendall(answer(status, reason))
     # Closing with a request's body unread would reset the connection, and lose the answer.
     client.shutdown(socket.SHUT_WR)
     client.settimeout(1.0)

@@ -196,6 +196,11 @@ def break_off(connection: socket.socket) -> None:
     _set_reset_on_close(connection, True)
 
 
+def close_in_order(connection: socket.socket) -> None:
+    """Undo `break_off`."""
+    _set_reset_on_close(connection, False)
+
+
 def _set_reset_on_close(connection: socket.socket, resets: bool) -> None:
     try:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))

@@ -78,6 +78,8 @@ class SandboxKeywords(_Shared, total=False):
     checkpoint_skip: Paths
     net: Literal["host", "none"] | None
     allow_host: Words
+    secret: Words
+    allow_request: Words
     publish: int | Iterable[int] | None
     allow_socket: Paths
     profile: Words

@@ -40,7 +40,7 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, 
     File rules are relative to `cwd`, the run's folder; our own files, to the caller's.
     """
     if policy.given.keys().isdisjoint((*_PATH_LISTS, *_OUTPUTS, "profile", "policy")):
-        return policy, {}
+        return _with_implied_hosts(policy), {}
     files = [callers_path(path, environ) for path in files_of(policy)]
     sources = [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
     user = next((source.user for source in reversed(sources) if source.user), None)
@@ -54,7 +54,22 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, 
 
         if any(is_within(file, each) for each in effective.write):
             effective = _merge([Policy(protect=file), effective])
-    return effective, missing
+    return _with_implied_hosts(effective), missing
+
+
+def _with_implied_hosts(policy: Policy) -> Policy:
+    """--secret and --allow-request allow their hosts."""
+    if not (policy.secret or policy.allow_request):
+        return policy
+    from sandbox.policy.secrets import inspected_hosts
+
+    hosts = inspected_hosts(policy.secret, policy.allow_request)
+    if policy.given.get("net") == "host" and not policy.allow_host:
+        raise PolicyError(
+            f"with --net host, requests to {hosts[0]} would go round the gateway, which --secret "
+            "and --allow-request need; allow each host with --allow-host instead"
+        )
+    return _merge([policy, Policy(allow_host=hosts)])
 
 
 def command_rules(policy: Policy) -> list[dict[str, Any]]:

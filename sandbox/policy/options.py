@@ -169,6 +169,18 @@ def _host(value: object) -> str:
     return normalise(_text(value))
 
 
+def _secret(value: object) -> str:
+    from sandbox.policy.secrets import SecretRule
+
+    return str(SecretRule.parse(value if isinstance(value, str) else ""))
+
+
+def _request(value: object) -> str:
+    from sandbox.policy.secrets import RequestRule
+
+    return str(RequestRule.parse(_text(value)))
+
+
 _BACKENDS = ("auto", "systemd", "cgroup", "subreaper", "session")
 _SEALS = ("auto", "namespaces", "landlock", "seatbelt", "off")
 
@@ -237,6 +249,10 @@ class Policy:
         "none: no network but the run's own loopback and the allowed hosts.")
     allow_host = Option[tuple[str, ...]](_host, "HOST[:PORT]", (),
         "Let the run reach this host and no other: *.example.com, port 443 by default.")
+    secret = Option[tuple[str, ...]](_secret, "NAME@HOST[:PORT]", (),
+        "Keep this variable's value outside the run, and add it to requests to this host.")
+    allow_request = Option[tuple[str, ...]](_request, "RULE", (),
+        "Allow a host only such requests: 'POST api.example.com/v1/chat/**'.")
     publish = Option[tuple[int, ...]](_number(int, 1, 65535), "PORT", (),
         "Make a server in the run reachable on the host's loopback.")
     allow_socket = Option[tuple[str, ...]](_path, "PATH", (),

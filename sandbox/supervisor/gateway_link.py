@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from sandbox.gateway.protocol import GatewayRules, GatewaySocket, GatewayStart
+from sandbox.gateway.protocol import GatewayInspection, GatewayRules, GatewaySocket, GatewayStart
 from sandbox.supervisor import interpreter, own_code, timing
 from sandbox.supervisor.helpers import Helpers
 from sandbox.text import shorten
@@ -57,10 +57,16 @@ class GatewayLink:
             self.pid = helpers.spawn("gateway", life, their_end, fds)
             undo.pop_all()
         proxies = {name: value for name, value in request.environ.items() if _is_proxy(name)}
-        self.channel.send(GatewayRules(layer.gateway_route, list(request.allow_host), proxies))
+        self.channel.send(
+            GatewayRules(
+                layer.gateway_route, list(request.allow_host), proxies, list(request.inspected)
+            )
+        )
         loop.on_message(self.channel, self._hear)
 
-    def await_ready(self, is_cancelled: Callable[[], object]) -> None:
+    def await_ready(
+        self, is_cancelled: Callable[[], object], inspection: GatewayInspection | None
+    ) -> None:
         """Give it its sockets, and wait until it serves them or the run is cancelled.
 
         Raises `Refused` with the cause if it cannot start.
@@ -68,6 +74,8 @@ class GatewayLink:
         sockets, settings = self._layer.hand_over()
         for purpose, fd in sockets:
             self.channel.send(GatewaySocket(purpose, [fd]))
+        if inspection:
+            self.channel.send(inspection)
         self.channel.send(GatewayStart(settings))
 
         def is_settled() -> object:

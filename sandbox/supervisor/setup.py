@@ -43,6 +43,7 @@ from sandbox_platform.posix.loop import Loop
 
 if TYPE_CHECKING:
     from sandbox.supervisor.gateway_link import GatewayLink
+    from sandbox.supervisor.inspection import InspectionLayer
 
 _T = TypeVar("_T")
 
@@ -89,6 +90,7 @@ class Setup:
         self._helpers = helpers
         self._parts: list[Part] = []
         self._init_pid: int | None = None
+        self.inspection: InspectionLayer | None = None
         self.gateway: GatewayLink | None = None
         self.resources = ExitStack()
 
@@ -101,6 +103,11 @@ class Setup:
 
             checkpoint = CheckpointPart(self._launch, request, self._record, self._stop_if_ended)
             self._hold(checkpoint)
+        if self._policy.secret or self._policy.allow_request:
+            from sandbox.supervisor.inspection import InspectionLayer
+
+            self.inspection = InspectionLayer(self._launch, request)
+            request = self.inspection.added_to(request)
         if self._launch.sandbox.stays_open:
             _prepare_to_stay_open()
         if self._launch.watches_output:
@@ -123,7 +130,8 @@ class Setup:
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
         self._write_down(prepared, self._survey_protected_paths(request))
         if self.gateway:
-            self.gateway.await_ready(lambda: self._endings.chosen)
+            instructions = self.inspection.instructions() if self.inspection else None
+            self.gateway.await_ready(lambda: self._endings.chosen, instructions)
             if self._endings.chosen:
                 raise Interrupted
         return prepared
@@ -166,6 +174,8 @@ class Setup:
     def _try_seal(self, request: Request, backend: Backend, name: str) -> PreparedRun:
         """On failure nothing is left of the attempt."""
         seal = host.create_seal(name, request, backend)
+        if self.inspection:
+            seal = seal._replace(layers=[*seal.layers, self.inspection])
 
         def be_init() -> int:
             to_init.close()

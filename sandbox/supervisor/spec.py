@@ -94,6 +94,7 @@ class Descriptors:
         #   cwd         the folder to start in, if it is not the keeper's own
         #   report      the folder of the report
         #   log         the log of a command in an open sandbox
+        #   secrets     a pipe that holds the values of --secret
         #   terminal    the slave side of a PTY, to be the run's controlling terminal
         #   any other   whatever the client hands to the relay
         self.handles = dict(zip(roles, fds[len(numbers) :], strict=True))
@@ -148,6 +149,14 @@ class Launch(NamedTuple):
         folder = current_folder() if cwd is None else os.path.abspath(cwd)
         policy = merge.resolve(policy, folder, caller_environ)
         environ = environment.build(policy, inherited)
+        if policy.secret:
+            from sandbox.policy import stand_ins
+
+            given = dict(os.fsdecode(entry).partition("=")[::2] for entry in reversed(inherited))
+            withheld = stand_ins.take(policy, caller_environ | given)
+            stand_ins.check_absent(withheld, [*(argv or ()), *map(os.fsencode, policy.env)])
+            environ = stand_ins.for_the_run(withheld, environ)
+            caller_environ = stand_ins.conceal_table(withheld, caller_environ)
         check_size([*(argv or ()), *environ])
         code = []
         if policy.write or policy.strict:
@@ -171,6 +180,8 @@ class Launch(NamedTuple):
             descriptors.copy_from(fds)
             if cwd is not None or for_library:
                 descriptors.handles["cwd"] = _open_folder("." if cwd is None else cwd)
+            if policy.secret:
+                descriptors.handles["secrets"] = stand_ins.as_pipe(withheld)
             if policy.report:
                 descriptors.handles["report"] = report_file.open_folder(policy.report)
             undo.pop_all()

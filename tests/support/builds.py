@@ -6,7 +6,16 @@ import sys
 
 from support import ROOT
 
-_DEPENDENCIES = ("click", "dulwich", "psutil", "dnslib", "pyroute2")
+DEPENDENCIES = (
+    "click",
+    "psutil",
+    "dnslib",
+    "pyroute2",
+    "cryptography",
+    "dulwich",
+    "h11",
+    "wsproto",
+)
 
 
 def without_calls(*names):
@@ -22,7 +31,9 @@ def without_calls(*names):
 def without_dependency(missing, folder):
     """An interpreter, and its variables, that finds `sandbox` and its other dependencies."""
     folder.mkdir()
-    for name in set(_DEPENDENCIES) - {missing}:
+    for name in set(DEPENDENCIES) - {missing}:
         (folder / name).symlink_to(importlib.util.find_spec(name).submodule_search_locations[0])
+    backend = importlib.util.find_spec("_cffi_backend").origin  # a part of cryptography
+    (folder / os.path.basename(backend)).symlink_to(backend)
     path = os.pathsep.join(map(str, (folder, ROOT, ROOT / "platform")))
     return [sys.executable, "-S", "-m", "sandbox"], {"PYTHONPATH": path}

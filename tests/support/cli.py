@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from support import PATIENCE, PYTHON, ROOT
+from support.builds import DEPENDENCIES
 from support.host import Host
 
 SANDBOX = [sys.executable, "-m", "sandbox"]
@@ -125,7 +126,8 @@ def argv_for(user, spare_folder):
 
     if works(*SANDBOX, "run", "--help"):
         return SANDBOX
-    for name in ("sandbox", "sandbox_platform", "click", "dulwich", "psutil", "dnslib", "pyroute2"):
+    shutil.copy(importlib.util.find_spec("_cffi_backend").origin, spare_folder)
+    for name in ("sandbox", "sandbox_platform", *DEPENDENCIES):
         source = importlib.util.find_spec(name).submodule_search_locations[0]
         shutil.copytree(ROOT / source, spare_folder / name, dirs_exist_ok=True)
     launcher = spare_folder / "launcher.py"

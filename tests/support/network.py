@@ -111,9 +111,9 @@ class World:
             f" -subj /CN=test -addext 'subjectAltName={names}' -keyout {key}"
             f" -out {self.certificate} 2>/dev/null; chmod a+r {self.certificate}"
         )
-        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        self._tls.load_cert_chain(self.certificate, key)
-        self._tls.sni_callback = lambda _, name, __: self.seen.append(("tls", name, 443))
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.tls.load_cert_chain(self.certificate, key)
+        self.tls.sni_callback = lambda _, name, __: self.seen.append(("tls", name, 443))
         self.serve_datagrams(self.remote, DNS, 53, self._look_up)
         for address in (ALLOWED, DENIED, ALLOWED6, DENIED6):
             self.serve_datagrams(self.remote, address, ECHO_PORT, lambda data: data)
@@ -138,7 +138,7 @@ class World:
         _Files(connection, ("", 0), None, directory=self.site)
 
     def _secure_web(self, connection):
-        with self._tls.wrap_socket(connection, server_side=True) as secure:
+        with self.tls.wrap_socket(connection, server_side=True) as secure:
             self.web(secure)
 
     def serve(self, side, address, port, handle):

@@ -18,14 +18,8 @@ from sandbox_platform.posix.pathrules import (
 )
 
 _PACKAGES = (
-    "sandbox",
-    "sandbox_platform",
-    "click",
-    "dulwich",
-    "psutil",
-    "dnslib",
-    "pyroute2",
-    "pystemd",
+    *("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pyroute2", "pystemd"),
+    *("cryptography", "dulwich", "cffi", "_cffi_backend", "h11", "wsproto"),
 )
 
 

@@ -103,6 +103,9 @@ def resolve(request: Request) -> FileRules:
         for name in names:
             _check(f"--{access}", name, must_exist=access != HIDE)
             rules.add(PathRule(name, access))
+    for name in request.offered:
+        if rules.access(os.path.realpath(name)) == HIDE:
+            rules.add(PathRule(name, READ))
     for name in (protected := list(request.protect)):
         _check("--protect", name, must_exist=False)
     if request.write:

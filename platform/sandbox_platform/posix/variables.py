@@ -29,9 +29,13 @@ def redirect_temporary_files(
     if not works(os.path.dirname(environ.get(b"TMPPREFIX", b""))):
         environ[b"TMPPREFIX"] = os.fsencode(f"{own}/zsh")
     if not works(b"/tmp"):
-        theirs = environ.get(b"JAVA_TOOL_OPTIONS", b"")  # last, so that their choice counts
-        ours = os.fsencode(f"-Djava.io.tmpdir={_quoted_for_java(own)}")
-        environ[b"JAVA_TOOL_OPTIONS"] = b" ".join(filter(None, (ours, theirs)))
+        add_java_property(environ, "java.io.tmpdir", own)
+
+
+def add_java_property(environ: dict[bytes, bytes], name: str, path: str) -> None:
+    theirs = environ.get(b"JAVA_TOOL_OPTIONS", b"")  # last, so that their choice counts
+    ours = os.fsencode(f"-D{name}={_quoted_for_java(path)}")
+    environ[b"JAVA_TOOL_OPTIONS"] = b" ".join(filter(None, (ours, theirs)))
 
 
 def _quoted_for_java(path: str) -> str:

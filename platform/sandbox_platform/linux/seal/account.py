@@ -53,7 +53,8 @@ class Account:
     def make_temporary_folder(self, is_mounted: bool = False) -> str:
         """Make a folder that is the run's own, and is removed with it.
 
-        One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above.
+        One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above,
+        unless another user has to get through that to what the run is offered.
         """
         try:
             # Root must follow no link here: TMPDIR may be a folder of the other user's.
@@ -64,7 +65,8 @@ class Account:
                 if os.fstat(fd).st_uid != os.geteuid():
                     raise OSError(0, "another user has replaced it")
                 if not os.access("tmp", os.F_OK, dir_fd=fd):
-                    self.make_folder("tmp", 0o1777 if is_mounted else 0o700, within=fd)
+                    is_shut = is_mounted and not (self._entry and self._request.offered)
+                    self.make_folder("tmp", 0o1777 if is_shut else 0o700, within=fd)
                 if not is_mounted and self.uid != os.geteuid():
                     os.fchmod(fd, 0o711)
             finally:

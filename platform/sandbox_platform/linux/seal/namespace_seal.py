@@ -230,7 +230,7 @@ class NamespaceSeal(Layer):
                 if self._is_unnamed(path):
                     files.add(PathRule(path, access))
             self._plan_temporary_folder()
-        for allowed in services.allowed:
+        for allowed in (*services.allowed, *(PathRule(f, READ) for f in self._request.offered)):
             if files.access(allowed.path) in (HIDE, PRIVATE):
                 files.add(PathRule(allowed.named, READ))
 

@@ -1,0 +1,132 @@
+"""Stand-ins: what a run is given in place of each secret."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import string
+from collections.abc import Iterable, Mapping
+from random import SystemRandom
+from typing import NamedTuple
+
+from sandbox.errors import PolicyError
+from sandbox.policy.options import Policy
+from sandbox.policy.secrets import SecretRule
+
+SHORTEST, LONGEST = 8, 4096  # a shorter value would be found in, and taken out of, innocent text
+_PIPE_LIMIT = 1 << 14  # what a pipe takes at once on every system
+
+# How keys of well-known kinds begin. Programs check this, and it is no secret.
+KEY_PREFIX = re.compile(
+    r"sk-(ant-[a-z]+\d\d-|proj-|svcacct-|admin-|or-v1-)?|[sr]k_(live|test)_|AIza|gsk_|xai-|hf_"
+    r"|gh[pousr]_|github_pat_|glpat-|npm_|pypi-|xox[a-z]-"
+)
+_SIGNED_CLAIMS = re.compile(r"eyJ[\w-]+\.eyJ[\w-]+\.(?=[\w-]{32})")  # a JWT, up to its signature
+_HEXADECIMAL = re.compile(r"[0-9a-f-]{32,}")
+
+
+class Secret(NamedTuple):
+    name: str
+    value: str
+    stand_in: str
+
+    def __repr__(self) -> str:
+        return f"Secret({self.name!r})"
+
+
+def take(policy: Policy, environ: Mapping[str, str]) -> list[Secret]:
+    """The policy's secrets, from the caller's variables. Raises `PolicyError`."""
+    assigned = {item.partition("=")[0] for item in policy.env if "=" in item}
+    stand_ins: dict[str, str] = {}  # by value, which two variables may share
+    found = []
+    for name in dict.fromkeys(SecretRule.parse(rule).name for rule in policy.secret):
+        if name in assigned:
+            raise PolicyError(f"--secret takes {name} from the environment; leave out --env {name}")
+        value = _checked(name, environ)
+        found.append(Secret(name, value, stand_ins.setdefault(value, stand_in_for(value))))
+    return found
+
+
+def stand_in_for(value: str) -> str:
+    """Random text of the same length, which keeps only what shows the kind of key."""
+    known = _SIGNED_CLAIMS.match(value) or KEY_PREFIX.match(value)
+    kept = known[0] if known and len(value) - known.end() >= SHORTEST else ""
+    rest = value[len(kept) :]
+    alphabet, separators = string.ascii_letters + string.digits, ":"
+    if _HEXADECIMAL.fullmatch(rest):
+        alphabet, separators = "0123456789abcdef", "-"
+    choose = SystemRandom().choice
+    return kept + "".join(each if each in separators else choose(alphabet) for each in rest)
+
+
+def conceal(secrets: Iterable[Secret], text: str) -> str:
+    for secret in sorted(secrets, key=lambda each: -len(each.value)):  # one may hold another
+        text = text.replace(secret.value, secret.stand_in)
+    return text
+
+
+def conceal_entries(secrets: list[Secret], entries: Iterable[bytes]) -> list[bytes]:
+    """`NAME=VALUE` entries with a stand-in for each value, under whatever name it occurs."""
+    own = {secret.name: secret.stand_in for secret in secrets}
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return [
+        os.fsencode(name + sign + (own.get(name) or conceal(secrets, value)))
+        for name, sign, value in pairs
+    ]
+
+
+def conceal_table(secrets: list[Secret], environ: Mapping[str, str]) -> dict[str, str]:
+    own = {secret.name: secret.stand_in for secret in secrets}
+    return {name: own.get(name) or conceal(secrets, value) for name, value in environ.items()}
+
+
+def for_the_run(secrets: list[Secret], entries: Iterable[bytes]) -> list[bytes]:
+    """Its environment, which has each stand-in even under --clean-env."""
+    concealed = conceal_entries(secrets, entries)
+    own = (f"{each.name}={each.stand_in}".encode() for each in secrets)
+    return [*concealed, *(entry for entry in own if entry not in concealed)]
+
+
+def as_pipe(secrets: list[Secret]) -> int:
+    """A descriptor from which they can be read once. Raises `PolicyError`."""
+    packed = json.dumps(secrets).encode()
+    source, sink = os.pipe()
+    try:
+        os.set_blocking(sink, False)
+        if len(packed) > _PIPE_LIMIT or os.write(sink, packed) < len(packed):
+            os.close(source)
+            raise PolicyError("--secret: the values are longer than the limit of 7K together")
+    finally:
+        os.close(sink)
+    return source
+
+
+def from_pipe(pipe: int) -> list[Secret]:
+    return [Secret(*each) for each in json.loads(os.read(pipe, _PIPE_LIMIT))]
+
+
+def check_absent(secrets: Iterable[Secret], words: Iterable[bytes]) -> None:
+    """Raises `PolicyError` if a command or its options hold a value, which any process can see."""
+    line = os.fsdecode(b"\0".join(words))
+    for name, value, _ in secrets:
+        if value in line:
+            raise PolicyError(
+                f"the command or an option holds the value of {name}, which --secret keeps from "
+                f"the run; let the run expand the variable, as in: sh -c 'program \"${name}\"'"
+            )
+
+
+def _checked(name: str, environ: Mapping[str, str]) -> str:
+    if name not in environ:
+        # Not shown unless it is spelt as variables are: a shell may have put a value there.
+        shown = name if name.isupper() and len(name) < 40 else "the variable before the @"
+        raise PolicyError(f"--secret: {shown} is not set; export it, and give its name without $")
+    value = environ[name].strip("\ufeff \t\r\n")  # as it may have been read from a file
+    if not value:
+        raise PolicyError(f"--secret: {name} is empty")
+    if not (value.isascii() and value.isprintable()):
+        raise PolicyError(f"--secret: {name} must be one line of ASCII, to go into a header")
+    if not SHORTEST <= len(value) <= LONGEST:
+        raise PolicyError(f"--secret: {name} must have from {SHORTEST} to {LONGEST} characters")
+    return value
