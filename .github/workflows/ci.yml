@@ -47,3 +47,4 @@ jobs:
           test "$RESULT" = 'timed_out clean'
           test "$(jq -r .seal "$REPORT")" = namespaces
           if git config --get-regexp extraheader >/dev/null; then exit 1; fi
+          jq -r '"chose \(.backend) \(.seal)"' "$REPORT"

@@ -1,8 +1,9 @@
 """What an installed `sandbox` must do on any host: check.py BACKEND [SEAL...]
 
-BACKEND is the one that it must choose, or `any`. The SEALs must work, strongest first, and any
-other must be refused. It needs nothing but `sandbox` and the standard library, so that it can run
-in a bare container. Its last line is what `sandbox` chose.
+BACKEND is the one that it must choose. The SEALs must work, strongest first, and any other must be
+refused; `landlock-without-files` must seal a run, and refuse file rules. It needs nothing but
+`sandbox` and the standard library, so that it can run in a bare container. Its last line is what
+`sandbox` chose.
 """
 
 import contextlib
@@ -111,19 +112,20 @@ def it_refuses(seal):
     print(f"refused: {done.stderr.strip()}")
 
 
-def an_agents_damage_is_undone(top):
-    (agent := top / "bin" / "codex").parent.mkdir()
+def an_agents_damage_is_undone(top, seal):
+    (agent := top / "bin" / "codex").parent.mkdir(exist_ok=True)
     agent.write_text('#!/bin/sh\nrm notes; cat "$REAL_HOME/diary" || echo unseen\n')
     agent.chmod(0o755)
     (top / "home" / "diary").write_text("private\n")
     Path("notes").write_text("mine\n")
-    done = call("agent", "--env", f"REAL_HOME={top / 'home'}", agent)
+    done = call("agent", "--seal", seal, "--env", f"REAL_HOME={top / 'home'}", agent)
     assert done.stdout == "unseen\n" and not Path("notes").exists(), done.stdout + done.stderr
     done = call("undo")
     assert done.returncode == 0 and Path("notes").read_text() == "mine\n", done.stderr
 
 
-def main(backend, *seals):
+def main(backend, *wanted):
+    seals = [each.removesuffix("-without-files") for each in wanted]
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         top = Path(name)
         for folder in ("home", "project"):
@@ -136,14 +138,18 @@ def main(backend, *seals):
         the_control_leaks()
         report = the_deadline_ends_a_daemon()
         chosen = (report["backend"], report["seal"])
-        assert backend in (chosen[0], "any") and chosen[1] == (*seals, "off")[0], report
+        assert chosen == (backend, (*seals, "off")[0]), report
         the_library_ends_a_daemon()
         an_open_sandbox_keeps_a_server_and_ends_a_command()
         doctor_agrees(seals)
         for seal in ("namespaces", "landlock"):
-            (it_confines if seal in seals else it_refuses)(seal)
-        if seals:
-            an_agents_damage_is_undone(top)
+            (it_confines if seal in wanted else it_refuses)(seal)
+            if seal in wanted:
+                an_agents_damage_is_undone(top, seal)
+        if version := os.environ.get("SANDBOX_TEST_LANDLOCK"):
+            assert (
+                f"version {version} " in call("run", "--seal=landlock", "--dry-run", "true").stdout
+            )
         print("chose", *chosen)
 
 
