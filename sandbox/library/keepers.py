@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import fcntl
 import os
-import resource
 import select
 import site
 import socket
@@ -17,10 +16,10 @@ from typing import Protocol
 from sandbox import forks
 from sandbox.errors import PolicyError, SandboxError
 from sandbox.forks import fork_lock
-from sandbox.library.server import READY
+from sandbox.library.server import ANY_KEEPER, READY, UNUSED_KEEPER
 from sandbox.supervisor import interpreter, own_code
 from sandbox.supervisor.protocol import Assignment
-from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.spec import Launch, inherited_traits
 from sandbox.supervisor.timing import KEEPER_START
 from sandbox.text import shorten
 from sandbox_platform import host
@@ -34,8 +33,6 @@ from sandbox_platform.posix.channel import (
     send_with_fds,
 )
 from sandbox_platform.posix.pathrules import is_within
-
-_LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 
 class _Closable(Protocol):
@@ -89,7 +86,9 @@ def _may_write_our_code(launch: Launch) -> bool:
 
 
 def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
-    traits = _traits()
+    traits = inherited_traits()  # a server started by root must not serve one who has given that up
+    # Init is a fork of the keeper, and so has in its memory what earlier runs have left there.
+    needs_unused = launch.sandbox.stays_open or "secrets" in launch.descriptors.handles
     with fork_lock:
         server = _current_server(traits)
         keeper, keeper_end = Channel.pair()
@@ -102,7 +101,7 @@ def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
         not_for_forks.update((keeper, init))
         fds = [keeper_end.fd, init_end.fd, *launch.descriptors.all()]
         try:
-            send_with_fds(server, b"!", fds)
+            send_with_fds(server, UNUSED_KEEPER if needs_unused else ANY_KEEPER, fds)
         except OSError:
             pass  # shows as the end of `keeper`
         if not host.KEEPS_SOCKETS_IN_FLIGHT:
@@ -110,13 +109,6 @@ def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
         keeper_end.close()
         init_end.close()
     return server, keeper, init
-
-
-def _traits() -> object:
-    """What a command inherits and a launch cannot carry. If it changes, so must the server:
-    one started by root must not serve a caller that has since given up root."""
-    limits = [resource.getrlimit(limit) for limit in _LIMITS]
-    return host.inherited_traits(), limits, os.getpriority(os.PRIO_PROCESS, 0)
 
 
 def _current_server(traits: object) -> socket.socket:

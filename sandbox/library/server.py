@@ -5,10 +5,12 @@ interpreter for each run would cost ten times the run.
 
     server            nobody's child; exits once the caller has gone and its keepers with it
      ├─ keeper ...    one for each live run
-     └─ spare         forked ahead of need; takes the next request, and becomes its keeper
+     ├─ idle ...      keepers whose run is over, and which wait a little while for another
+     └─ spare         forked ahead of need, for when none is idle
 
-A request is one byte on the shared socket, carrying descriptors: the keeper's channel, init's
-channel, and those of the launch. The launch itself follows on the keeper's channel.
+A request is one byte on the server's socket, carrying descriptors: the keeper's channel, init's
+channel, and those of the launch. The server passes it on to a child (`standby.py`), and the launch
+itself follows on the keeper's channel.
 """
 
 from __future__ import annotations
@@ -19,20 +21,20 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 
+from sandbox.library.standby import ROLE, stand_by
 from sandbox.supervisor import interpreter
-from sandbox.supervisor.keeper import become_keeper
-from sandbox.supervisor.protocol import Assignment, Here
-from sandbox.supervisor.spec import Descriptors, Launch
 from sandbox_platform import host
 from sandbox_platform.posix import forking
-from sandbox_platform.posix.channel import Channel, receive_with_fds
+from sandbox_platform.posix.channel import receive_with_fds, send_with_fds
 from sandbox_platform.posix.forking import reap
 from sandbox_platform.posix.loop import Loop
 
 READY = b"ready"
+ANY_KEEPER, UNUSED_KEEPER = b"!", b"*"  # the requests
 _MOST_SPARES_LOST = 8
-_TAKEN, _NO_MORE = b"+", b"."
+_LONGEST_IDLE = 2.0  # after a pause, the time that it would save no longer matters
 
 
 def main(requests: int) -> None:
@@ -59,71 +61,104 @@ def main(requests: int) -> None:
     forking.close_all_but([requests])
     os.set_inheritable(requests, False)
     os.set_blocking(requests, True)  # it is not, if the caller has set a default socket timeout
-    host.take_role("sandbox-server")
+    host.take_role(ROLE)
     gc.freeze()  # a collection in a fork would copy every page that it looks at
     _Server(requests, bootstrap.distrust_changes).run()
     os._exit(0)
 
 
 class _Server:
-    """The fork server's main process, which keeps one spare ready and reaps the keepers."""
+    """The fork server's main process, which passes each request on, and reaps the keepers.
+
+    It has a socket to each child, and dismisses an idle one by closing that.
+    """
 
     def __init__(self, requests: int, distrust_changes: Callable[[int], None]) -> None:
-        self._requests = requests
+        self._requests = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, requests)
         self._distrust_changes = distrust_changes
-        self._spares_lost = 0  # in a row, before they took a request
-        self._news, self._news_from_spare = os.pipe()
-        os.set_blocking(self._news, False)
-        self._children: set[int] = set()
+        self._loop = Loop(self_waking=True)
+        self._lines: dict[int, socket.socket] = {}  # by pid
+        self._idle: dict[int, float] = {}  # pid -> since when; the last is the warmest
         self._spare: int | None = None
-        self._wanted = True
+        self._spares_lost = 0  # in a row, before they took a request
+        self._is_open = True
+        self._has_children = False
 
     def run(self) -> None:
-        loop = Loop(self_waking=True)
-        loop.wake_on(self._news)
-        loop.on_signal(signal.SIGCHLD, lambda: reap(self._on_exit, lambda pid: True))
-        loop.on_readable(self._news, self._take_news)
-        while self._wanted or self._children:
-            if self._wanted and self._spare is None:
-                try:
-                    self._spare = forking.spawn(self._be_spare)
-                    self._children.add(self._spare)
-                except OSError:
-                    break  # no room to fork: the caller sees the socket close, and says so
-            loop.turn(None)
+        self._loop.wake_on(self._requests.fileno())
+        self._loop.on_readable(self._requests.fileno(), self._take_request)
+        self._loop.on_signal(signal.SIGCHLD, self._reap)
+        self._fork_spare()
+        self._loop.run_until(lambda: not (self._is_open or self._has_children))
 
-    def _take_news(self) -> None:
+    def _take_request(self) -> None:
+        kind, fds = receive_with_fds(self._requests, 1)
+        if not kind:
+            self._close()
+            return
+        pid = self._idle.popitem()[0] if self._idle and kind == ANY_KEEPER else self._spare
+        assert pid
         try:
-            self._wanted = os.read(self._news, 1) != _NO_MORE
+            send_with_fds(self._lines[pid], kind, fds)
+        except OSError:
+            pass  # it has been killed: the caller sees its channel end, and asks again
+        forking.close_each(fds)
+        if pid == self._spare:
+            self._spares_lost = 0
+            self._fork_spare()
+
+    def _fork_spare(self) -> None:
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                pid = forking.spawn(partial(stand_by, theirs, self._distrust_changes))
+        except OSError:  # no room: the caller sees the socket close, and says so
+            self._spare = None
+            self._close()
+            self._requests.close()
+            return
+        self._spare, self._lines[pid], self._has_children = pid, ours, True
+        self._loop.on_readable(ours.fileno(), partial(self._hear, pid))
+
+    def _hear(self, pid: int) -> None:
+        try:
+            asks_for_more = bool(self._lines[pid].recv(1, socket.MSG_DONTWAIT))
         except BlockingIOError:
             return
-        self._spare, self._spares_lost = None, 0
-
-    def _on_exit(self, pid: int, status: int) -> None:
-        self._children.discard(pid)
+        except OSError:
+            asks_for_more = False
+        if asks_for_more and self._is_open:
+            self._idle[pid] = host.now()
+            self._dismiss_the_long_idle()
+            return
+        self._dismiss(pid)
         if pid == self._spare:
             self._spares_lost += 1
-            self._take_news()
-            self._spare = None
-            if self._spares_lost > _MOST_SPARES_LOST:  # the caller will start another server
-                self._wanted = False
-                forking.silence([self._requests])
+            if self._spares_lost <= _MOST_SPARES_LOST:
+                self._fork_spare()
+            else:  # the caller will start another server
+                self._spare = None
+                self._close()
+                self._requests.close()
 
-    def _be_spare(self) -> None:
-        requests = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, self._requests)
-        byte, fds = receive_with_fds(requests, 1)
-        requests.close()
-        try:
-            os.write(self._news_from_spare, _TAKEN if byte else _NO_MORE)
-        except BrokenPipeError:
-            pass
-        if not fds:
-            return
-        client, client_to_init = Channel(fds[0]), Channel(fds[1])
-        client.send(Here())
-        if isinstance(message := client.wait(), Assignment):
-            self._distrust_changes(message.exposed_since)
-            interpreter.exposed_since = message.exposed_since
-            descriptors = Descriptors(message.numbers, message.roles, fds[2:])
-            launch = Launch(message.sandbox, message.command, descriptors)
-            become_keeper(launch, client, client_to_init)
+    def _dismiss_the_long_idle(self) -> None:
+        for pid, since in list(self._idle.items()):
+            if host.now() < since + _LONGEST_IDLE:
+                self._loop.at(since + _LONGEST_IDLE, self._dismiss_the_long_idle)
+                return
+            self._dismiss(pid)
+
+    def _dismiss(self, pid: int) -> None:
+        self._idle.pop(pid, None)
+        with self._lines.pop(pid) as line:
+            self._loop.on_readable(line.fileno(), None)
+
+    def _close(self) -> None:
+        """Take no more requests."""
+        self._is_open = False
+        self._loop.on_readable(self._requests.fileno(), None)
+        for pid in [*self._idle, *([self._spare] if self._spare else [])]:
+            self._dismiss(pid)
+
+    def _reap(self) -> None:
+        self._has_children = not reap(lambda pid, status: None, lambda pid: True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import signal
 from collections import ChainMap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -44,25 +44,34 @@ if TYPE_CHECKING:
 CANCELLING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-def become_keeper(launch: Launch, client: Channel, client_to_init: Channel) -> None:
-    """The whole life of a newly forked keeper, in which every signal starts out blocked."""
+def become_keeper(
+    launch: Launch, client: Channel, client_to_init: Channel, spared: Sequence[int] = ()
+) -> bool:
+    """Be a run's keeper, in a fork in which every signal starts out blocked.
+
+    Every descriptor is closed but the run's and the `spared`. Returns whether this process could
+    keep another run: nothing of this one is left, and nothing in it could reach this process.
+    """
     waker = host.Waker()
-    os.setsid()  # before anything is made, so that a kill of the client's group leaves nothing
+    if os.getsid(0) != os.getpid():
+        os.setsid()  # before anything is made, so that a kill of the client's group leaves nothing
     host.take_role("sandbox-keeper")
     os.umask(launch.sandbox.inherited.umask & 0o077)
     forking.allow_many_descriptors()  # a teardown holds one for each process
     try:
-        forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors.all()])
+        forking.close_all_but([2, client.fd, client_to_init.fd, *launch.descriptors.all(), *spared])
         if "cwd" in launch.descriptors.handles:
             os.fchdir(launch.descriptors.handles["cwd"])
-        Keeper(launch, client, client_to_init, waker).run()
+        return Keeper(launch, client, client_to_init, waker).run()
     except OSError as error:
         client.send(protocol.Crashed(in_words(error)))
+        return False
     except Exception as error:
         client.send(protocol.Crashed(repr(error)))
         raise
     finally:
         client.flush()
+        waker.close()
 
 
 class Keeper:
@@ -82,7 +91,7 @@ class Keeper:
         self._client_is_listening = False
         self._watch: SandboxWatch | None = None
 
-    def run(self) -> None:
+    def run(self) -> bool:
         orphaned = partial(self.endings.abandon, "the process that started the run died")
         self.loop.on_message(self.client, self._on_client, orphaned)
         for number in CANCELLING_SIGNALS:
@@ -107,6 +116,8 @@ class Keeper:
         self.record.close(self.loop)
         if watch:
             watch.see_everyone_out()
+        self.loop.close()
+        return bool(watch and watch.has_left_no_trace())
 
     def _set_up(self, setup: Setup) -> SandboxWatch | None:
         """None, with the ending chosen, if the command is not to start."""
@@ -305,6 +316,11 @@ class SandboxWatch(Watch):
         if self._record.report["cleanup"]["verdict"] == "clean":  # else init may be stuck
             until = host.now() + timing.FINISH
             self._loop.run_until(lambda: self._init_is_reaped and not self._helpers.pids, until)
+
+    def has_left_no_trace(self) -> bool:
+        is_clean = self._record.report["cleanup"]["verdict"] == "clean"
+        was_out_of_reach = self._prepared.seal.name != "off" and self._backend.adopts_orphans
+        return is_clean and was_out_of_reach and not self.commands and self._reap()
 
     # News
 

@@ -163,6 +163,10 @@ def refuse_tracing() -> None:
     """
 
 
+def allow_tracing() -> None:
+    """Does nothing: only a keeper that is used again calls it, and none is here."""
+
+
 def can_refuse_tracing() -> bool:
     return True
 

@@ -197,6 +197,10 @@ def refuse_tracing() -> None:
         libc.prctl(libc.PR_SET_DUMPABLE, 0)
 
 
+def allow_tracing() -> None:
+    libc.prctl(libc.PR_SET_DUMPABLE, 1)
+
+
 def can_refuse_tracing() -> bool:
     return os.geteuid() == 0 or not any(mount.hides_pids for mount in procfs.mounts(("proc",)))
 

@@ -16,7 +16,7 @@ from sandbox_platform import host
 _libc = host.LIBC
 _SET_MASK = 0x08  # POSIX_SPAWN_SETSIGMASK, on Linux and macOS alike
 
-_ALL_SIGNALS = frozenset(signal.valid_signals())
+ALL_SIGNALS = frozenset(signal.valid_signals())
 
 
 def set_signal_mask(numbers: Iterable[int]) -> None:
@@ -43,15 +43,19 @@ def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
 
 
 def ignored_signals() -> list[int]:
-    return [number for number in _ALL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+    return [number for number in ALL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+
+
+def drop_pending_signals() -> None:
+    for number in signal.sigpending():
+        signal.signal(number, signal.SIG_IGN)
 
 
 def set_dispositions(ignored: Iterable[int]) -> None:
     """Prepare for exec: ignore just these signals, and drop any that is pending for us."""
     wanted = set(ignored)
-    for number in signal.sigpending():
-        signal.signal(number, signal.SIG_IGN)
-    for number in _ALL_SIGNALS - {signal.SIGKILL, signal.SIGSTOP}:
+    drop_pending_signals()
+    for number in ALL_SIGNALS - {signal.SIGKILL, signal.SIGSTOP}:
         action = signal.SIG_IGN if number in wanted else signal.SIG_DFL
         if signal.getsignal(number) != action:
             signal.signal(number, action)

@@ -27,9 +27,9 @@ _CLONE_INTO_CGROUP = 0x200000000
 # Calls added since Linux 5.1 have one number everywhere. Python has the two for pidfds only if it
 # was built against recent headers, and conda-forge's and uv's builds are not.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLONE3 = 424, 434, 435
-_GENERIC_TABLE = {"clone": 220, "timer_create": 107, "timer_settime": 110}
+_GENERIC_TABLE = {"clone": 220, "timer_create": 107, "timer_settime": 110, "timer_delete": 111}
 _TABLES = {
-    "x86_64": {"clone": 56, "timer_create": 222, "timer_settime": 223},
+    "x86_64": {"clone": 56, "timer_create": 222, "timer_settime": 223, "timer_delete": 226},
     "aarch64": _GENERIC_TABLE,
     "riscv64": _GENERIC_TABLE,
     "loongarch64": _GENERIC_TABLE,
@@ -98,6 +98,10 @@ def timer_settime(timer: int, when: float, interval: float) -> None:
     """Fire at the absolute time `when`, then at each `interval`. A `when` of 0 disarms."""
     spec = struct.pack("4l", *_timespec(interval), *_timespec(when))
     syscall(_number("timer_settime"), timer, 1, spec, 0)  # 1 is TIMER_ABSTIME
+
+
+def timer_delete(timer: int) -> None:
+    syscall(_number("timer_delete"), timer)
 
 
 def _timespec(seconds: float) -> tuple[int, int]:

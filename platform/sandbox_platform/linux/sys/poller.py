@@ -41,6 +41,11 @@ class Waker:
         if self._alarm is not None:
             libc.timer_settime(self._alarm, 0, 0)
 
+    def close(self) -> None:
+        if self._alarm is not None:
+            libc.timer_delete(self._alarm)
+        self._alarm = None
+
 
 def _new_alarm() -> int | None:
     try:
@@ -83,7 +88,9 @@ class Poller:
         return self._poll.poll(min(max(until - now(), 0), longest) * 1000)
 
     def close(self) -> None:
-        """Does nothing: only the alarm is held, which lasts as long as its process."""
+        if self._alarm is not None:
+            libc.timer_delete(self._alarm)
+        self._alarm = None
 
 
 class Inflow:
