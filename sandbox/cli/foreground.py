@@ -89,10 +89,12 @@ class Foreground(StandIn):
     def _fork_keeper(self) -> Client:
         to_keeper, keeper_end = Channel.pair()
         to_init, init_end = Channel.pair()
+
+        def be_keeper() -> None:
+            become_keeper(self._launch, keeper_end, init_end)
+
         try:
-            self._keeper_pid = forking.spawn(
-                partial(become_keeper, self._launch, keeper_end, init_end)
-            )
+            self._keeper_pid = forking.spawn(be_keeper)
         except OSError as error:
             keeper_end.send(Crashed(f"cannot fork: {error.strerror}"))
         keeper_end.close()
