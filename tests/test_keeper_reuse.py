@@ -49,10 +49,10 @@ def test_each_run_has_its_own_rules_and_variables(program):
             for name in (f"open{n}", f"hidden{n}"):
                 os.mkdir(name)
             open(f"hidden{n}/file", "w").write("seen")
-            script = f"touch open{n}/by{n} open0/by{n}; cat hidden{n}/file; env | grep ^RUN_ | xargs"
+            script = f"touch open{n}/by{n} open0/by{n}; cat hidden{n}/file; env | grep ^RUN_"
             variables = {"PATH": os.defpath, f"RUN_{n}": "1"}
             rules = {"write": [f"open{n}"], "hide": [f"hidden{n}"]}
-            keeper, said = one_run(f"({script}) 2>/dev/null", env=variables, **rules)
+            keeper, said = one_run(f"({script}) 2>/dev/null | xargs", env=variables, **rules)
             assert said == f"RUN_{n}=1", said
             assert [os.listdir(f"open{m}") for m in {0, n}] == [[f"by{m}"] for m in {0, n}]
             return keeper

@@ -18,6 +18,7 @@ HERE = ROOT / "tests" / "hosts"
 BUILD = ROOT / "build" / "hosts"
 CHECK = "python3 tests/hosts/check.py"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+OFFLINE_PIP = "[global]\nno-index=1\nfind-links=/wheels\n"
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 
 
@@ -80,7 +81,7 @@ def in_guest(system, script, *carried):
 
 
 def base_image():
-    """A stand-in for python:3.13-slim from Debian's packages, with the wheels that a build needs."""
+    """A stand-in for python:3.13-slim from Debian's packages, with the wheels for a build."""
     folder, wheels = BUILD / "base", BUILD / "wheels"
     if not (image := folder / "python.tar").exists():
         needed = [*PROJECT["build-system"]["requires"], *PROJECT["project"]["dependencies"]]
@@ -94,7 +95,7 @@ def base_image():
             "--dpkgopt=path-exclude=/usr/share/locale/*/*",
             '--customize-hook=rm "$1"/usr/lib/python3*/EXTERNALLY-MANAGED',
             f"--customize-hook=copy-in {shlex.quote(str(wheels))} /",
-            r'--customize-hook=printf "[global]\nno-index=1\nfind-links=/wheels\n" >"$1/etc/pip.conf"',
+            f'--customize-hook=printf "{OFFLINE_PIP}" >"$1/etc/pip.conf"',
             *("trixie", folder / "partial.tar"),
             os.environ.get("VM_MIRROR") or "http://deb.debian.org/debian",
         )
