@@ -11,7 +11,7 @@ from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
 from sandbox.cli.run import gather
 from sandbox.policy import environment, merge
-from sandbox.policy.options import OPTIONS, Policy
+from sandbox.policy.options import HOME_OPTIONS, OPTIONS, Policy
 from sandbox.report import messages
 from sandbox.report.model import EXIT_FAILED, Report, redacted
 from sandbox.supervisor.spec import Launch, current_folder
@@ -24,7 +24,10 @@ _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 
 def dry_run(options: Mapping[str, object], command: Sequence[str], detached: bool) -> None:
-    policy, missing = merge.plan(Policy(**options), current_folder(), os.environ)
+    program = command[0] if command else ""
+    policy, missing, home = merge.plan(Policy(**options), current_folder(), os.environ, program)
+    if home and not os.path.isdir(home.path):
+        missing[f"{home.path}/"] = ""
     policy = with_deadline(policy) if detached else policy
     merge.check_creation(policy, missing, os.environ)
     argv = [os.fsencode(word) for word in command]
@@ -56,7 +59,8 @@ def dry_run(options: Mapping[str, object], command: Sequence[str], detached: boo
 
 def _what_can_be_tried(policy: Policy, missing: Mapping[str, str]) -> dict[str, object]:
     """The policy without what a real start would make first, and with nothing left to expand."""
-    given = {name: v for name, v in policy.given.items() if name not in ("profile", "policy")}
+    expanded = ("profile", "policy", *HOME_OPTIONS)
+    given = {name: value for name, value in policy.given.items() if name not in expanded}
     absent = {path.rstrip("/") for path in missing}
     for name in given.keys() & {"write", "read"}:
         given[name] = [path for path in given[name] if path not in absent]

@@ -160,6 +160,7 @@ def gc(dry_run: bool, as_json: bool) -> int:
     It never touches a live run, or a process that is not a run's. Exits 122 if a process
     survives, 121 if something remains that cannot be named, and 125 if it could not tidy all.
     """
+    from sandbox.home import pruning as home_pruning
     from sandbox.supervisor.collector import Collector
 
     runs = Runs(complain)
@@ -173,13 +174,19 @@ def gc(dry_run: bool, as_json: bool) -> int:
         except OSError as error:
             complain(f"cannot tidy the logs in {runs.folder.path}: {in_words(error)}")
             has_failed = True
+    homes, has_left_a_home = home_pruning.prune(dry_run, complain)
+    has_failed |= has_left_a_home
     if as_json:
-        print_json({"dry_run": dry_run, "runs": findings, "stale_files": stale})
+        print_json({"dry_run": dry_run, "runs": findings, "stale_files": stale, "homes": homes})
     else:
         for finding in findings:
             print_lines([_headline(finding), *messages.tree(finding["found"])])
         removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
-        print_lines([removed] if stale else [] if findings or has_failed else ["nothing to do"])
+        is_idle = not (findings or has_failed or homes)
+        print_lines([removed] if stale else ["nothing to do"] * is_idle)
+        if homes:
+            verb = "would remove" if dry_run else "removed"
+            print_lines([f"{verb} {count(len(homes), 'private home')}"])
     unsettled = [
         each["cleanup"]["verdict"] for each in findings if each["cleanup"] and not each["settled"]
     ]

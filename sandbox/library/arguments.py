@@ -76,6 +76,8 @@ class SandboxKeywords(_Shared, total=False):
     protect: Paths
     checkpoint: bool | None
     checkpoint_skip: Paths
+    private_home: bool | None
+    temporary_home: bool | None
     net: Literal["host", "none"] | None
     allow_host: Words
     secret: Words

@@ -42,6 +42,7 @@ def main(requests: int) -> None:
     for name in (
         "sandbox.changes.protection",
         "sandbox.gateway.program",  # for a run whose gateway stays a fork
+        "sandbox.home.furnishing",
         "sandbox.policy.profiles",
         "sandbox.supervisor.commands",
         "sandbox.supervisor.gateway_link",

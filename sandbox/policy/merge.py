@@ -6,13 +6,14 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import reduce
 from operator import or_
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sandbox.errors import PolicyError
-from sandbox.policy.options import FILE_RULES, OPTIONS, Policy, files_of, layers_of
+from sandbox.policy.options import FILE_RULES, HOME_OPTIONS, OPTIONS, Policy, files_of, layers_of
 from sandbox.text import quoted
 
 if TYPE_CHECKING:
+    from sandbox.policy.home.layout import Home
     from sandbox.policy.user import RunUser
 
 _PATH_LISTS = (*FILE_RULES, "allow_socket", "checkpoint_skip")
@@ -20,12 +21,18 @@ _OUTPUTS = ("report", "log")
 _LONGEST_PATH = 4096
 
 
-def resolve(policy: Policy, cwd: str, environ: Mapping[str, str]) -> Policy:
-    """The effective policy. Makes the folders and placeholders that its profiles need."""
-    effective, missing = plan(policy, cwd, environ)
-    for path, content in missing.items():
-        _account(effective.user, environ).create(path, content)
-    return effective
+class Plan(NamedTuple):
+    policy: Policy  # the effective one
+    missing: dict[str, str]  # what must be made for it: path -> content
+    home: Home | None = None  # the private one, which the keeper makes
+
+
+def resolve(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = "") -> Plan:
+    """Plan, and make the folders and placeholders that the profiles need."""
+    planned = plan(policy, cwd, environ, program)
+    for path, content in planned.missing.items():
+        _account(planned.policy.user, environ).create(path, content)
+    return planned
 
 
 def check_creation(policy: Policy, missing: Iterable[str], environ: Mapping[str, str]) -> None:
@@ -34,27 +41,29 @@ def check_creation(policy: Policy, missing: Iterable[str], environ: Mapping[str,
         _account(policy.user, environ).check_creation(path)
 
 
-def plan(policy: Policy, cwd: str, environ: Mapping[str, str]) -> tuple[Policy, dict[str, str]]:
-    """The effective policy, and what must be made for it: path -> content. Changes nothing.
+def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = "") -> Plan:
+    """What the options come to, for a command whose first word is `program`. Changes nothing.
 
     File rules are relative to `cwd`, the run's folder; our own files, to the caller's.
     """
-    if policy.given.keys().isdisjoint((*_PATH_LISTS, *_OUTPUTS, "profile", "policy")):
-        return _with_implied_hosts(policy), {}
+    if policy.given.keys().isdisjoint(
+        (*_PATH_LISTS, *_OUTPUTS, *HOME_OPTIONS, "profile", "policy")
+    ):
+        return Plan(_with_implied_hosts(policy), {})
     files = [callers_path(path, environ) for path in files_of(policy)]
     sources = [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
     user = next((source.user for source in reversed(sources) if source.user), None)
     sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
-    effective, missing = _merge(sources), dict[str, str]()
-    if effective.profile:
-        effective, missing = _with_profiles(sources, cwd, environ)
+    effective, missing, home = Plan(_merge(sources), {})
+    if effective.profile or effective.private_home or effective.temporary_home:
+        effective, missing, home = _with_profiles(sources, cwd, environ, program)
         files += filter(os.path.isabs, effective.profile)
     for file in filter(os.path.isfile, files):
         from sandbox.policy.user import is_within
 
         if any(is_within(file, each) for each in effective.write):
             effective = _merge([Policy(protect=file), effective])
-    return _with_implied_hosts(effective), missing
+    return Plan(_with_implied_hosts(effective), missing, home)
 
 
 def _with_implied_hosts(policy: Policy) -> Policy:
@@ -121,8 +130,8 @@ def _with_its_files(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:
 
 
 def _with_profiles(
-    sources: list[Policy], cwd: str, environ: Mapping[str, str]
-) -> tuple[Policy, dict[str, str]]:
+    sources: list[Policy], cwd: str, environ: Mapping[str, str], program: str
+) -> Plan:
     from sandbox.policy import profiles
     from sandbox.policy.profiles.expansion import Expansion
     from sandbox.policy.user import is_within
@@ -135,20 +144,40 @@ def _with_profiles(
     if os.path.isabs(assigned.get("HOME", "")):
         account.home = assigned["HOME"]  # where the agent will look for its folders
     expansion = Expansion(stack.values(), account, cwd, environ, assigned)
-    effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
+    home = None
+    if wish := _wish_for_home(stack.values(), asked):
+        from sandbox.policy.home.planning import Planner
+
+        planner = Planner(wish | asked, account, cwd, environ)
+        given = _merge([Policy(), *(expansion.policy_of(each, planner) for each in stack.values())])
+        layers, home = planner.finish(given, expansion.agents_places, program)
+        effective = _merge(layers)
+    else:
+        effective = _merge([*map(expansion.policy_of, stack.values()), *sources])
     if not effective.write and any(each.get("write") for each in stack.values()):
         raise PolicyError(  # with no such rule left, everything would be writable
             "none of the paths that the profile lets the run write exists; end a folder with / "
             "to have it made"
         )
     named = map(os.path.realpath, (*asked.write, *asked.read, *asked.hide))
-    holds_home = any(is_within(home, cwd) for home in homes)
+    holds_home = any(is_within(each, cwd) for each in homes)
     if holds_home and cwd in effective.write and os.path.realpath(cwd) not in named:
         raise PolicyError(
             f"a profile makes the working folder writable, and {quoted(cwd)} holds the whole home "
             "folder; start in a project's folder, or add --read . or --write ."
         )
-    return Policy(**effective.given | {"profile": list(stack)}), expansion.missing
+    effective = Policy(**effective.given | {"profile": list(stack) or None})
+    return Plan(effective, expansion.missing, home)
+
+
+def _wish_for_home(stack: Iterable[dict[str, Any]], asked: Policy) -> Policy | None:
+    """The options that ask for a private home, if in the end one does."""
+    given: dict[str, object] = {}
+    for table in (*stack, asked.given):
+        given |= {
+            name: on for key, on in table.items() if (name := key.replace("-", "_")) in HOME_OPTIONS
+        }
+    return Policy(**given) if any(given.values()) else None
 
 
 def _merge(sources: list[Policy]) -> Policy:

@@ -21,6 +21,7 @@ COMMAND_OPTIONS = (
     *("name", "report", "log", "quiet", "env", "clean_env"),
 )
 FILE_RULES = ("write", "read", "hide", "protect")
+HOME_OPTIONS = ("private_home", "temporary_home")
 
 
 class Option(Generic[_T]):
@@ -245,6 +246,10 @@ class Policy:
         "Record the working folder first, for `sandbox diff` and `sandbox undo`.")
     checkpoint_skip = Option[tuple[str, ...]](_path, "PATH", (),
         "Leave this out of the checkpoint. Changes to it are neither seen nor undone.")
+    private_home = Option[bool](_switch, None, False,
+        "Hide the home folder, and give the run one of its own, kept for this project.")
+    temporary_home = Option[bool](_switch, None, False,
+        "The same, with a new home that is removed with the run.")
     net = Option[str](_one_of("host", "none"), "host|none", "host",
         "none: no network but the run's own loopback and the allowed hosts.")
     allow_host = Option[tuple[str, ...]](_host, "HOST[:PORT]", (),

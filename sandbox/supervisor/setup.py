@@ -112,6 +112,10 @@ class Setup:
             _prepare_to_stay_open()
         if self._launch.watches_output:
             self._interpose_relay()
+        if home := self._launch.sandbox.home:
+            from sandbox.home.furnishing import PrivateHome
+
+            self._hold(PrivateHome(home, request, self._record.notice))
         create = partial(host.create_backend, request=request)
         backend = self._first_that_works("backend", host.BACKENDS, create)
         self._hold(backend, *backend.limits)

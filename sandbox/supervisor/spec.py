@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy, environment, merge
+from sandbox.policy.home.layout import Home
 from sandbox.policy.options import WATCHERS
 from sandbox.report import file as report_file
 from sandbox.state import folder as state_folder
@@ -66,6 +67,7 @@ class SandboxSpec(NamedTuple):
     inherited: Inherited
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
     command_rules: list[dict[str, Any]]  # the profiles' `[[command]]` sections
+    home: Home | None = None  # the private one
     stays_open: bool = False  # it takes further commands
     relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
@@ -154,7 +156,8 @@ class Launch(NamedTuple):
         if for_library:  # `env=` with another HOME must not move `hide="~/.ssh"` elsewhere
             caller_environ |= os.environ
         folder = current_folder() if cwd is None else os.path.abspath(cwd)
-        policy = merge.resolve(policy, folder, caller_environ)
+        program = os.fsdecode(argv[0]) if argv else ""
+        policy, _, home = merge.resolve(policy, folder, caller_environ, program)
         environ = environment.build(policy, inherited)
         if policy.secret:
             from sandbox.policy import stand_ins
@@ -179,6 +182,7 @@ class Launch(NamedTuple):
             inherited=Inherited.from_this_thread(),
             bookkeeping=merge.bookkeeping(policy),
             command_rules=merge.command_rules(policy),
+            home=home,
             stays_open=argv is None,
             dry_run=dry_run,
         )

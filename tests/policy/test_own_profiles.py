@@ -40,7 +40,7 @@ def save(home):
 @pytest.fixture
 def plan(home):
     def planned(*names, cwd=home / "project", **variables):
-        return merge.plan(Policy(profile=names), str(cwd), {"HOME": str(home), **variables})
+        return merge.plan(Policy(profile=names), str(cwd), {"HOME": str(home), **variables})[:2]
 
     return planned
 
@@ -151,7 +151,7 @@ def test_any_value_is_used_or_refused(tmp_path_factory, key, value):
     folder = tmp_path_factory.getbasetemp()
     (file := folder / "any.toml").write_text(f"{key} = {value}")
     try:
-        policy, _ = merge.plan(Policy(profile=file), f"{folder}/project", {"HOME": str(folder)})
+        policy, *_ = merge.plan(Policy(profile=file), f"{folder}/project", {"HOME": str(folder)})
     except PolicyError as error:
         assert str(error).isprintable()
     else:

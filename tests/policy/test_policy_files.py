@@ -138,7 +138,7 @@ def effective(folder):
     def resolve(text, **flags):
         (file := folder / "my policy.toml").write_text(text, encoding="utf-8")
         environ = {"HOME": str(folder / "home")}
-        return merge.resolve(Policy(policy=file, **flags), f"{folder}/project", environ)
+        return merge.resolve(Policy(policy=file, **flags), f"{folder}/project", environ).policy
 
     return resolve
 

@@ -6,7 +6,7 @@ An earlier run may have written anything here, so git itself is never asked.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _LONGEST_FILE = 1 << 20
 _DEEPEST_SUBMODULE = 16
@@ -32,6 +32,19 @@ def find(top: str) -> Repository | None:
     if os.path.isfile(dot_git):
         return Repository(top, _follow_pointer(top, dot_git), dot_git)
     return Repository(top, top) if _is_git_folder(top) else None
+
+
+def project_around(folder: str, homes: Sequence[str]) -> str:
+    """The top of the work tree that holds the real path `folder`, or else that folder.
+
+    A repository of dotfiles, which holds a whole home, is nobody's project.
+    """
+    top = folder
+    while top != "/" and not any(f"{home}/".startswith(f"{top}/") for home in homes):
+        if os.path.lexists(f"{top}/.git") and (found := find(top)) and found.folder:
+            return top
+        top = os.path.dirname(top)
+    return folder
 
 
 def _is_git_folder(path: str) -> bool:

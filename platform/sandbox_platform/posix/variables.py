@@ -34,11 +34,11 @@ def redirect_temporary_files(
 
 def add_java_property(environ: dict[bytes, bytes], name: str, path: str) -> None:
     theirs = environ.get(b"JAVA_TOOL_OPTIONS", b"")  # last, so that their choice counts
-    ours = os.fsencode(f"-D{name}={_quoted_for_java(path)}")
+    ours = os.fsencode(f"-D{name}={quoted_for_java(path)}")
     environ[b"JAVA_TOOL_OPTIONS"] = b" ".join(filter(None, (ours, theirs)))
 
 
-def _quoted_for_java(path: str) -> str:
+def quoted_for_java(path: str) -> str:
     if not any(each.isspace() or each in "\"'" for each in path):
         return path
     return '"' + path.replace('"', '"\'"\'"') + '"'

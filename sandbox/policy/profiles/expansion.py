@@ -7,12 +7,17 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from sandbox.errors import PolicyError
 from sandbox.policy import files as policy_file
 from sandbox.policy.options import Policy
 from sandbox.policy.profiles.format import Profile, options_in
 from sandbox.policy.user import RunUser, is_cut_short
+from sandbox.text import quoted
+
+if TYPE_CHECKING:
+    from sandbox.policy.home.planning import Planner
 
 _USUAL_PLACES = {
     "HOME": "~",
@@ -43,8 +48,12 @@ class Expansion:
             k: v for each in profiles for k, v in each.get("places", {}).items()
         }
         self.missing: dict[str, str] = {}  # path -> content, parents first; a folder ends in /
+        self.agents_places: dict[str, str] = {}  # a variable -> its folder within a private home
 
-    def policy_of(self, profile: Profile) -> Policy:
+    def policy_of(self, profile: Profile, planner: Planner | None = None) -> Policy:
+        """`planner` is that of the run's private home, if it has one."""
+        if planner:
+            profile = self._for_private_home(profile, planner)
         table = options_in(profile)
         placeholders = {
             text.rstrip("?"): content
@@ -61,6 +70,50 @@ class Expansion:
         table["allow-socket"] = list(map(self._path, table.get("allow-socket", ())))
         table["env"] = [item for text in table.get("env", ()) if (item := self._variable(text))]
         return policy_file.as_policy({key: value for key, value in table.items() if value != []})
+
+    def _for_private_home(self, profile: Profile, planner: Planner) -> Profile:
+        """The profile without its private cache, and without the state that `[home]` moves."""
+        has_state = "home" in profile
+
+        def is_moved(text: str) -> bool:
+            name = _split(text)[0]
+            is_state = text.startswith("~") or name in self._defaults
+            return name == "PRIVATE_CACHE" or (has_state and is_state)
+
+        def moved_variable(text: str) -> str:
+            name, _, value = text.partition("=")
+            if value.startswith("$") and is_moved(value):
+                return f"{name}={planner.path}/{self._within_home(value)}"
+            return text
+
+        placeholders = profile.get("placeholders", {})
+        texts = {
+            self._within_home(text): content
+            for text, content in placeholders.items()
+            if is_moved(text) and not text.endswith(("/", "?"))
+        }
+        section = profile.get("home", {})
+        planner.add_state(section, lambda text: (self._path(text), self._within_home(text)), texts)
+        return profile | {
+            **{
+                key: [text for text in profile.get(key, ()) if not is_moved(text)]
+                for key in ("write", "read", "protect")
+            },
+            "placeholders": {k: v for k, v in placeholders.items() if not is_moved(k)},
+            "env": list(map(moved_variable, profile.get("env", ()))),
+        }
+
+    def _within_home(self, text: str) -> str:
+        """Where a path lies within a home in which no variable has moved anything."""
+        name, rest = _split(text.rstrip("/"))
+        if name == "PRIVATE_CACHE":
+            return f".cache{rest}"
+        usual = self._defaults.get(name, "") if name else rest[:1]
+        if not usual.startswith("~") or ".." in rest.split("/"):
+            raise PolicyError(f"a profile's [home] has {quoted(text)}, which is not in the home")
+        if name and name != "HOME":
+            self.agents_places[name] = usual[2:]
+        return (usual[1:] + (rest if name else rest[1:])).lstrip("/")
 
     def _granted(self, text: str) -> str | None:
         if text.endswith("/"):

@@ -123,6 +123,15 @@ ADDITIONS: dict[str, Parser] = {
     "places": table_of(_place_name, _place_default),
     "placeholders": table_of(path, content),
     "bookkeeping": table_of(text, pattern),
+    "home": record(
+        settings=list_of(lambda value: path(value, wildcard=True)),
+        login=list_of(path),
+        shared=list_of(path),
+        env=list_of(text),
+        json=list_of(
+            record("path", path=path, drop=list_of(text), projects=text, trust=list_of(text))
+        ),
+    ),
     "command": list_of(
         record(
             "program",

@@ -1,0 +1,136 @@
+"""The user's git settings that a private home gets: the identity, and what is known to be harmless.
+
+The rest may hold a token, or name a program or a key that the run cannot reach. Git itself is not
+asked, as it would also read the settings of a repository that a run could write.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sandbox.home.folder import HomeFolder, read_users_file
+from sandbox.policy.home.layout import Home
+from sandbox_platform.posix.pathrules import is_within
+
+_HARMLESS = r"""(?x)
+    (user|author|committer)\.(name|email) | user\.useconfigonly | init\.defaultbranch
+    | core\.(autocrlf|eol|safecrlf|quotepath|whitespace|abbrev|commentchar|precomposeunicode)
+    | (advice|apply|color|column|fetch|log|pull|rebase|rerere|stash|status)\.[^.]+
+    | push\.(default|autosetupremote|followtags) | branch\.(sort|autosetup\w+) | tag\.sort
+    | diff\.(algorithm|renames|colormoved) | merge\.(conflictstyle|ff|log)
+    | commit\.(verbose|cleanup) | format\.signoff | safe\.directory
+    | filter\.lfs\.(clean|smudge|process|required)
+"""
+_SIGNING = r"user\.signingkey|gpg\.format|(commit|tag)\.gpgsign"
+_COPIED = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
+_DEEPEST_INCLUDE = 10
+_FOLDER = ".config/git"
+
+_TOKEN = r"""(?x) \s* (?:
+    [#;].* | \[ (?P<section>[\w.-]+) (?: \s+ "(?P<subsection>(?:[^"\\\n]|\\.)*)" )? \]
+    | (?P<name>[A-Za-z][\w-]*) [ \t]* (?: = (?P<value>(?: "(?:[^"\\\n]|\\[\s\S])*" | \\[\s\S]
+                                                       | [^"\\#;\n] )*) )?
+)"""
+_ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
+
+
+class Setting(NamedTuple):
+    key: str  # section.name or section.subsection.name, as `git config --list` shows it
+    value: str
+
+
+def furnish(folder: HomeFolder, home: Home, signs: bool) -> list[Setting]:
+    """Write the private home's settings, and return all of the user's.
+
+    They go in git's second file, which leaves ~/.gitconfig to the run.
+    """
+    settings = [each for path in home.git_settings for each in _read(path, home, 0)]
+    wanted = f"{_HARMLESS}|{_SIGNING}" if signs else _HARMLESS
+    kept = [_with_real_home(each, home) for each in settings if re.fullmatch(wanted, each.key)]
+    folder.write(f"{_FOLDER}/config", os.fsencode("".join(map(_format, kept))))
+    if ".gitconfig" not in home.links and folder.read(".gitconfig") is None:
+        folder.write(".gitconfig", b"")
+    for key, name in _COPIED.items():
+        paths = [f"{os.path.dirname(path)}/{name}" for path in home.git_settings[:-1]]
+        paths += (_expand(each.value, home) for each in settings if each.key == key)
+        if paths and (data := read_users_file(paths[-1], home.writable)) is not None:
+            folder.write(f"{_FOLDER}/{name}", data)
+    return settings
+
+
+def parse(text: str) -> Iterator[Setting]:
+    """As far as the text is well formed."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    section, at, token = "", 0, re.compile(_TOKEN)
+    while found := token.match(text, at):
+        at = found.end()
+        if found["section"]:
+            section = found["section"].lower()
+            if found["subsection"] is not None:
+                section += "." + re.sub(r"\\(.)", r"\1", found["subsection"])
+        elif found["name"]:
+            value = "true" if found["value"] is None else _unquoted(found["value"])
+            yield Setting(f"{section}.{found['name'].lower()}", value)
+
+
+def is_on(settings: list[Setting], key: str) -> bool:
+    values = [each.value.lower() for each in settings if each.key == key]
+    return bool(values) and values[-1] not in ("", "0", "false", "no", "off")
+
+
+def _unquoted(value: str) -> str:
+    def plain(found: re.Match[str]) -> str:
+        return _ESCAPES.get(found[1], found[1]) if found[1] else ""
+
+    return re.sub(r'\\([\s\S])|"', plain, value.strip(" \t"))
+
+
+def _read(path: str, home: Home, depth: int) -> Iterator[Setting]:
+    # As with dotfiles. A run could then name any file of the user's, to have it copied.
+    is_in_project = any(is_within(os.path.realpath(path), place) for place in home.writable)
+    for setting in parse(os.fsdecode(read_users_file(path, home.writable) or b"")):
+        if "\0" in setting.value or (is_in_project and setting.key in _COPIED):
+            continue
+        if not _is_include(setting.key, path, home):
+            yield setting
+        elif depth < _DEEPEST_INCLUDE:
+            included = os.path.join(os.path.dirname(path), _expand(setting.value, home))
+            yield from _read(included, home, depth + 1)
+
+
+def _is_include(key: str, file: str, home: Home) -> bool:
+    """Whether it includes a file for this project. Of the conditions, only `gitdir` is known."""
+    if not key.startswith("includeif."):
+        return key == "include.path"
+    if not (found := re.fullmatch(r"includeif\.gitdir(/i)?:(.*)\.path", key)):
+        return False
+    pattern = found[2]
+    if pattern.startswith("~/"):
+        pattern = os.path.realpath(home.real) + pattern[1:]
+    elif pattern.startswith("./"):
+        pattern = os.path.dirname(os.path.realpath(file)) + pattern[1:]
+    pattern = "**/" * (not pattern.startswith("/")) + pattern + "**" * pattern.endswith("/")
+    wildcards = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    parts = re.split(r"(\*\*/|\*\*|\*|\?)", pattern)
+    expression = "".join(wildcards.get(part) or re.escape(part) for part in parts)
+    return bool(re.fullmatch(expression, f"{home.project}/.git", re.I if found[1] else 0))
+
+
+def _expand(path: str, home: Home) -> str:
+    return home.real + path[1:] if path.startswith("~/") else path
+
+
+def _with_real_home(setting: Setting, home: Home) -> Setting:
+    is_path = setting.key in ("user.signingkey", "safe.directory")
+    return Setting(setting.key, _expand(setting.value, home)) if is_path else setting
+
+
+def _format(setting: Setting) -> str:
+    section, _, name = setting.key.rpartition(".")
+    section, _, subsection = section.partition(".")
+    heading = f'{section} "{subsection}"' if subsection else section
+    value = re.sub(r'["\\]', r"\\\g<0>", setting.value).replace("\n", "\\n")
+    return f'[{heading}]\n\t{name} = "{value}"\n'

@@ -1,0 +1,343 @@
+"""From `--private-home` and the profiles to file rules, variables, and a plan for the keeper."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from sandbox.errors import PolicyError
+from sandbox.policy.home import toolchains
+from sandbox.policy.home.layout import TEMPORARY, Home, homes_folder
+from sandbox.policy.options import Policy
+from sandbox.policy.user import RunUser
+from sandbox.text import quoted
+from sandbox_platform.posix import gitfolders, variables
+from sandbox_platform.posix.pathrules import follow, is_within
+
+# A profile's path -> where it is in the real home, and where within the private one.
+Locate = Callable[[str], tuple[str, str]]
+
+_GO_PROXIES = "https://proxy.golang.org,direct"  # Go's default
+
+
+class Planner:
+    """Plans one run's private home. Call `add_state` for each profile, and then `finish`."""
+
+    def __init__(
+        self, asked: Policy, account: RunUser, cwd: str, environ: Mapping[str, str]
+    ) -> None:
+        """`asked` is what the user gave, with absolute paths, and `environ` the caller's."""
+        self._flag = "--temporary-home" if asked.temporary_home else "--private-home"
+        self._asked = asked
+        self._assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
+        if "HOME" in self._assigned:
+            raise PolicyError(f"{self._flag} sets HOME; leave out --env HOME, or {self._flag}")
+        if not cwd:
+            raise PolicyError(f"{self._flag} needs a working folder, and that has been removed")
+        if not account.home:
+            raise PolicyError(f"{self._flag} cannot tell where the real home is; set HOME")
+        self._cwd = cwd
+        self._callers = environ
+        # Another user has none of the caller's folders.
+        self._environ = environ if account.is_caller else {}
+        self._real = account.home.rstrip("/") or "/"
+        self._hidden = _real_homes(account, environ)
+        self._homes = homes_folder(self._real, self._environ)
+        self._project = gitfolders.project_around(os.path.realpath(cwd), self._hidden)
+        name = TEMPORARY + os.urandom(6).hex() if asked.temporary_home else _name(self._project)
+        self.path = os.path.join(self._homes, name, "home")
+        self._sections: list[tuple[dict[str, Any], Locate]] = []
+        self._texts: dict[str, str] = {}
+        self._links: dict[str, str] = {}
+        self._shown: list[str] = []
+        self._writable: list[str] = []
+        self._shut: list[str] = []
+
+    def add_state(self, section: dict[str, Any], locate: Locate, texts: dict[str, str]) -> None:
+        """Take in a profile's `[home]`, and the files that it wants there."""
+        self._sections.append((section, locate))
+        self._texts |= texts
+
+    def finish(
+        self, profiles: Policy, places: Mapping[str, str], program: str
+    ) -> tuple[list[Policy], Home]:
+        """The policies to stack, the lowest first, and the plan.
+
+        `profiles` is what those give, and `places` the variables that name agents' folders, each
+        with its folder within the home. `program` is the command's first word, if it has one.
+        """
+        profiles = self._hiding_nothing_in_the_project(profiles)
+        given = profiles | self._asked
+        named = set(map(os.path.realpath, (*given.write, *given.read, *given.hide)))
+        here = os.path.realpath(self._cwd)
+        if here not in named and any(is_within(home, here) for home in self._hidden):
+            raise PolicyError(
+                f"{self._flag} hides the home folder, which {quoted(self._cwd)} holds; "
+                "start in a project's folder"
+            )
+        write = [] if given.write or here in named else [self._cwd]
+        self._writable = [self._project, *map(os.path.realpath, (*given.write, self._homes))]
+        self._shut = list(map(os.path.realpath, given.hide))
+        self._link_what_is_opened(given)
+        self._show_toolchains()
+        self._show_command(program)
+        caches = self._show_caches()
+        copies, edits, logins, shared = self._agents_state()
+        own = Policy(
+            write=[*write, self.path, *shared],
+            read=[*self._project_if_unseen([*given.write, *write], named), *self._outermost()],
+            hide=[*self._hidden, self._homes],
+            env=[*self._variables(profiles, caches), *self._from_sections("env")],
+        )
+        is_set = {*self._callers, *self._assigned}
+        moved = [f"{name}={self._within(at)}" for name, at in places.items() if name in is_set]
+        home = Home(
+            path=self.path,
+            real=self._real,
+            project=self._project,
+            writable=self._writable,
+            links=self._links,
+            copies=copies,
+            edits=edits,
+            logins=logins,
+            texts=self._texts | self._user_packages(),
+            caches=caches,
+            git_settings=[path for path in self._git_settings() if not self._is_shut(path)],
+        )
+        # A profile that opens the real home has the last word on it, as the user's rules have.
+        opened = Policy(read=[p for p in profiles.read if os.path.realpath(p) in self._hidden])
+        return [profiles, own, opened, self._asked, Policy(env=moved or None)], home
+
+    # File rules
+
+    def _hiding_nothing_in_the_project(self, profiles: Policy) -> Policy:
+        """Without what only a link from the home makes a part of the project, as with dotfiles."""
+        kept = [
+            path
+            for path in profiles.hide
+            if is_within(path, self._cwd) or not is_within(os.path.realpath(path), self._project)
+        ]
+        return Policy(**profiles.given | {"hide": kept})
+
+    def _project_if_unseen(self, write: Sequence[str], named: set[str]) -> list[str]:
+        is_writable = any(is_within(self._project, os.path.realpath(path)) for path in write)
+        is_hidden = any(is_within(self._project, home) for home in self._hidden)
+        is_ruled = self._project in named or self._is_shut(self._project)
+        return [self._project] if is_hidden and not (is_writable or is_ruled) else []
+
+    def _is_shut(self, path: str) -> bool:
+        """Whether a rule other than that for the whole home hides it."""
+        real = os.path.realpath(path)
+        return any(is_within(real, each) and each not in self._hidden for each in self._shut)
+
+    def _is_trusted(self, path: str) -> bool:
+        """Whether no run of this project could have chosen where it leads."""
+        links = follow(path)[1]
+        return not any(is_within(link, place) for link in links for place in self._writable)
+
+    def _may_show(self, path: str) -> bool:
+        real = os.path.realpath(path)
+        is_all = any(is_within(home, real) for home in self._hidden)
+        is_writable = any(is_within(real, place) for place in self._writable)
+        return not (is_all or is_writable or self._is_shut(real)) and self._is_trusted(path)
+
+    def _show(self, path: str) -> bool:
+        """Make it readable if that is safe. Returns whether it is."""
+        if is_shown := os.path.exists(path) and self._may_show(path):
+            self._shown.append(path)
+        return is_shown
+
+    def _outermost(self) -> Iterator[str]:
+        """What has to be named of all that is shown. A link has to be, to be there at all."""
+        found = {path: follow(path) for path in dict.fromkeys(self._shown)}
+        reals = {real for real, _ in found.values()}
+
+        def is_unseen(path: str) -> bool:
+            above = os.path.dirname(path)
+            is_hidden = any(is_within(path, each) for each in (*self._hidden, *self._shut))
+            return is_hidden and not any(is_within(above, real) for real in reals)
+
+        for path, (real, links) in found.items():
+            if any(map(is_unseen, (real, *links))):
+                yield path
+
+    def _link_what_is_opened(self, given: Policy) -> None:
+        """A program looks for `--read ~/.npmrc` beneath HOME."""
+        for path in map(os.path.normpath, (*given.read, *given.write)):
+            is_project = is_within(os.path.realpath(path), self._project)
+            if is_within(path, self._real) and path != self._real and not is_project:
+                self._links[os.path.relpath(path, self._real)] = path
+
+    # Toolchains
+
+    def _show_toolchains(self) -> None:
+        for place in toolchains.MANAGERS:
+            folder = place.find(self._real, self._environ).removesuffix("/*")
+            if self._show(folder):
+                usual = place.usual.removesuffix("/*")
+                for name in _visible_names(folder) if usual != place.usual else [""]:
+                    self._links.setdefault(f"{usual}/{name}".rstrip("/"), _join(folder, name))
+        environ = {**self._environ, **self._assigned}
+        path = self._search_path()
+        for name in toolchains.INSTALLATION_VARIABLES:
+            path += f":{environ[name]}/bin" if name in environ else ""
+        for home in self._hidden:
+            for each in dict.fromkeys(toolchains.programs(path, home, self._may_show)):
+                self._show(each)
+        for name in toolchains.CERTIFICATE_VARIABLES:
+            if os.path.isabs(environ.get(name, "")):
+                self._show(environ[name])
+
+    def _show_command(self, name: str) -> None:
+        """The command may lie off PATH, or in an agent's folder, which a profile hides."""
+        folders = [self._cwd] if "/" in name else self._search_path().split(":")
+        files = (os.path.join(self._cwd, folder, name) for folder in folders)
+        if file := next(filter(os.path.isfile, files), None):
+            for home in self._hidden:
+                for path in toolchains.program(file, home, self._is_trusted):
+                    self._show_despite_profiles(path)
+
+    def _search_path(self) -> str:
+        return self._assigned.get("PATH", self._callers.get("PATH", ""))
+
+    def _show_caches(self) -> dict[str, str]:
+        found = {}
+        for tool, (place, parts) in toolchains.CACHES.items():
+            folder = place.find(self._real, self._environ)
+            if os.path.isdir(folder) and place.variable not in self._assigned:
+                paths = [path for part in parts for path in _matches(folder, part)]
+                if paths and all(map(self._show, paths)):
+                    found[tool] = folder
+        return found
+
+    def _user_packages(self) -> dict[str, str]:
+        """What `pip install --user` has put in ~/.local/bin finds its packages through HOME."""
+        return {
+            f"{os.path.relpath(folder, self._real)}/outside.pth": f"{folder}\n"
+            for folder in _matches(self._real, ".local/lib/python*/site-packages")
+            if any(is_within(os.path.realpath(folder), each) for each in self._shown)
+        }
+
+    def _variables(self, profiles: Policy, caches: Mapping[str, str]) -> list[str]:
+        is_set = {*self._callers, *(item.partition("=")[0] for item in profiles.env if "=" in item)}
+        values = {name: self._within(at) for name, at in toolchains.MOVED.items() if name in is_set}
+        values["HOME"] = self.path
+        java = {"user.home": self.path}  # Java asks the list of accounts, not HOME
+        if "maven" in caches:
+            java["maven.repo.local.tail"] = f"{caches['maven']}/repository"
+        if "gradle" in caches:
+            values["GRADLE_RO_DEP_CACHE"] = f"{caches['gradle']}/caches"
+        keeps_callers = not (profiles | self._asked).clean_env
+        inherited = self._callers if keeps_callers else {}
+        if "go" in caches:
+            fetched = _file_url(f"{caches['go']}/pkg/mod/cache/download")
+            values["GOPROXY"] = f"{fetched},{inherited.get('GOPROXY') or _GO_PROXIES}"
+        options = [f"-D{name}={variables.quoted_for_java(path)}" for name, path in java.items()]
+        options.append(inherited.get("JAVA_TOOL_OPTIONS", ""))
+        values["JAVA_TOOL_OPTIONS"] = " ".join(options).rstrip()
+        return [f"{name}={value}" for name, value in values.items()]
+
+    def _within(self, relative: str) -> str:
+        return _join(self.path, relative)
+
+    def _git_settings(self) -> list[str]:
+        if os.path.isabs(only := self._environ.get("GIT_CONFIG_GLOBAL", "")):
+            return [only]
+        folder = toolchains.Place("XDG_CONFIG_HOME", ".config").find(self._real, self._environ)
+        return [f"{folder}/git/config", os.path.join(self._real, ".gitconfig")]
+
+    # Agents
+
+    def _from_sections(self, key: str) -> list[Any]:
+        return [item for section, _ in self._sections for item in section.get(key, ())]
+
+    def _agents_state(
+        self,
+    ) -> tuple[dict[str, str], dict[str, dict[str, Any]], dict[str, str], list[str]]:
+        """Settings to copy, how to edit those, logins, and the paths that stay writable."""
+        copies, edits, shared = {}, {}, []
+        logins: dict[str, str] = {}
+        for section, locate in self._sections:
+            for real, own in self._located(section.get("settings", ()), locate):
+                if os.path.isfile(real):
+                    copies[own] = real
+                if os.path.isdir(real) or os.access(real, os.X_OK):  # a hook may name its path
+                    self._show_despite_profiles(real)
+                if os.path.isdir(real):
+                    for name in _visible_names(real):
+                        self._show_despite_profiles(target := f"{real}/{name}")
+                        self._links.setdefault(f"{own}/{name}", target)
+            logins |= {own: real for real, own in self._located(section.get("login", ()), locate)}
+            for real, own in self._located(section.get("shared", ()), locate):
+                shared.append(real)
+                self._links.setdefault(own, real)
+            for edit in section.get("json", ()):
+                edits[locate(edit["path"])[1]] = edit
+        return copies, edits, logins, shared
+
+    def _located(self, texts: Iterable[str], locate: Locate) -> Iterator[tuple[str, str]]:
+        """Those of a profile's paths that exist and may be passed on, with * expanded."""
+        for real, own in map(locate, texts):
+            folder, pattern = os.path.split(real)
+            for path in _matches(folder, pattern):
+                if self._is_agents_own(path):
+                    yield path, os.path.join(os.path.dirname(own), os.path.basename(path))
+
+    def _is_agents_own(self, path: str) -> bool:
+        """A profile hides each agent's folder, so only a rule for where it leads counts."""
+        real = os.path.realpath(path)
+        named = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+        refused = [*map(os.path.realpath, self._asked.hide)]
+        refused += (each for each in self._shut if not is_within(named, each))
+        is_refused = any(is_within(real, each) for each in refused if each not in self._hidden)
+        is_all = any(is_within(home, real) for home in self._hidden)
+        return not (is_refused or is_all) and self._is_trusted(path)
+
+    def _show_despite_profiles(self, path: str) -> None:
+        is_writable = any(is_within(os.path.realpath(path), each) for each in self._writable)
+        if os.path.exists(path) and not is_writable and self._is_agents_own(path):
+            self._shown.append(path)
+
+
+def _real_homes(account: RunUser, environ: Mapping[str, str]) -> list[str]:
+    """Every folder that is the user's or the caller's home, as real paths.
+
+    A system account's is often / or a folder of programs, and not its own.
+    """
+    homes = [account.home, environ.get("HOME", "")]
+    try:
+        homes += [account.listed_home] * (os.stat(account.listed_home).st_uid == account.uid)
+    except OSError:
+        pass
+    real = (os.path.realpath(home) for home in homes if os.path.isabs(home))
+    return [home for home in dict.fromkeys(real) if home != "/"]
+
+
+def _name(project: str) -> str:
+    """Short, as programs put sockets in their home, and a socket's path has 104 bytes."""
+    label = re.sub(r"[^\w-]", "_", os.path.basename(project), flags=re.ASCII)[:12]
+    return f"{label}-{blake2b(os.fsencode(project), digest_size=6).hexdigest()}"
+
+
+def _join(folder: str, relative: str) -> str:
+    return os.path.join(folder, relative) if relative else folder
+
+
+def _matches(folder: str, pattern: str) -> list[str]:
+    if "*" not in pattern:
+        return [path] if os.path.exists(path := os.path.join(folder, pattern)) else []
+    return [os.path.join(folder, name) for name in sorted(glob.glob(pattern, root_dir=folder))]
+
+
+def _visible_names(folder: str) -> list[str]:
+    """A tool keeps its locks and what it installs by itself under names with a dot."""
+    return sorted(glob.glob("*", root_dir=folder))
+
+
+def _file_url(path: str) -> str:
+    escaped = re.sub(rb"[^\w/.-]", lambda found: b"%%%02X" % found[0][0], os.fsencode(path))
+    return f"file://{escaped.decode()}"

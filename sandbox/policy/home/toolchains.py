@@ -1,0 +1,138 @@
+"""What of the real home stays in sight: installed programs, and dependencies that were fetched."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from sandbox_platform.posix.pathrules import is_within
+
+
+class Place(NamedTuple):
+    """A tool's folder: the one that `variable` names, or else `usual`, in the home."""
+
+    variable: str
+    usual: str
+
+    def find(self, home: str, environ: Mapping[str, str]) -> str:
+        given = environ.get(self.variable, "").split(":")[0]
+        return given.rstrip("/") if os.path.isabs(given) else os.path.join(home, self.usual)
+
+
+# Managers of toolchains, whose launchers look for them beneath HOME. Each is linked into the
+# private home; with /*, each of its entries is, so that the run can install more beside them.
+MANAGERS = (
+    Place("NVM_DIR", ".nvm"),
+    Place("PYENV_ROOT", ".pyenv"),
+    Place("RBENV_ROOT", ".rbenv"),
+    Place("RUSTUP_HOME", ".rustup"),
+    Place("SDKMAN_DIR", ".sdkman"),
+    Place("VOLTA_HOME", ".volta"),
+    Place("ASDF_DATA_DIR", ".asdf"),
+    Place("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python/*"),
+    Place("", ".local/share/mise/installs/*"),
+    Place("", ".cache/node/corepack/v1/*"),
+    Place("", ".cache/ms-playwright/*"),
+    Place("", ".tool-versions"),
+)
+
+# A tool's name -> its folder, and the parts of that which hold nothing but fetched dependencies.
+CACHES = {
+    "cargo": (Place("CARGO_HOME", ".cargo"), ("registry/index", "registry/cache")),
+    "go": (Place("GOPATH", "go"), ("pkg/mod/cache/download",)),
+    "gradle": (Place("GRADLE_USER_HOME", ".gradle"), ("caches/modules-2",)),
+    "maven": (Place("", ".m2"), ("repository",)),
+    "npm": (Place("npm_config_cache", ".npm"), ("_cacache/content-v2",)),
+    "uv": (Place("UV_CACHE_DIR", ".cache/uv"), ("archive-v0", "wheels-v*", "simple-v*")),
+}
+
+# Variables that would lead a tool to write in the real home. One that is set is pointed here.
+MOVED = {
+    **{place.variable: place.usual for place, _ in CACHES.values() if place.variable},
+    "XDG_CACHE_HOME": ".cache",
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_STATE_HOME": ".local/state",
+    "GIT_CONFIG_GLOBAL": ".config/git/config",
+    "GOCACHE": ".cache/go-build",
+    "GOMODCACHE": "go/pkg/mod",
+    "PIP_CACHE_DIR": ".cache/pip",
+    "PNPM_HOME": ".local/share/pnpm",
+    "UV_PYTHON_INSTALL_DIR": ".local/share/uv/python",
+    "ZDOTDIR": "",
+}
+
+INSTALLATION_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT")
+CERTIFICATE_VARIABLES = (
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS"),
+    *("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "CODEX_CA_CERTIFICATE"),
+)
+
+_PROGRAM_FOLDERS = ("bin", "sbin", "condabin")
+# One of these makes the folder above `bin` an installation, all of which its programs may need.
+_SIGNS = ("pyvenv.cfg", "conda-meta", "lib/modules", "lib/rustlib", "pkg/tool", "bin/m2.conf")
+# Of any other folder above `bin`, which may be a project or hold a login, only these are shown.
+_PARTS = ("lib", "lib64", "libexec", "include", "install/global")
+_MOST_LINKS_DEEP = 4
+
+
+def programs(path: str, home: str, may_show: Callable[[str], bool]) -> Iterator[str]:
+    """The folders of `path` that lie in the real `home`, and all that their programs need."""
+    for folder in dict.fromkeys(filter(os.path.isabs, path.split(":"))):
+        real = os.path.realpath(folder)
+        if is_within(real, home) and os.path.isdir(real) and may_show(folder):
+            # Its other files may be anything, if it is not a folder for programs alone.
+            is_for_programs = os.path.basename(real) in (*_PROGRAM_FOLDERS, ".bin", "shims")
+            entries = _entries(folder)
+            if is_for_programs:
+                yield folder
+                yield from _around(real, home)
+            for entry in entries:
+                if entry.is_symlink() or not is_for_programs:
+                    yield from program(entry.path, home, may_show, beside=real * is_for_programs)
+
+
+def program(
+    file: str, home: str, may_show: Callable[[str], bool], beside: str = "", depth: int = 0
+) -> Iterator[str]:
+    """A program, and its installation. Nothing if that is the folder `beside`, which is shown."""
+    real = os.path.realpath(file)
+    folder = os.path.dirname(real)
+    if folder == beside or not (os.path.isfile(real) and os.access(real, os.X_OK)):
+        return
+    if not may_show(file):
+        return
+    yield file
+    if not is_within(real, home):
+        return
+    above, found, _ = real.partition("/node_modules/")
+    if found:
+        yield f"{above}/node_modules"
+    elif os.path.basename(folder) in _PROGRAM_FOLDERS:
+        yield from _around(folder, home)
+        is_venv = os.path.exists(f"{os.path.dirname(folder)}/pyvenv.cfg")
+        if is_venv and depth < _MOST_LINKS_DEEP:
+            yield from program(f"{folder}/python", home, may_show, folder, depth + 1)
+
+
+def is_installation(folder: str) -> bool:
+    return any(os.path.exists(f"{folder}/{sign}") for sign in _SIGNS)
+
+
+def _around(programs_folder: str, home: str) -> Iterator[str]:
+    above = os.path.dirname(programs_folder)
+    if os.path.basename(above) == "node_modules" or (above != home and is_installation(above)):
+        yield above
+    elif above != home:
+        yield from filter(os.path.isdir, (f"{above}/{part}" for part in _PARTS))
+        if above != f"{home}/.local" and os.path.isdir(shared := f"{above}/share"):
+            yield shared  # in ~/.local it holds every application's data
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []
