@@ -44,6 +44,7 @@ class Gateway:
         self.has_hosts = bool(given.allow_host)
         self.has_left: HasLeft = lambda connection: False
         self.prepare_rule: Callable[[str], None] = lambda rule: None
+        self.own_server: Callable[[str, int], socket.socket | None] = lambda host, port: None
         self.rules = hostrules.Rules(given.allow_host)
         self.traffic = Traffic(route)
         self.observers: list[Observer] = []

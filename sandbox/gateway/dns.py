@@ -10,6 +10,7 @@ from ipaddress import ip_network
 import dnslib
 
 from sandbox.gateway.core import Gateway
+from sandbox.gateway.nameless import answer_stream
 from sandbox.gateway.traffic import not_allowed
 from sandbox_platform.contract.gateway import QUERY_LIMIT, STAND_IN_RANGE
 from sandbox_platform.posix import hostrules
@@ -18,7 +19,6 @@ NAME_LIMIT = 4096
 
 _STAND_INS = ip_network(STAND_IN_RANGE)
 _TIME_TO_LIVE = 3600  # a name keeps its stand-in for the whole run
-_PATIENCE = 10.0
 
 
 class Names:
@@ -89,11 +89,4 @@ class Names:
             return self._addresses[name]
 
     def serve_stream(self, client: socket.socket) -> None:
-        """DNS over TCP, where each message follows its length."""
-        client.settimeout(_PATIENCE)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with client.makefile("rb") as stream:
-            while 0 < (length := int.from_bytes(stream.read(2))) <= QUERY_LIMIT:
-                if not (reply := self.answer(stream.read(length))):
-                    return
-                client.sendall(len(reply).to_bytes(2) + reply)
+        answer_stream(client, self.answer)

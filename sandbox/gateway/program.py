@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sandbox.gateway import core, proxy
+from sandbox.gateway.nameless import NoNames
 from sandbox.gateway.protocol import GatewayInspection, GatewayRules, GatewaySocket, GatewayStart
 from sandbox_platform import host
 from sandbox_platform.contract import Peer, Refused
@@ -30,6 +31,8 @@ class _WholeGateway(core.Gateway):
         proxy.serve(self, client)
 
     def name_server(self, prepare: Callable[[str, str], None] | None = None) -> NameServer:
+        if not self.has_hosts:
+            return NoNames(self.traffic)
         from sandbox.gateway.dns import Names
 
         return Names(self, prepare)

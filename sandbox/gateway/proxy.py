@@ -10,6 +10,7 @@ import re
 import socket
 from typing import TYPE_CHECKING, NamedTuple
 
+from sandbox.gateway.pump import Tunnel
 from sandbox.gateway.traffic import Denied, harmless
 from sandbox_platform.posix import hostrules
 
@@ -21,6 +22,7 @@ _PATIENCE = 60.0
 _HEAD_END = re.compile(rb"\n\r?\n")
 _REQUEST_LINE = re.compile(rb"([A-Z-]{1,32}) ([!-~\x80-\xff]+) (HTTP/1\.[01])")
 _URL = re.compile(rb"(?i)http://([^/?#]+)([^#]*)")
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _NOT_PASSED_ON = (b"proxy-", b"connection:", b"keep-alive:", b"host:")
 
 
@@ -67,6 +69,11 @@ def serve(gateway: Gateway, client: socket.socket) -> None:
         host, port, first = parse(head)
     except ValueError as error:
         return _answer(client, "400 Bad Request", str(error))
+    if own := gateway.own_server(host, port):
+        with own:
+            if first is None:
+                client.sendall(_ESTABLISHED)
+            return Tunnel(client, own, gateway.has_left, (first or b"") + rest).run()
     try:
         outer = gateway.dial(host, port, holds_data=lambda: bool(first or rest))
     except Denied as denial:
@@ -76,7 +83,7 @@ def serve(gateway: Gateway, client: socket.socket) -> None:
         return _answer(client, "502 Bad Gateway", reason)
     with outer:
         if first is None:
-            client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            client.sendall(_ESTABLISHED)
         return gateway.carry(host, port, client, outer, (first or b"") + rest)
 
 

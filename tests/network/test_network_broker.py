@@ -263,7 +263,7 @@ def check_errand(world, done):
     assert done.returncode == 0, done.err
     assert json.loads(done.out) == {
         "allowed": ["ping", "hello", "ping"],
-        "denied": ["no such name", "ECONNREFUSED", "EPROTONOSUPPORT"],
+        "denied": ["no such name", "ECONNREFUSED", "ENETUNREACH"],
     }
     assert done.report["network"]["route"] == "seccomp"
     assert world.touched() == {DNS, "allowed.test", ALLOWED}

@@ -50,6 +50,8 @@ class Gateway(Protocol):
     has_left: HasLeft  # for the run's connections; a front end that can tell replaces it
     # Runs in the loop before a rule is added to a live run, which it refuses by raising `OSError`.
     prepare_rule: Callable[[str], None]
+    # For the proxy: a connection to a server of the run's own at that host and port, if it has one.
+    own_server: Callable[[str, int], socket | None]
 
     @property
     def rules(self) -> HostRules: ...
@@ -76,7 +78,7 @@ class Gateway(Protocol):
         """Report a connection that the front end has refused, as no rule allows it."""
 
     def name_server(self, prepare: Callable[[str, str], None] | None = None) -> NameServer:
-        """Only if it `has_hosts`. `prepare(name, address)` runs before a stand-in's first use."""
+        """The run's DNS. `prepare(name, address)` runs before a stand-in's first use."""
 
 
 # Takes what its layer has handed over, registers with the gateway, and returns. It may not import.

@@ -141,6 +141,7 @@ def preload() -> None:
         "net.netns.listeners",
         "net.notify.layer",
         "net.notify.router",
+        "seal.parent_folders",
     ]:
         __import__(f"sandbox_platform.linux.{name}")
 

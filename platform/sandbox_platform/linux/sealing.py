@@ -17,7 +17,7 @@ def create(seal: str, request: Request, backend: Backend) -> Seal:
         layers = _admit_remote_engines(_namespaces(request, backend), request)
         return Seal(seal, layers, owns_pids=True)
     if seal == "landlock":
-        return Seal(seal, _admit_remote_engines(_landlock(request), request))
+        return Seal(seal, _with_listener(_admit_remote_engines(_landlock(request), request)))
     return Seal(seal, _unsealed(request))
 
 
@@ -52,7 +52,25 @@ def _landlock(request: Request) -> list[Layer]:
                 raise
             seal.passed_over.append(error.as_entry("sockets", "broker"))
     seal.sockets.settle(seal, has_broker=bool(brokers))
-    return [seal, *brokers]
+    layers = [seal, *brokers]
+    if above := seal.closed_folders_above():
+        from sandbox_platform.linux.seal.parent_folders import ParentFolders
+
+        try:
+            layers.append(ParentFolders(request, above, is_checked=bool(brokers)))
+        except Unavailable as error:
+            seal.passed_over.append(error.as_entry("folders", "broker"))
+    return layers
+
+
+def _with_listener(layers: list[Layer]) -> list[Layer]:
+    """The layers, and the one that serves those among them which intercept calls."""
+    if len(layers) == 1:  # the seal itself never does
+        return layers
+    from sandbox_platform.linux.interception import Interceptor, ListenerLayer
+
+    interceptors = [layer for layer in layers if isinstance(layer, Interceptor)]
+    return [ListenerLayer(interceptors), *layers] if interceptors else layers
 
 
 def _admit_remote_engines(layers: list[Layer], request: Request) -> list[Layer]:

@@ -6,19 +6,22 @@ import errno
 import socket
 import sys
 
+from sandbox_platform.linux.interception import RESERVED_FDS
 from sandbox_platform.linux.sys import libc
 from sandbox_platform.linux.sys.seccomp import ALLOW, NOTIFY, Argument, Rule, any_bit, fail
 
 assert sys.platform == "linux"
 
 SOCKETCALL_SOCKET, SOCKETCALL_CONNECT = 1, 3  # how 32-bit x86 programs mostly make these calls
+TYPE_MASK = 0xF  # the rest of a socket's type is flags
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _AF_VSOCK = 40
-_TYPE_MASK = 0xF
+_PROTOCOLS = {socket.SOCK_STREAM: socket.IPPROTO_TCP, socket.SOCK_DGRAM: socket.IPPROTO_UDP}
 _MSG_FASTOPEN = 0x20000000
 _SO_BINDTOIFINDEX = 62
 _TCP_FASTOPEN_CONNECT = 30
+_UDP_SEGMENT = 103
 _IP_ADD_SOURCE_MEMBERSHIP, _MCAST_JOIN_GROUP, _MCAST_JOIN_SOURCE_GROUP = 39, 42, 46
 
 _REFUSED_OPTIONS = (
@@ -26,6 +29,8 @@ _REFUSED_OPTIONS = (
     (socket.SOL_SOCKET, _SO_BINDTOIFINDEX),
     (socket.IPPROTO_TCP, _TCP_FASTOPEN_CONNECT),
     # Even from a TCP socket, joining a group is announced on the local network.
+    (socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP),
+    (socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP),
     (socket.IPPROTO_IP, _IP_ADD_SOURCE_MEMBERSHIP),
     (socket.IPPROTO_IP, _MCAST_JOIN_GROUP),
     (socket.IPPROTO_IP, _MCAST_JOIN_SOURCE_GROUP),
@@ -65,8 +70,8 @@ def for_shutting() -> list[Rule]:
 def for_confining() -> list[Rule]:
     """The rules that hand a run's connections to the gateway, and refuse all other traffic.
 
-    They leave Unix sockets, netlink, and TCP sockets that we have made and tied to the loopback
-    device.
+    They leave Unix sockets, netlink, and TCP and UDP sockets that we have made and tied to the
+    loopback device.
     """
     rules = [
         Rule("socketcall", fail(errno.EACCES)),  # its arguments are out of a filter's sight
@@ -75,10 +80,9 @@ def for_confining() -> list[Rule]:
         Rule("socketpair", fail(errno.EAFNOSUPPORT), [Argument(0, socket.AF_UNIX, equal=False)]),
     ]
     for family in _INTERNET:
-        stream = [Argument(0, family), Argument(1, socket.SOCK_STREAM, _TYPE_MASK)]
-        for protocol in (0, socket.IPPROTO_TCP):
-            rules.append(Rule("socket", NOTIFY, [*stream, Argument(2, protocol)]))
-        # No UDP: sendmsg names its destination in memory, and loopback has the host's resolver.
+        for kind, usual in _PROTOCOLS.items():
+            is_it = [Argument(0, family), Argument(1, kind, TYPE_MASK)]
+            rules += [Rule("socket", NOTIFY, [*is_it, Argument(2, each)]) for each in (0, usual)]
         rules.append(Rule("socket", fail(errno.EPROTONOSUPPORT), [Argument(0, family)]))
     rules.append(Rule("socket", fail(errno.EAFNOSUPPORT)))
     for level, option in _REFUSED_OPTIONS:
@@ -86,4 +90,16 @@ def for_confining() -> list[Rule]:
         rules.append(Rule("setsockopt", fail(errno.ENOPROTOOPT), is_it))
     for call, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # Fast Open connects too
         rules.append(Rule(call, fail(errno.EOPNOTSUPP), [any_bit(flags, _MSG_FASTOPEN)]))
-    return rules + for_shutting()
+    return rules + _for_datagrams() + for_shutting()
+
+
+def _for_datagrams() -> list[Rule]:
+    """The rules that bring `notify.datagrams` the calls which it makes for a UDP socket."""
+    is_reserved = Argument(0, RESERVED_FDS.start, mask=0xFFFFFFFF - (len(RESERVED_FDS) - 1))
+    calls = ("write", "writev", "sendto", "sendmsg", "sendmmsg", "recvfrom", "recvmsg")
+    # We send each buffer as one datagram, so nobody may think that the kernel would cut it up.
+    is_cutting = [Argument(1, socket.IPPROTO_UDP), Argument(2, _UDP_SEGMENT)]
+    return [
+        *(Rule(call, NOTIFY, [is_reserved]) for call in calls),
+        *(Rule(call, fail(errno.ENOPROTOOPT), is_cutting) for call in ("getsockopt", "setsockopt")),
+    ]

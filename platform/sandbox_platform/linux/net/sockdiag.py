@@ -31,12 +31,13 @@ _ONE_PASS = 24  # entries that surely fit the first reply; after it the kernel c
 _REMEMBERED = 4096
 
 
-def at_port(address: str, port: int) -> list[int]:
-    """The inodes of the TCP listeners that might get a connection to there."""
+def at_port(address: str, port: int, protocol: int = socket.IPPROTO_TCP) -> list[int]:
+    """The inodes of the sockets that might get a connection, or a datagram, to there."""
+    states = _LISTENING if protocol == socket.IPPROTO_TCP else _ANY_STATE
     wildcard = "::" if ":" in address else "0.0.0.0"
     found = []
     for family, size in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
-        request = struct.pack("BBxxI", family, socket.IPPROTO_TCP, _LISTENING) + port.to_bytes(2)
+        request = struct.pack("BBxxI", family, protocol, states) + port.to_bytes(2)
         entries = list(_dump(request + bytes(46)))
         if len(entries) > _ONE_PASS:
             raise libc.failure(errno.ECONNREFUSED)
@@ -129,7 +130,7 @@ class Ownership:
         if inode in self._known:
             return True
         link = f"socket:[{inode}]"
-        for pid in self._descendants():
+        for pid in self.descendants():
             try:
                 if credentials.looking_into(asker, partial(_holds, pid, link)):
                     if len(self._known) >= _REMEMBERED:
@@ -140,7 +141,7 @@ class Ownership:
                 pass
         return False
 
-    def _descendants(self) -> Iterator[int]:
+    def descendants(self) -> Iterator[int]:
         table = None if procfs.HAS_CHILDREN_FILES else procfs.children_by_scan()
         waiting = [self._init]
         while waiting:

@@ -6,10 +6,12 @@ import fcntl
 import os
 import pwd
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from sandbox_platform.contract import Layer, Refused, Request
 from sandbox_platform.posix import users
+from sandbox_platform.posix.pathrules import parents
 
 # These lead to the caller's own files, which the other user cannot or must not use.
 _PERSONAL = (
@@ -40,6 +42,17 @@ class Account:
     def may_change(self, folder: str) -> bool:
         return users.may_change(self.uid, folder)
 
+    def may_list(self, folder: str) -> bool:
+        """For another user than ourselves, what only a group is granted does not count."""
+        if self.uid == os.geteuid():
+            return os.access(folder, os.R_OK | os.X_OK, effective_ids=True)
+
+        def grants(path: str, rights: int) -> bool:
+            found = os.stat(path)
+            return found.st_mode >> (6 if found.st_uid == self.uid else 0) & rights == rights
+
+        return grants(folder, os.R_OK) and all(grants(each, os.X_OK) for each in parents(folder))
+
     def make_folder(self, path: str, mode: int = 0o700, within: int | None = None) -> None:
         os.mkdir(path, mode, dir_fd=within)
         fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=within)
@@ -56,6 +69,17 @@ class Account:
         One that `is_mounted` elsewhere is like /tmp, and shut to others by the folder above,
         unless another user has to get through that to what the run is offered.
         """
+        with self.in_scratch() as (scratch, fd):
+            if not os.access("tmp", os.F_OK, dir_fd=fd):
+                is_shut = is_mounted and not (self._entry and self._request.offered)
+                self.make_folder("tmp", 0o1777 if is_shut else 0o700, within=fd)
+            if not is_mounted and self.uid != os.geteuid():
+                os.fchmod(fd, 0o711)
+        return f"{scratch}/tmp"
+
+    @contextmanager
+    def in_scratch(self) -> Iterator[tuple[str, int]]:
+        """The path and a descriptor of the folder that is removed with the run."""
         try:
             # Root must follow no link here: TMPDIR may be a folder of the other user's.
             fd = os.open(
@@ -64,17 +88,12 @@ class Account:
             try:
                 if os.fstat(fd).st_uid != os.geteuid():
                     raise OSError(0, "another user has replaced it")
-                if not os.access("tmp", os.F_OK, dir_fd=fd):
-                    is_shut = is_mounted and not (self._entry and self._request.offered)
-                    self.make_folder("tmp", 0o1777 if is_shut else 0o700, within=fd)
-                if not is_mounted and self.uid != os.geteuid():
-                    os.fchmod(fd, 0o711)
+                yield scratch, fd
             finally:
                 os.close(fd)
         except OSError as error:
             what = "cannot make the run's temporary folder"
             raise Refused.of(error, what, "set TMPDIR to a writable folder") from None
-        return f"{scratch}/tmp"
 
     def assume(self, environ: dict[bytes, bytes]) -> None:
         """In the command's process: become the user, and set the variables that go with that."""

@@ -186,6 +186,15 @@ class LandlockSeal(Layer):
             self.open_ways.append("signals to processes outside the run")
             self.notices.append("the run can signal processes outside it before Linux 6.12")
 
+    def closed_folders_above(self) -> dict[str, bool]:
+        """The folders above the working folder that Landlock cannot let the run open, from the
+        nearest up, and whether each is hidden. The others only have a hidden folder beneath."""
+        hidden = [r.path for r in self._files.rules if r.access == HIDE and r.is_folder]
+        closed = {folder for path in hidden for folder in parents(path)}
+        above = parents(os.path.realpath(self._request.cwd or "/"))
+        is_hidden = {folder: self._files.access(folder) == HIDE for folder in above}
+        return {folder: hides for folder, hides in is_hidden.items() if hides or folder in closed}
+
     def before_command(self, fds: Collection[int]) -> None:
         self._account.share(fds)
 
@@ -374,12 +383,18 @@ def _denies(rule: PathRule, allowing: Collection[str], folders_only: bool) -> bo
 
 
 def _entries(folder: str, folders_only: bool) -> set[str]:
+    try:  # not by name: inside another run, `parent_folders` may have to open it for us
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return set()
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(fd) as entries:
             return {
-                entry.path
+                os.path.join(folder, entry.name)
                 for entry in entries
                 if not entry.is_symlink() and (not folders_only or entry.is_dir())
             }
     except OSError:
         return set()
+    finally:
+        os.close(fd)

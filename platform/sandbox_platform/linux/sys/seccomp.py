@@ -13,6 +13,7 @@ import errno
 import struct
 import sys
 from collections.abc import Sequence
+from functools import cache
 
 from sandbox_platform.linux.sys import libc
 
@@ -40,13 +41,17 @@ _ABIS = {"x86_64": (_X86_64, _I386), "aarch64": (_AARCH64, _ARM)}
 
 _ABSENT = 0xFFFFFFFE
 
-# On i386, a rule for a socket call needs one for socketcall beside it.
+# On i386, a rule for a socket call needs one for socketcall beside it. A call with two numbers
+# cannot be refused to 32-bit code, and a listener does not hear of it from there.
 _NUMBERS: dict[str, tuple[int, ...]] = {
     "accept": (43, 202),
     "accept4": (288, 242),
     "bind": (49, 200),
     "connect": (42, 203, 362, 283),
+    "getsockopt": (55, 209, 365, 295),
     "listen": (50, 201),
+    "recvfrom": (45, 207),
+    "recvmsg": (47, 212),
     "sendmmsg": (307, 269, 345, 374),
     "sendmsg": (46, 211, 370, 296),
     "sendto": (44, 206, 369, 290),
@@ -54,6 +59,10 @@ _NUMBERS: dict[str, tuple[int, ...]] = {
     "socket": (41, 198, 359, 281),
     "socketcall": (_ABSENT, _ABSENT, 102, _ABSENT),
     "socketpair": (53, 199, 360, 288),
+    "write": (1, 64),
+    "writev": (20, 66),
+    "open": (2, _ABSENT),
+    "openat": (257, 56),
     "clone": (56, 220, 120, 120),
     "ioctl": (16, 29, 54, 54),
     "prctl": (157, 167, 172, 172),
@@ -113,12 +122,12 @@ def number(call: str) -> int:
     return _NUMBERS[call][_abis()[0]]
 
 
-def is_call(seen: int, call: str) -> bool:
-    """Whether a listener's call is that one, in either ABI.
-
-    It is only for a listener whose calls' numbers differ from each other across both.
-    """
-    return any(seen == _NUMBERS[call][abi] for abi in _abis())
+@cache
+def identify(arch: int, seen: int) -> tuple[str, bool]:
+    """The name of a listener's call, and whether it was made through the native ABI."""
+    abi = _AUDIT_ARCH.index(arch)
+    name = next(name for name, numbers in _NUMBERS.items() if numbers[abi : abi + 1] == (seen,))
+    return name, abi == _abis()[0]
 
 
 def forbid_new_privileges() -> None:
@@ -163,6 +172,8 @@ def _section(rules: Sequence[Rule], abi: int) -> bytes:
     if abi == _X86_64:
         section += _step(_IF_AT_LEAST, _X32_BIT, 0, 1) + _step(_RETURN, fail(errno.ENOSYS))
     for rule in rules:
+        if rule.action == NOTIFY and abi >= len(_NUMBERS[rule.call]):
+            continue
         # Built from the end, so that each test knows how far it is to the next rule.
         body = _step(_RETURN, rule.action)
         for test in reversed(rule.when):

@@ -6,12 +6,10 @@ pyroute2 is too large to carry around: it is imported only once this route is su
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import signal
 import socket
-import struct
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -20,7 +18,7 @@ from functools import partial
 from sandbox_platform.contract import Handover, Refused, Request
 from sandbox_platform.contract.causes import cannot_import, in_words
 from sandbox_platform.contract.gateway import DNS_PORT, OWN_ADDRESS
-from sandbox_platform.linux.sys import libc
+from sandbox_platform.linux.sys import libc, socketfilter
 from sandbox_platform.posix import forking, hostrules
 from sandbox_platform.posix.channel import packet_pair, receive_packet, send_with_fds
 
@@ -33,7 +31,6 @@ _RTN_LOCAL, _RT_SCOPE_HOST, _RT_TABLE_LOCAL = 2, 254, 255
 _PATIENCE = 60.0
 _LOOPBACK_INDEX = 1
 _IFA_F_NODAD = 2
-_SO_ATTACH_FILTER = 26
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 
 # Classic BPF over an IPv4 packet: keep the headers of a first SYN that is not for 127.0.0.0/8.
@@ -195,7 +192,5 @@ def listen_on(address: str, port: int) -> socket.socket | None:
 
 def _watch_attempts() -> socket.socket:
     watcher = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _SYN_FILTER))
-    program = struct.pack("HP", len(_SYN_FILTER), ctypes.addressof(code))
-    watcher.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+    socketfilter.attach(watcher, _SYN_FILTER)
     return watcher

@@ -16,11 +16,13 @@ from sandbox_platform.contract.gateway import OWN_ADDRESS
 from sandbox_platform.contract.messages import Message
 from sandbox_platform.linux.net import sockdiag
 from sandbox_platform.linux.net.notify import credentials, reader
+from sandbox_platform.linux.net.notify.addresses import INTERNET, family_in
 from sandbox_platform.linux.net.notify.credentials import Identity
-from sandbox_platform.linux.net.notify.reader import Connect, Listener
+from sandbox_platform.linux.net.notify.reader import Connect
 from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import libc
 from sandbox_platform.linux.sys.libc import failure
+from sandbox_platform.linux.sys.notification import Listener
 from sandbox_platform.posix.channel import receive_packet
 from sandbox_platform.posix.loop import Loop
 from sandbox_platform.posix.workers import Workers
@@ -34,7 +36,6 @@ _REMEMBERED = 1 << 14
 _SIGNAL_DELAY = 0.1
 _ERESTARTSYS = 512
 _UNIX_TYPES = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET, socket.SOCK_DGRAM)
-_INTERNET = (socket.AF_INET, socket.AF_INET6)
 
 Route = Callable[[Connect, socket.socket], None]
 
@@ -136,11 +137,11 @@ class Connector:
         self._listener.answer(call.id, error=code)
 
     def _connect_its_own(self, call: Connect, own: socket.socket, files: list[int]) -> None:
-        family = reader.family_in(call.address)
+        family = family_in(call.address)
         try:
             if family == socket.AF_UNIX:
                 connect(own, self._unix_target(call, files, own.type)[0])
-            elif self._route and family == own.family and family in _INTERNET:
+            elif self._route and family == own.family and family in INTERNET:
                 self._route(call, own)
             elif not self._route or family == socket.AF_UNSPEC or own.family == socket.AF_NETLINK:
                 call.identity.assume(self._own)
@@ -152,17 +153,17 @@ class Connector:
 
     def _replace(self, call: Connect, files: list[int]) -> None:
         """Put a connected socket in the place of the caller's, which we cannot have."""
-        family = reader.family_in(call.address)
+        family = family_in(call.address)
         if call.inode in self._given:
             raise failure(errno.EISCONN)
         if family == socket.AF_UNIX:
             made = self._new_unix_socket(call, files)
-        elif self._route and family in _INTERNET:
+        elif self._route and family in INTERNET:
             made = credentials.as_owner(call.identity, partial(reader.loopback_socket, family))
         else:
             raise failure(errno.EACCES)
         try:
-            if self._route and family in _INTERNET:
+            if self._route and family in INTERNET:
                 made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # as most ask for
                 self._route(call, made)
             made.setblocking(not call.flags & os.O_NONBLOCK)

@@ -71,3 +71,11 @@ def looking_into(owner: Identity, work: Callable[[], _T]) -> _T:
         return work()
     except PermissionError:
         return as_owner(owner, work)
+
+
+def looking_into_thread(thread: int, work: Callable[[], _T]) -> _T:
+    """The same, for a thread whose owner is not known yet."""
+    try:
+        return work()
+    except PermissionError:
+        return as_owner(Identity.read(status_of(thread)), work)

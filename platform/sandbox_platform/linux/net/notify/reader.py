@@ -1,39 +1,32 @@
-"""In a thread of init: receive each call, and gather what the gateway needs to make it.
+"""In init's thread: make a TCP socket, or gather what the gateway needs to connect one.
 
-It is here because Yama lets only an ancestor read a process's memory or take its descriptors.
-The address is read once, and only that copy is judged and used.
+The address is read once, and only that copy is judged and used. No connect is ever let continue.
 """
 
 from __future__ import annotations
 
 import errno
-import fcntl
 import json
 import os
-import select
 import socket
 import stat
 import struct
 import sys
 from typing import NamedTuple
 
-from sandbox_platform.linux.net.notify import credentials
+from sandbox_platform.linux.net.notify import addresses, credentials
+from sandbox_platform.linux.net.notify.addresses import family_in
 from sandbox_platform.linux.net.notify.credentials import Identity
 from sandbox_platform.linux.sys import libc, procfs, seccomp
 from sandbox_platform.linux.sys.libc import failure
-from sandbox_platform.posix.channel import receive_packet, send_with_fds
+from sandbox_platform.linux.sys.notification import Call, Listener, Memory
+from sandbox_platform.posix.channel import send_with_fds
 
 assert sys.platform == "linux"
 
-_ADDRESS_LIMIT = 128
 _UNIX_ADDRESS_LIMIT = 110
 _PIDFD_THREAD = os.O_EXCL  # Linux 6.9
 _OWN_FOLDERS = (b"/proc/self/", b"/proc/thread-self/")
-
-
-_RECEIVE, _SEND, _ID_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
-_ADD_FD_AT_NUMBER = 1
-_NOTIFICATION = struct.Struct("QIIiIQ6Q")
 
 
 class Connect(NamedTuple):
@@ -55,10 +48,6 @@ class Connect(NamedTuple):
     def unpack(cls, data: bytes) -> Connect:
         call, thread, fd, inode, address, identity, *rest = json.loads(data)
         return cls(call, thread, fd, inode, bytes.fromhex(address), Identity(*identity), *rest)
-
-
-def family_in(address: bytes) -> int:
-    return int.from_bytes(address[:2], sys.byteorder)
 
 
 def path_in(address: bytes) -> bytes:
@@ -91,31 +80,7 @@ def take_descriptor(thread: int, process: int, fd: int) -> int:
         os.close(handle)
 
 
-def serve(gateway: socket.socket) -> None:
-    """Receive calls until the filter has no process left.
-
-    The first packet, which is the command's, brings the listener.
-    """
-    if not (fds := receive_packet(gateway)[1]):
-        return
-    listener = Listener(fds[0])
-    poller = select.poll()
-    poller.register(listener.fd, select.POLLIN)
-    while poller.poll()[0][1] & select.POLLIN:
-        try:
-            call = listener.receive()
-        except OSError:
-            continue
-        try:
-            if seccomp.is_call(call.number, "socket"):
-                _make_socket(listener, call)
-            else:
-                _Reader(call).hand_over(listener, gateway)
-        except Exception as error:  # a call that is never answered would wait for ever
-            listener.answer(call.id, error=getattr(error, "errno", None) or errno.EIO)
-
-
-def _make_socket(listener: Listener, call: Call) -> None:
+def make_socket(listener: Listener, call: Call) -> None:
     family, kind = (each & 0xFFFFFFFF for each in call.arguments[:2])
     if os.geteuid():
         made = loopback_socket(family)
@@ -129,7 +94,9 @@ def _make_socket(listener: Listener, call: Call) -> None:
         made.close()
 
 
-class _Reader:
+class Reader:
+    """Reads one call to connect."""
+
     def __init__(self, call: Call) -> None:
         self._call = call
         self._folder = f"/proc/{call.thread}"
@@ -153,11 +120,11 @@ class _Reader:
     def _gather(self) -> Connect:
         self._let_go()
         fd, pointer, length = self._call.arguments[:3]
-        if seccomp.is_call(self._call.number, "socketcall"):
+        if self._call.name == "socketcall":
             fd, pointer, length = struct.unpack("3I", self._read(pointer, 12))
         fd, length = fd & 0xFFFFFFFF, length & 0xFFFFFFFF
         inode, flags = self._describe(fd)
-        if not 2 <= length <= _ADDRESS_LIMIT:
+        if not 2 <= length <= addresses.LIMIT:
             raise failure(errno.EINVAL)
         address = self._read(pointer, length)
         has_socket = self._take(fd, inode)
@@ -169,16 +136,8 @@ class _Reader:
         return Connect(call.id, call.thread, fd, inode, address, self._trusted(), flags, has_socket)
 
     def _read(self, pointer: int, length: int) -> bytes:
-        memory = os.open(f"{self._folder}/mem", os.O_RDONLY)
-        try:
-            data = os.pread(memory, length, pointer)
-        except (OSError, OverflowError):
-            data = b""
-        finally:
-            os.close(memory)
-        if len(data) < length:
-            raise failure(errno.EFAULT)
-        return data
+        with Memory(self._call.thread) as memory:
+            return memory.read(pointer, length)
 
     def _describe(self, fd: int) -> tuple[int, int]:
         try:
@@ -223,45 +182,3 @@ class _Reader:
             if not os.path.samestat(theirs, ours):
                 return self._identity._replace(capabilities=0)
         return self._identity
-
-
-class Call(NamedTuple):
-    id: int
-    thread: int
-    number: int
-    arguments: tuple[int, ...]
-
-
-class Listener:
-    """A seccomp listener, which receives the run's calls and answers them.
-
-    No call is ever told to continue: its memory could have changed by then.
-    """
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def receive(self) -> Call:
-        """The next call.
-
-        Raises `FileNotFoundError` if the caller has been interrupted meanwhile.
-        """
-        fcntl.ioctl(self.fd, _RECEIVE, buffer := bytearray(_NOTIFICATION.size))
-        call, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer)
-        return Call(call, thread, number, tuple(arguments))
-
-    def check(self, call: int) -> None:
-        """Raises unless it still waits. Only then was what we read under its pid really its own."""
-        fcntl.ioctl(self.fd, _ID_VALID, struct.pack("Q", call))
-
-    def answer(self, call: int, value: int = 0, error: int = 0) -> None:
-        try:
-            fcntl.ioctl(self.fd, _SEND, struct.pack("QqiI", call, value, -error, 0))
-        except OSError:
-            pass  # it has died, or been answered
-
-    def give(self, call: int, fd: int, flags: int, number: int | None = None) -> int:
-        """Copy `fd` into the caller: in place of `number`, or else to a free one."""
-        how = 0 if number is None else _ADD_FD_AT_NUMBER
-        request = bytearray(struct.pack("QIIII", call, how, fd, number or 0, flags))
-        return int(fcntl.ioctl(self.fd, _ADD_FD, request))

@@ -1,0 +1,158 @@
+"""Having some of a run's system calls wait for a thread of init.
+
+A process can have only one seccomp listener, so all the layers that need one share it. The thread
+is in init because Yama lets only an ancestor read a process's memory or take its descriptors.
+
+    command   installs the filter as its last step, and sends the listener to init
+    init      offers each call to the layers in turn
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import select
+import socket
+import sys
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+from sandbox_platform.contract import Layer, Unavailable
+from sandbox_platform.linux.sys import procfs, seccomp
+from sandbox_platform.linux.sys.notification import Call, Listener
+from sandbox_platform.posix import forking
+from sandbox_platform.posix.channel import packet_pair, receive_packet, send_with_fds
+
+assert sys.platform == "linux"
+
+# The only descriptors on which a layer may intercept writes. They are the last that select() takes.
+RESERVED_FDS = range(960, 1024)
+
+_CAP_SYS_PTRACE = 1 << 19
+_WAY_OUT = "allow namespaces (see `sandbox doctor`), or use `sudo sandbox run --user NAME`"
+
+
+class Interceptor(Layer):
+    """A layer that hears of the calls for which its `rules` say `NOTIFY`."""
+
+    rules: Sequence[seccomp.Rule] = ()
+
+    def begin(self, listener: Listener) -> None:
+        """In init's thread, before the first call."""
+
+    def take(self, listener: Listener, call: Call) -> bool:
+        """In init's thread: see to its answer, and return True; or leave it to the next layer.
+
+        A call that no layer takes is made by the kernel. An `OSError` becomes the answer.
+        """
+        raise NotImplementedError
+
+
+class ListenerLayer(Layer):
+    """Serves the interceptors. It goes first among the layers, so that it is entered last."""
+
+    def __init__(self, interceptors: Sequence[Interceptor]) -> None:
+        super().__init__()
+        self._interceptors = interceptors
+        self._command_end, self._init_end = packet_pair()
+
+    def init_fds(self) -> Sequence[int]:
+        return [self._init_end.fileno()]
+
+    def beside_command(self) -> None:
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def in_command(self, environ: dict[bytes, bytes]) -> None:
+        end = self._command_end
+        if end.fileno() in RESERVED_FDS:  # sending on it would wait for what it is to send
+            end = socket.socket(fileno=fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, RESERVED_FDS.stop))
+        count = filter_count("self") + 1
+        listener = _install([rule for each in self._interceptors for rule in each.rules])
+        try:
+            with end:
+                send_with_fds(end, b"%d" % count, [listener])
+        finally:
+            os.close(listener)
+
+    def after_launch(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._command_end.close()
+        self._init_end.close()
+
+    def _serve(self) -> None:
+        """Receive calls until the filter has no process left."""
+        count, fds = receive_packet(self._init_end)
+        if not fds:
+            return
+        listener = Listener(fds[0], int(count))
+        listener.hand_over_directly()
+        for each in self._interceptors:
+            each.begin(listener)
+        poller = select.poll()
+        poller.register(listener.fd, select.POLLIN)
+        while poller.poll()[0][1] & select.POLLIN:
+            try:
+                call = listener.receive()
+            except OSError:
+                continue
+            try:
+                if not any(each.take(listener, call) for each in self._interceptors):
+                    listener.let_continue(call.id)
+            except Exception as error:  # a call that is never answered would wait for ever
+                listener.answer(call.id, error=getattr(error, "errno", None) or errno.EIO)
+
+
+def may_trace_all() -> bool:
+    return bool(int(_status("self", b"CapEff"), 16) & _CAP_SYS_PTRACE)
+
+
+def require() -> None:
+    """Raise `Unavailable` unless init could receive the run's calls and read their arguments.
+
+    Found out now, the seal can still do without.
+    """
+    try:
+        scope = int(procfs.read("/proc/sys/kernel/yama/ptrace_scope"))
+    except (OSError, ValueError):
+        scope = 0
+    if scope > 1 and (scope > 2 or not may_trace_all()):
+        reason = f"kernel.yama.ptrace_scope is {scope}, which hides what a process asks for"
+        raise Unavailable(reason, _WAY_OUT)
+
+    def try_it() -> int:
+        try:
+            _install([])
+        except Unavailable:
+            return 1
+        return 0
+
+    if _status("self", b"Seccomp") != b"0" and os.waitpid(forking.spawn(try_it), 0)[1]:
+        raise Unavailable(
+            "seccomp notifications are refused, or taken by an outer sandbox", _WAY_OUT
+        )
+
+
+def filter_count(thread: int | str) -> int:
+    return int(_status(thread, b"Seccomp_filters") or 0)
+
+
+def _status(thread: int | str, field: bytes) -> bytes:
+    rest = procfs.read(f"/proc/{thread}/status").partition(b"\n%b:" % field)[2]
+    return rest.partition(b"\n")[0].strip()
+
+
+def _install(rules: Sequence[seccomp.Rule]) -> int:
+    install = partial(seccomp.install, rules, listen=True, with_32_bit=True)
+    try:
+        try:
+            return install(flags=seccomp.WAIT_KILLABLE)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            return install()
+    except OSError as error:
+        raise Unavailable.of(error, "seccomp notifications are refused", _WAY_OUT) from None
