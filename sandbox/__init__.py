@@ -13,6 +13,7 @@ _HOMES = {
     "sandbox.errors": (
         "ClosedError",
         "CommandError",
+        "ConflictError",
         "LeakError",
         "NotStartedError",
         "PolicyError",
@@ -26,13 +27,22 @@ _HOMES = {
     "sandbox.library.calls": ("run", "run_async", "start"),
     "sandbox.library.handle": ("Run",),
     "sandbox.policy.options": ("Policy",),
-    "sandbox.report.result": ("Changes", "Cleanup", "CommandExit", "Process", "Result", "Usage"),
+    "sandbox.report.result": (
+        "Changes",
+        "Cleanup",
+        "CommandExit",
+        "Process",
+        "Restored",
+        "Result",
+        "Usage",
+    ),
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from sandbox.errors import ClosedError as ClosedError
     from sandbox.errors import CommandError as CommandError
+    from sandbox.errors import ConflictError as ConflictError
     from sandbox.errors import LeakError as LeakError
     from sandbox.errors import NotStartedError as NotStartedError
     from sandbox.errors import PolicyError as PolicyError
@@ -51,6 +61,7 @@ if TYPE_CHECKING:
     from sandbox.report.result import Cleanup as Cleanup
     from sandbox.report.result import CommandExit as CommandExit
     from sandbox.report.result import Process as Process
+    from sandbox.report.result import Restored as Restored
     from sandbox.report.result import Result as Result
     from sandbox.report.result import Usage as Usage
 else:

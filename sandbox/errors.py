@@ -20,6 +20,17 @@ class ClosedError(SandboxError):
     """The open sandbox has ended, and takes no more commands. Its `result` says why."""
 
 
+class ConflictError(SandboxError):
+    """Nothing was done, as it would have overwritten later work at these `paths`."""
+
+    def __init__(self, message: str, paths: list[str]) -> None:
+        super().__init__(message, paths)  # both, so that it can be pickled
+        self.paths = paths
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class RunError(SandboxError):
     """The base of the errors that carry a `result`."""
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from sandbox.changes.manifest import Manifest
 from sandbox.changes.store import Store, StoreError
+from sandbox.text import well_formed
 
 
 @dataclass
@@ -47,7 +48,6 @@ class Checkpoint:
     mode: Literal["checkpoint", "copy"] = "checkpoint"
     made_at: float = field(default_factory=time.time)
     is_settled: bool = False  # nothing of the run was alive when "after" was recorded
-    is_late: bool = False  # "after" was recorded only some time after the run had ended
     is_pinned: bool = False  # it is not to be pruned
     is_manual: bool = False  # it was taken in an open sandbox, between commands
     put_back: list[str] = field(default_factory=list)  # real paths
@@ -76,7 +76,7 @@ def forget(store: Store, checkpoint_id: str) -> None:
 
 
 def load(store: Store, checkpoint_id: str) -> Checkpoint | None:
-    return next(_select(store, "WHERE id = ?", checkpoint_id), None)
+    return next(_select(store, "WHERE id = ?", well_formed(checkpoint_id)), None)
 
 
 def last_in(store: Store, folder: str) -> Checkpoint | None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from sandbox.changes import manifest
 from sandbox.changes.cursor import Cursor
 from sandbox.changes.manifest import TOP, UNSTORED, Descent, Entry, Listing, Manifest, join
-from sandbox.changes.store import Store, StoreError
+from sandbox.changes.store import LARGE, Store, StoreError
 from sandbox.errors import SandboxError
 from sandbox.text import printable
 from sandbox.units import format_size
@@ -197,8 +197,11 @@ class _Scan:
         return _entry(found, found.st_size, 0, UNSTORED)
 
     def _has_room_for(self, size: int) -> bool:
-        if not self._is_whole and (size > LARGEST_NEW_FILE or self._bytes_read + size > MOST_BYTES):
-            return False
+        if not self._is_whole and size >= LARGE:
+            room = os.statvfs(self._store.path)  # the run may have all but filled the disk
+            most = min(LARGEST_NEW_FILE, room.f_bavail * room.f_frsize // 2)
+            if size > most or self._bytes_read + size > MOST_BYTES:
+                return False
         self._files_read += 1
         self._bytes_read += size
         if self._files_read > _UNMEASURED_FILES or self._bytes_read > _UNMEASURED_BYTES:

@@ -28,6 +28,7 @@ _COMMANDS = {
     **dict.fromkeys(("wait", "kill", "gc"), "sandbox.cli.ending"),
     "profiles": "sandbox.cli.profiles",
     "allow": "sandbox.cli.allow",
+    **dict.fromkeys(("diff", "undo"), "sandbox.cli.changes"),
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from typing import TYPE_CHECKING
 
@@ -174,6 +175,11 @@ def gc(dry_run: bool, as_json: bool) -> int:
         except OSError as error:
             complain(f"cannot tidy the logs in {runs.folder.path}: {in_words(error)}")
             has_failed = True
+        try:
+            stale += 0 if runs.is_damaged else _prune_checkpoints(runs.folder.path, dry_run)
+        except (OSError, SandboxError) as error:
+            complain(f"cannot prune the checkpoints: {error}")
+            has_failed = True
     homes, has_left_a_home = home_pruning.prune(dry_run, complain)
     has_failed |= has_left_a_home
     if as_json:
@@ -193,6 +199,18 @@ def gc(dry_run: bool, as_json: bool) -> int:
     return max(
         (VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=EXIT_FAILED * has_failed
     )
+
+
+def _prune_checkpoints(state_folder: str, dry_run: bool) -> int:
+    from sandbox.changes import pruning, store
+
+    if not os.path.isdir(store.path_in(state_folder)):
+        return 0
+    with store.Store(state_folder) as opened:
+        pruned = pruning.prune(opened, state_folder, dry_run=dry_run)
+    if pruned is None:
+        complain("the checkpoints are in use just now, and were not pruned")
+    return pruned.checkpoints if pruned else 0
 
 
 def _headline(finding: Remnant) -> str:

@@ -13,14 +13,14 @@ from typing import IO, Any, Literal, Self, Unpack, overload
 
 from sandbox.errors import PolicyError, SandboxError
 from sandbox.forks import fork_lock
-from sandbox.library import arguments, calls, keepers
+from sandbox.library import arguments, calls, keepers, loading
 from sandbox.library.access import Attached, ConnectionPool, Owned
 from sandbox.library.arguments import Command, CommandKeywords, Duration, Path, SandboxKeywords
 from sandbox.library.handle import Run, prepared
 from sandbox.library.jobs import OneCommand
 from sandbox.policy import Policy
 from sandbox.report import messages
-from sandbox.report.result import Cleanup, Process, Result, cleanup_from
+from sandbox.report.result import Cleanup, Process, Restored, Result, cleanup_from
 from sandbox.supervisor.connection import command_spec
 from sandbox.text import printable
 from sandbox_platform.contract.causes import in_words
@@ -160,6 +160,26 @@ class Sandbox:
             self.close()
             raise SandboxError(printable(messages.verdict(cleanup)))
         return cleanup_from(cleanup)
+
+    def checkpoint(self) -> str:
+        """Record the working folder as it is now, and return an id for `restore`.
+
+        The sandbox must have been opened with `checkpoint=True`. No command is ended or paused.
+        """
+        point: str = loading.load_late("sandbox.library.changes").mark(self.id)
+        return point
+
+    def restore(
+        self,
+        checkpoint: str | None = None,
+        *,
+        keep: Iterable[Run[Any] | Result[Any] | str] | Run[Any] | Result[Any] | str = (),
+    ) -> Restored:
+        """End all commands as `end_all` does, and make the working folder as it was at a
+        checkpoint, or else when the sandbox opened. Whatever has changed since is overwritten."""
+        changes = loading.load_late("sandbox.library.changes")
+        restored: Restored = changes.restore(self.id, checkpoint, lambda: self.end_all(keep=keep))
+        return restored
 
     def processes(self) -> list[Process]:
         """All that runs in it at this moment, parents first; none once it has ended."""

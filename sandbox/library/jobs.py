@@ -68,7 +68,7 @@ class WholeRun:
         )
         self._resources.callback(launch.descriptors.close)
         if launch.policy.checkpoint:
-            loading.load_late("sandbox.changes.recording")
+            loading.load_late("sandbox.library.changes")
         self._launch, self.policy = launch.with_sandbox(relayed=needs_relay), launch.policy
 
     def in_thread(self, work: Work) -> None:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
 
 from sandbox.forks import fork_lock
 from sandbox.policy import profiles
@@ -31,7 +32,7 @@ def load_all() -> None:
     client.preload()
 
 
-def load_late(name: str) -> None:
+def load_late(name: str) -> Any:
     """For what few programs need and is slow to load, such as the code of checkpoints.
 
     None of it is taken from the program's own folder, which an earlier run may have written.
@@ -43,6 +44,7 @@ def load_late(name: str) -> None:
                 __import__(name)
             finally:
                 sys.meta_path.remove(finder)
+        return sys.modules[name]
 
 
 class _InstalledFinder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any, Generic, TypeVar
 
 from sandbox.report import model
@@ -83,6 +84,15 @@ class Changes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Restored:
+    """What an undo, a redo or a restore has done."""
+
+    id: str  # of the run, or of the checkpoint
+    files: int  # written or removed
+    not_stored: list[str]  # paths left as they are, since they could not be recorded
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result(Generic[Output]):
     """How a run, or a command in an open sandbox, went.
 
@@ -133,6 +143,24 @@ class Result(Generic[Output]):
     def returncode(self) -> int:
         """`exit_code`, under the name that `subprocess` uses."""
         return self.exit_code
+
+    def diff(self, *paths: str | PathLike[str]) -> str:
+        """What the run changed, as `sandbox diff` prints it. Paths are from its working folder."""
+        return _load_changes().diff(self.id, paths)  # type: ignore[no-any-return]
+
+    def undo(self, *paths: str | PathLike[str], force: bool = False) -> Restored:
+        """As `sandbox undo`. Unless forced, it raises `ConflictError` over later changes."""
+        return _load_changes().take_back(self.id, paths, force, is_redo=False)  # type: ignore[no-any-return]
+
+    def redo(self, *paths: str | PathLike[str]) -> Restored:
+        """Take back the last undo."""
+        return _load_changes().take_back(self.id, paths, False, is_redo=True)  # type: ignore[no-any-return]
+
+
+def _load_changes() -> Any:
+    from sandbox.library import loading
+
+    return loading.load_late("sandbox.library.changes")
 
 
 def result_from(report: Report, **captured: Any) -> Result[Any]:

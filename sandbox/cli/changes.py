@@ -1,0 +1,132 @@
+"""`sandbox diff` and `sandbox undo`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+
+import click
+
+from sandbox.changes import patch
+from sandbox.changes.store import Store
+from sandbox.cli.display import complain, json_option, print_json, print_lines
+from sandbox.errors import ConflictError
+from sandbox.supervisor import review
+from sandbox.supervisor.closing import Pace
+from sandbox.supervisor.spec import current_folder
+from sandbox.text import count, printable, well_formed
+
+_words_argument = click.argument(
+    "words", nargs=-1, metavar="[RUN] [PATH...]", type=click.Path(readable=False)
+)
+_COLOURS = {"+": "green", "-": "red", "@": "cyan", "#": "yellow"}
+
+
+@click.command()
+@click.option("--stat", is_flag=True, help="Only list the paths, with their lines in figures.")
+@json_option
+@_words_argument
+def diff(words: tuple[str, ...], stat: bool, as_json: bool) -> None:
+    """Show what a run changed, as a patch that `git apply` takes.
+
+    RUN needs --checkpoint or --copy, and is by default the last such run of this folder. Ignored
+    folders and .git are summed up, unless a PATH names them.
+
+    \b
+    Examples:
+      sandbox diff --stat
+      sandbox diff nightly src > nightly.patch
+    """
+    with review.opened_store() as store:
+        wanted, paths = review.split(store, words)
+        checkpoint = review.find(store, wanted)
+        found = review.diff(store, checkpoint, paths, current_folder(), Pace(complain))
+        if as_json:
+            print_json(_as_json(store, found))
+        elif stat:
+            print_lines(_stat(store, found))
+        elif not sys.stdout.isatty():
+            sys.stdout.buffer.writelines(patch.lines(store, found.changes, found.overview, True))
+            sys.stdout.flush()
+        elif any(found.overview) or patch.heading(found.changes, found.overview):
+            lines = patch.lines(store, found.changes, found.overview, is_exact=False)
+            os.environ.setdefault("LESS", "FRX")  # as git has it: no pager for one screenful
+            click.echo_via_pager(_for_a_terminal(lines), color=not os.environ.get("NO_COLOR"))
+        else:
+            complain(f"run {found.id} changed nothing{' there' if paths else ''}")
+
+
+def _as_json(store: Store, found: review.Diff) -> dict[str, object]:
+    summed = [
+        {"path": well_formed(path), **{how: kinds[how] for how in ("added", "modified", "deleted")}}
+        for path, kinds in found.overview.summed.items()
+    ]
+    paths = [each._asdict() for each in patch.figures(store, found.overview)]
+    return {
+        "id": found.id,
+        "folder": found.folder,
+        "changes": found.changes,
+        "paths": paths,
+        "summed": summed,
+    }
+
+
+def _stat(store: Store, found: review.Diff) -> Iterator[str]:
+    yield from patch.heading(found.changes, found.overview)
+    for each in patch.figures(store, found.overview):
+        amount = each.note or f"+{each.lines_added} -{each.lines_deleted}"
+        yield f"{each.change:9}{each.path}  ({amount})"
+
+
+def _for_a_terminal(lines: Iterable[bytes]) -> Iterator[str]:
+    for line in lines:
+        parts = line.removesuffix(b"\n").decode(errors="surrogateescape").split("\t")
+        text = "\t".join(map(printable, parts))
+        if text.startswith("diff "):
+            text = click.style(text, bold=True)
+        elif colour := _COLOURS.get(text[:1]):
+            text = click.style(text, fg=colour)
+        yield text + "\n"
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Also overwrite what has changed since the run ended.")
+@click.option("--redo", is_flag=True, help="Take back the last undo.")
+@json_option
+@_words_argument
+def undo(words: tuple[str, ...], force: bool, redo: bool, as_json: bool) -> None:
+    """Take back what a run changed, in all paths or in those named.
+
+    RUN needs --checkpoint, and is by default the last such run of this folder. Your own edits
+    during the run count as the run's. If a path has changed since, nothing is done.
+
+    \b
+    Examples:
+      sandbox undo
+      sandbox undo nightly .env src/main.py
+      sandbox undo --redo
+    """
+    with review.opened_store() as store:
+        wanted, paths = review.split(store, words)
+        run_id, start = review.find(store, wanted).id, current_folder()
+        try:
+            done = review.take_back(
+                store, run_id, paths, start, force=force, is_redo=redo, tell=Pace(complain)
+            )
+        except ConflictError as error:
+            if as_json:
+                print_json({"id": run_id, "files": 0, "not_stored": [], "conflicts": error.paths})
+            raise
+    for path in done.not_stored:
+        complain(f"left as it is, since it was too large or unreadable to record: {path}")
+    if as_json:
+        print_json(asdict(done) | {"conflicts": []})
+    elif redo:
+        print_lines([f"took back the undo of run {run_id}: {count(done.files, 'file')}"])
+    elif done.files:
+        way_back = f"`sandbox undo --redo {run_id}` takes this back"
+        print_lines([f"undid run {run_id}: {count(done.files, 'file')}; {way_back}"])
+    else:
+        print_lines([f"no file of run {run_id} was left to undo"])

@@ -1,0 +1,57 @@
+"""What `Result` and `Sandbox` do with checkpoints. It is loaded late: see `loading`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+
+from sandbox.changes import patch, undo
+from sandbox.errors import PolicyError
+from sandbox.library.arguments import Path
+from sandbox.report.result import Restored
+from sandbox.supervisor import review
+
+
+def silence(words: Callable[[], str]) -> None:
+    """The library shows no progress."""
+
+
+def as_texts(paths: Sequence[Path]) -> list[str]:
+    try:
+        texts = [os.fsdecode(path) for path in paths]
+    except TypeError:
+        raise PolicyError("give each path as an argument of its own") from None
+    if any("\0" in text for text in texts):
+        raise PolicyError("a path cannot hold a NUL")
+    return texts
+
+
+def diff(run_id: str, paths: Sequence[Path]) -> str:
+    with review.opened_store() as store:
+        checkpoint = review.find(store, run_id)
+        found = review.diff(store, checkpoint, as_texts(paths), checkpoint.folders[0].path, silence)
+        lines = patch.lines(store, found.changes, found.overview, is_exact=True)
+        return b"".join(lines).decode(errors="surrogateescape")
+
+
+def take_back(run_id: str, paths: Sequence[Path], force: bool, is_redo: bool) -> Restored:
+    with review.opened_store() as store:
+        start = review.find(store, run_id).folders[0].path
+        return review.take_back(
+            store, run_id, as_texts(paths), start, force=force, is_redo=is_redo, tell=silence
+        )
+
+
+def mark(run_id: str) -> str:
+    with review.opened_store() as store:
+        return review.mark(store, run_id, silence)
+
+
+def restore(run_id: str, point: str | None, make_quiet: Callable[[], object]) -> Restored:
+    """`make_quiet` is called only once the checkpoint is known to exist."""
+    if not isinstance(point, str | None):
+        raise PolicyError("restore takes what checkpoint() has returned")
+    with review.opened_store() as store:
+        found = review.find_mark(store, run_id, point)
+        make_quiet()
+        return undo.reset(store, found, silence)

@@ -1,0 +1,218 @@
+"""A run's changes for whoever asks afterwards: `sandbox diff` and `undo`, and the library alike.
+
+It joins the store to the records, which say what a run is called and whether it is over.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from sandbox.changes import checkpoints, summary, undo
+from sandbox.changes import store as stores
+from sandbox.changes.checkpoints import Checkpoint, Folder
+from sandbox.changes.manifest import EVERYTHING, Reader, Selection
+from sandbox.changes.overview import Overview, overview
+from sandbox.changes.recording import Tell, progress_of
+from sandbox.changes.scan import scan
+from sandbox.changes.store import Store
+from sandbox.errors import SandboxError
+from sandbox.report.model import Changes
+from sandbox.report.result import Restored
+from sandbox.state import folder as state_folder
+from sandbox.state.records import Record, Runs
+from sandbox.supervisor.collector import Collector
+from sandbox.text import printable, quoted, well_formed
+from sandbox_platform.contract.causes import in_words
+from sandbox_platform.posix.pathrules import is_within, parents
+
+_HOW_TO_GET_ONE = "a run gets one from --checkpoint, and it is kept for 14 days"
+
+
+class Diff(NamedTuple):
+    id: str
+    folder: str
+    changes: Changes
+    overview: Overview
+
+
+@contextmanager
+def opened_store() -> Iterator[Store]:
+    """All that goes wrong in the block is a `SandboxError`."""
+    folder = state_folder.default_folder()
+    if not folder or not os.path.isdir(stores.path_in(folder)):
+        raise SandboxError(f"there is no checkpoint; {_HOW_TO_GET_ONE}")
+    try:
+        with Store(folder) as store:
+            yield store
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SandboxError(printable(in_words(error))) from error
+
+
+def find(store: Store, wanted: str | None) -> Checkpoint:
+    """By a run's id, name or prefix; or else the last of the working folder, or of one above."""
+    if wanted is None:
+        for folder in (here := os.getcwd(), *parents(here)):
+            if found := checkpoints.last_in(store, folder):
+                return found
+        raise SandboxError(printable(f"there is no checkpoint of {here}; {_HOW_TO_GET_ONE}"))
+    if found := checkpoints.load(store, wanted):
+        return found
+    with Runs(lambda text: None) as runs:
+        run_id = runs.find(wanted).id
+    if found := checkpoints.load(store, run_id):
+        return found
+    raise SandboxError(f"run {run_id} has no checkpoint; {_HOW_TO_GET_ONE}")
+
+
+def split(store: Store, words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """`[RUN] [PATH...]`. A first word that could be either is a path, unless it is a whole id."""
+    if not words or "/" in words[0]:
+        return None, words
+    if checkpoints.load(store, words[0]):
+        return words[0], words[1:]
+    try:
+        if os.path.lexists(words[0]) or locate(store, find(store, None), words[:1], os.getcwd()):
+            return None, words
+    except (SandboxError, FileNotFoundError):
+        pass
+    try:
+        with Runs(lambda text: None) as runs:
+            return runs.find(words[0]).id, words[1:]
+    except SandboxError as error:
+        raise SandboxError(f"{quoted(words[0])} is not a recorded path, and {error}") from None
+
+
+def locate(
+    store: Store, checkpoint: Checkpoint, paths: Sequence[str], start: str
+) -> dict[str, list[str]]:
+    """Each folder's path -> those of `paths` that lie in it. They are meant from `start`."""
+    found: dict[str, list[str]] = {}
+    for given in paths:
+        above, name = os.path.split(literal := os.path.normpath(os.path.join(start, given)))
+        candidates = (
+            (folder, os.path.relpath(path, folder.path))
+            for path in (literal, os.path.join(os.path.realpath(above), name))
+            for folder in reversed(checkpoint.folders)
+            if is_within(path, folder.path)
+        )
+        if not (match := next((c for c in candidates if given and _has(store, *c)), None)):
+            raise SandboxError(f"the checkpoint of run {checkpoint.id} has no {quoted(given)}")
+        found.setdefault(match[0].path, []).append(match[1])
+    return found
+
+
+def _has(store: Store, folder: Folder, path: str) -> bool:
+    if any(Reader(store, each).entry(path) for each in (folder.before, folder.after) if each):
+        return True
+    return not folder.after and os.path.lexists(os.path.join(folder.written_path, path))
+
+
+def diff(
+    store: Store, checkpoint: Checkpoint, paths: Sequence[str], start: str, tell: Tell
+) -> Diff:
+    """A run whose end was not recorded, such as a live one, is compared with what is there now."""
+    for folder in checkpoint.folders:
+        if not folder.after:
+            progress = progress_of(tell, f"comparing {folder.path}")
+            top = folder.written_path
+            folder.after = scan(
+                store, top, folder.skipped, is_whole=False, progress=progress
+            ).manifest
+    named = locate(store, checkpoint, paths, start) if paths else None
+    changes = summary.summarise(store, checkpoint)
+    folder_path = well_formed(checkpoint.folders[0].path)
+    return Diff(checkpoint.id, folder_path, changes, overview(store, checkpoint, named))
+
+
+def take_back(
+    store: Store,
+    run_id: str,
+    paths: Sequence[str],
+    start: str,
+    *,
+    force: bool,
+    is_redo: bool,
+    tell: Tell,
+) -> Restored:
+    with undo.one_at_a_time(store):
+        checkpoint = find(store, run_id)
+        if checkpoint.mode == "copy":
+            raise SandboxError(
+                f"run {run_id} worked in a copy, so there is nothing to undo; see `sandbox discard`"
+            )
+        if force and is_redo:
+            raise SandboxError(
+                "a redo cannot be forced; name the paths that have not changed since"
+            )
+        refuse_while_in_use([f.path for f in checkpoint.folders if f.is_project], force)
+        checkpoint = find(store, run_id)  # the run may have finished in the meantime
+        chosen = {folder.path: EVERYTHING for folder in checkpoint.folders if folder.is_project}
+        if paths:
+            named = locate(store, checkpoint, paths, start)
+            chosen = {folder: Selection(inside) for folder, inside in named.items()}
+        if is_redo:
+            return undo.redo(store, checkpoint, chosen, not paths, tell)
+        if not force and not all(f.after for f in checkpoint.folders if f.path in chosen):
+            raise SandboxError(
+                f"the end of run {run_id} was not recorded, so later edits cannot be told from its "
+                f"own; look at `sandbox diff {run_id}`, and add --force to take back all of that"
+            )
+        return undo.undo(store, checkpoint, chosen, force, tell)
+
+
+def refuse_while_in_use(folders: Sequence[str], force: bool) -> None:
+    """Raises `SandboxError` if a run may be writing there. What is left of a lost one is ended."""
+    with Runs(lambda text: None) as runs:
+        for record in runs.open():
+            if record.state == "lost" and _works_in(record, folders):
+                Collector(runs, False, lambda text: None).collect(record.id)
+        for record in runs.open():
+            if not _works_in(record, folders):
+                continue
+            if record.state == "live":
+                raise SandboxError(
+                    f"run {record.id} is live in that folder; "
+                    f"`sandbox wait {record.id}` waits for it, and `sandbox kill` ends it"
+                )
+            if not force and record.report["cleanup"]["verdict"] != "clean":
+                raise SandboxError(
+                    f"run {record.id} may still have processes in that folder; "
+                    "run `sandbox gc` first, or add --force"
+                )
+
+
+def _works_in(record: Record, folders: Sequence[str]) -> bool:
+    match record.location.get("checkpoint"):
+        case {"folders": list(written)}:  # for a run in a copy, they name that
+            return any(is_within(w, f) or is_within(f, w) for w, _ in written for f in folders)
+    cwd = os.path.realpath(record.report.get("cwd") or "/")
+    return any(is_within(cwd, well_formed(folder)) for folder in folders)
+
+
+def mark(store: Store, run_id: str, tell: Tell) -> str:
+    """Record the folders of an open sandbox as they are now. Returns the new checkpoint's id."""
+    folders = []
+    for each in find(store, run_id).folders:
+        if each.is_project:
+            progress = progress_of(tell, f"recording {each.path}")
+            now = scan(store, each.written_path, each.skipped, progress=progress).manifest
+            folders.append(Folder(each.path, now, skipped=each.skipped, copy=each.copy))
+    point = Checkpoint(f"{run_id}.{state_folder.random_text(8)}", folders, is_manual=True)
+    checkpoints.save(store, point)
+    return point.id
+
+
+def find_mark(store: Store, run_id: str, point: str | None) -> Checkpoint:
+    """With None, the one that was taken when the sandbox opened."""
+    if point is None:
+        found = find(store, run_id)
+        found.folders = [folder for folder in found.folders if folder.is_project]
+        return found
+    if point.partition(".")[0] != run_id or not (marked := checkpoints.load(store, point)):
+        raise SandboxError(f"{quoted(point)} is not a checkpoint of this sandbox")
+    return marked
