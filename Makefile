@@ -40,4 +40,4 @@ $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch $@
 
--include vagrant/vm.mk tests/hosts/hosts.mk tests/agents/agents.mk benchmarks/bench.mk
+-include vagrant/vm.mk tests/hosts/hosts.mk tests/agents/agents.mk benchmarks/bench.mk tests/fuzz/fuzz.mk

@@ -1,4 +1,4 @@
-"""Durations, sizes and signals, as people write them. Each parser raises `ValueError`."""
+"""Durations, sizes, tokens and signals, as people write them. Each parser raises `ValueError`."""
 
 from __future__ import annotations
 
@@ -88,6 +88,24 @@ def format_size(size: float) -> str:
             return f"{round(size, 1):g}{prefix}"
         size /= 1024
     return f"{round(size, 1):g}T"
+
+
+def parse_tokens(value: object) -> int:
+    """A count, from a number or text such as `50,000`, `500k` or `1.5M`. Here k is 1000."""
+    count: object = value
+    if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+        text = value.strip().lower()
+        if re.fullmatch(r"[0-9]{1,3}([,_ ][0-9]{3})+|[0-9]+", text):
+            count = int(re.sub("[,_ ]", "", text))
+        elif match := re.fullmatch(rf"({_NUMBER}) *([km])", text):
+            count = round(float(match[1]) * (1000 if match[2] == "k" else 1_000_000))
+    elif isinstance(value, float) and value.is_integer():
+        count = int(value)
+    if isinstance(count, bool) or not isinstance(count, int) or not 0 < count < 1 << 53:
+        raise ValueError(
+            f"{quoted(value)} is not a number of tokens above 0; write it like 50000, 500k or 2M"
+        )
+    return count
 
 
 def parse_signal(value: object) -> int:

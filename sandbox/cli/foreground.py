@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -90,8 +91,15 @@ class Foreground(StandIn):
         to_keeper, keeper_end = Channel.pair()
         to_init, init_end = Channel.pair()
 
+        life: Callable[[Launch, Channel, Channel], object] = become_keeper
+        if self._launch.policy.secret:
+            from sandbox.supervisor import fresh_keeper
+
+            life = fresh_keeper.execute
+            fresh_keeper.assign(to_keeper, self._launch, init_end)
+
         def be_keeper() -> None:
-            become_keeper(self._launch, keeper_end, init_end)
+            life(self._launch, keeper_end, init_end)
 
         try:
             self._keeper_pid = forking.spawn(be_keeper)

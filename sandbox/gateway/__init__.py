@@ -7,6 +7,7 @@
     `dial`           resolves, applies the `rules` on addresses, connects (or asks an `upstream`)
     `pump`           copies both ways, once `sni` has checked the name in a TLS handshake
     `inspection`     takes its place for the hosts of `--secret` and `--allow-request`
+    `tokens`         counts what models' replies have used, where TLS is ended here
     `backlog`        knows what is still on its way when the run is over
 
 It has a thread for each connection. Of this package its keeper needs only `protocol`.

@@ -28,6 +28,7 @@ from sandbox_platform.posix.workers import Workers
 
 if TYPE_CHECKING:
     from sandbox.gateway.inspection.inspector import Inspector
+    from sandbox.gateway.tokens.meter import Meter
 
 CONNECTION_LIMIT = 512
 _REPORT_EVERY = 1.0
@@ -49,6 +50,7 @@ class Gateway:
         self.traffic = Traffic(route)
         self.observers: list[Observer] = []
         self.inspector: Inspector | None = None
+        self.meter: Meter | None = None
         self._dialler = Dialler(self.rules, Upstream(given.environ if given.allow_host else {}))
         self._workers = Workers(CONNECTION_LIMIT)
         self._backlog = Backlog()
@@ -63,7 +65,7 @@ class Gateway:
         bell, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
         self.watch(bell, partial(self._hear_bell, bell))
-        self.traffic.on_new_entry = self._ring
+        self.traffic.on_new_entry = self.report_soon
 
     def watch(self, fd: int | socket.socket, on_readable: Callable[[], None]) -> None:
         """From any thread. `on_readable` runs in the loop, and must not wait for the network."""
@@ -88,7 +90,7 @@ class Gateway:
             self._turn(self._report_at - time.monotonic())
         self.unwatch(keeper.fd)
         self._drain(keeper)
-        self._report(keeper)
+        self._report(keeper, is_last=True)
 
     def _is_wanted(self, keeper: Peer) -> bool:
         """Hear the keeper. Any word but `Allow` means that the run is over."""
@@ -123,11 +125,14 @@ class Gateway:
         for dial in self._backlog.dials.copy():
             self._note_failure(dial, OSError("it had not answered when the run ended"))
 
-    def _report(self, keeper: Peer) -> None:
+    def _report(self, keeper: Peer, is_last: bool = False) -> None:
+        account = self.traffic.account()
+        for news in self.meter.news(account, is_last) if self.meter else ():
+            keeper.send(news)
         for text, is_alert in list(self._notices.copy().items())[self._told :]:
             self._told += 1
             keeper.send(Notice(text=text, is_alert=is_alert))
-        if (account := self.traffic.account()) != self._reported:
+        if account != self._reported:
             keeper.send(Measured(network=account))
             self._reported = account
 
@@ -148,9 +153,7 @@ class Gateway:
         """Run `handle` in a thread, and then close the connection."""
         self._backlog.connections[connection] = None
         if not self._workers.start(partial(self._handle, connection, handle)):
-            self._notice(
-                f"the gateway dropped connections: it carries {CONNECTION_LIMIT} at a time"
-            )
+            self.notice(f"the gateway dropped connections: it carries {CONNECTION_LIMIT} at a time")
             del self._backlog.connections[connection]
             break_off(connection)
             connection.close()
@@ -242,15 +245,15 @@ class Gateway:
     def _tell_of_loss(self, host: str, port: int, how: str) -> None:
         """Alert the user to lost data, since the run cannot learn of it any more."""
         place = hostrules.join(harmless(host), port)
-        self._notice(f"not all that the run sent to {place} could be delivered; {how}", True)
+        self.notice(f"not all that the run sent to {place} could be delivered; {how}", True)
 
-    def _notice(self, text: str, is_alert: bool = False) -> None:
+    def notice(self, text: str, is_alert: bool = False) -> None:
         if len(self._notices) < ENTRY_LIMIT:
             self._notices[text] = is_alert
-            self._ring()
+            self.report_soon()
 
-    def _ring(self) -> None:
-        """From any thread: have the loop report soon."""
+    def report_soon(self) -> None:
+        """From any thread."""
         try:
             os.write(self._bell, b"!")
         except BlockingIOError:

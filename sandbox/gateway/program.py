@@ -76,6 +76,7 @@ def _set_up(keeper: Peer) -> core.Gateway | None:
     attach = _load(rules)
     if rules.inspected:
         from sandbox.gateway.inspection.inspector import Inspector
+        from sandbox.gateway.tokens.meter import Meter
 
         gateway.inspector = Inspector(rules.inspected)
     forking.forbid_imports()
@@ -85,6 +86,9 @@ def _set_up(keeper: Peer) -> core.Gateway | None:
     if gateway.inspector:
         if not isinstance(message, GatewayInspection):
             return None
+        hosts = rules.inspected or ()
+        gateway.meter = Meter(hosts, message.max_tokens, gateway.report_soon, gateway.notice)
+        gateway.observers.append(gateway.meter.observe)
         gateway.inspector.begin(message, gateway.observers, gateway.traffic)
         message = keeper.wait()
     if not isinstance(message, GatewayStart):

@@ -40,6 +40,7 @@ class GatewayInspection(Message):
     values: dict[str, list[str]]  # a variable's name -> its value and its stand-in
     trusted: dict[str, str]  # a trust variable -> the path that it had
     folder: str  # for the run's trust files
+    max_tokens: int | None = None
 
 
 class GatewayStart(Message):

@@ -70,6 +70,7 @@ class SandboxKeywords(_Shared, total=False):
     cpus: float | None
     pids: int | None
     max_disk: int | str | None
+    max_tokens: int | str | None
     write: Paths
     read: Paths
     hide: Paths

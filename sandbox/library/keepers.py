@@ -43,6 +43,9 @@ not_for_forks: weakref.WeakSet[_Closable] = weakref.WeakSet()
 
 _server: socket.socket | None = None
 _server_traits: object = None
+# From the first run with a secret on, the server gets a bare environment. Its own is in the memory
+# of every init.
+_is_bare = False
 
 
 def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
@@ -86,11 +89,13 @@ def _may_write_our_code(launch: Launch) -> bool:
 
 
 def _send_request(launch: Launch) -> tuple[socket.socket, Channel, Channel]:
+    global _is_bare
     traits = inherited_traits()  # a server started by root must not serve one who has given that up
     # Init is a fork of the keeper, and so has in its memory what earlier runs have left there.
     needs_unused = launch.sandbox.stays_open or "secrets" in launch.descriptors.handles
     with fork_lock:
-        server = _current_server(traits)
+        _is_bare = _is_bare or bool(launch.policy.secret)
+        server = _current_server((traits, _is_bare))
         keeper, keeper_end = Channel.pair()
         try:
             init, init_end = Channel.pair()
@@ -150,7 +155,7 @@ def _run_bootstrap(requests: int) -> str | None:
     done = subprocess.run(
         interpreter.command("sandbox.library.server", requests, folders),
         cwd="/",
-        env=interpreter.environment(),
+        env=interpreter.environment(_is_bare),
         input=interpreter.script(),
         capture_output=True,
         pass_fds=[requests],

@@ -67,8 +67,14 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
 
 
 def _with_implied_hosts(policy: Policy) -> Policy:
-    """--secret and --allow-request allow their hosts."""
+    """--secret and --allow-request allow their hosts. Tokens are counted only there."""
     if not (policy.secret or policy.allow_request):
+        if policy.max_tokens:
+            raise PolicyError(
+                "--max-tokens has no host at which to count; give the model's key with "
+                "--secret NAME@HOST, or under a stored login name its host with "
+                "--allow-request 'HOST/**'"
+            )
         return policy
     from sandbox.policy.secrets import inspected_hosts
 

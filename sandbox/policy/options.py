@@ -9,7 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from sandbox.errors import PolicyError
 from sandbox.text import quoted
-from sandbox.units import parse_duration, parse_signal, parse_size
+from sandbox.units import parse_duration, parse_signal, parse_size, parse_tokens
 
 _T = TypeVar("_T")
 
@@ -234,6 +234,8 @@ class Policy:
         "End the run once it has printed more than this.")
     max_disk = Option[int | None](parse_size, "SIZE", None,
         "End the run once the folders that it may write have grown by more than this.")
+    max_tokens = Option[int | None](parse_tokens, "N", None,
+        "End the run once models have read and written this many tokens for it: 500k, 2M.")
     write = Option[tuple[str, ...]](_path, "PATH", (),
         "Allow writes here, and make everything else read-only.")
     read = Option[tuple[str, ...]](_path, "PATH", (),

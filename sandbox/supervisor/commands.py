@@ -266,6 +266,8 @@ class CommandWatch(Watch):
         descriptors: Descriptors,
     ) -> None:
         sandbox, spec = commands.spec, request.command
+        if inspection := commands.prepared.inspection:
+            spec = inspection.without_values(spec)
         self._policy = (
             Policy(**commands.defaults) | spec.policy if commands.defaults else spec.policy
         )

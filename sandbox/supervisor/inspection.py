@@ -12,7 +12,7 @@ from sandbox.gateway.protocol import BUNDLE, JAVA_STORE, TRUST_VARIABLES, Gatewa
 from sandbox.policy import stand_ins
 from sandbox.policy.secrets import SecretRule, inspected_hosts
 from sandbox.policy.stand_ins import Secret
-from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.spec import CommandSpec, Launch
 from sandbox_platform.contract import Layer, Refused, Request
 from sandbox_platform.posix import variables
 
@@ -31,6 +31,9 @@ class InspectionLayer(Layer):
             self.enforcement["secret"] = f"the run has a stand-in for {', '.join(names)}"
         if launch.policy.allow_request:
             self.enforcement["allow_request"] = "the gateway ends TLS, and reads each request"
+        if budget := launch.policy.max_tokens:
+            hosts = inspected_hosts(launch.policy.secret, launch.policy.allow_request)
+            self.enforcement["max_tokens"] = f"{budget:,}, counted at {', '.join(hosts)}"
 
     def added_to(self, request: Request) -> Request:
         hosts = inspected_hosts(self._launch.policy.secret, self._launch.policy.allow_request)
@@ -55,7 +58,16 @@ class InspectionLayer(Layer):
         values = {each.name: [each.value, each.stand_in] for each in self.secrets}
         policy = self._launch.policy
         rules = list(policy.secret), list(policy.allow_request)
-        return GatewayInspection(*rules, values, trusted, self._folder)
+        return GatewayInspection(*rules, values, trusted, self._folder, policy.max_tokens)
+
+    def without_values(self, command: CommandSpec) -> CommandSpec:
+        """A further command of an open sandbox, as a runner may see it. Raises `PolicyError`."""
+        stand_ins.check_absent(self.secrets, [*command.argv, os.fsencode(command.cwd or "")])
+        environ, assigned = (
+            entries and stand_ins.conceal_entries(self.secrets, entries)
+            for entries in (command.environ, command.assigned)
+        )
+        return command._replace(environ=environ, assigned=assigned)
 
 
 def _make_folder(request: Request) -> str:

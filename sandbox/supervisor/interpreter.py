@@ -1,4 +1,4 @@
-"""How to start one of our programs in a new interpreter: the fork server, or a gateway.
+"""How to start one of our programs in a new interpreter: the fork server, a keeper or a gateway.
 
 The interpreter reads the `script` on its standard input, and so loads no file that has changed
 since a run could write it. It runs without `site`: a .pth file may start a thread, and every
@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any
 
 from sandbox.supervisor import own_code
-from sandbox_platform.contract import Refused
+from sandbox_platform.contract import COMMAND_ID_VARIABLE, RUN_ID_VARIABLE, Refused
 
 # Not a virtual environment's, which is a link or a copy that a run is more likely to reach.
 PATH = os.path.realpath(getattr(sys, "_base_executable", None) or sys.executable or "")
@@ -24,6 +24,13 @@ _loader: Any = __spec__.loader  # in a fork server it makes the same check, for 
 _BOOTSTRAP: bytes = _loader.get_data(os.path.join(os.path.dirname(__file__), "bootstrap.py"))
 
 _KEPT_VARIABLES = ("PYTHONHOME", "PYTHONPROFILEIMPORTTIME")
+_NEEDED_VARIABLES = (
+    *("PATH", "HOME", "TZ", "LANG", "LC_ALL", "LC_CTYPE", "LOCPATH", *own_code.LINKER_VARIABLES),
+    *("RES_OPTIONS", "LOCALDOMAIN", "HOSTALIASES"),  # for the gateway's lookups
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "OPENSSL_CONF", "OPENSSL_MODULES"),
+    # By these an outer run, or GitHub's runner, knows its strays.
+    *(RUN_ID_VARIABLE, COMMAND_ID_VARIABLE, "RUNNER_TRACKING_ID"),
+)
 
 # When one of this program's runs could first write to our code, in nanoseconds; 0 if none could.
 # The library's caller keeps it, and tells each keeper. The command line has only its one run.
@@ -54,12 +61,16 @@ def script() -> bytes:
     return b"%b\nmain(%a)\n" % (_BOOTSTRAP, marshal.dumps(changed))
 
 
-def environment() -> dict[str, str]:
-    """Our own variables, without those that would change what Python loads."""
+def environment(is_bare: bool = False) -> dict[str, str]:
+    """Our own variables, without those that would change what Python loads.
+
+    A bare one has only those that our programs need, and so none that may hold a secret.
+    """
     return {
         name: value
         for name, value in os.environ.items()
-        if name in _KEPT_VARIABLES or not name.startswith("PYTHON")
+        if name in _KEPT_VARIABLES
+        or (name in _NEEDED_VARIABLES if is_bare else not name.startswith("PYTHON"))
     }
 
 

@@ -320,6 +320,8 @@ class SandboxWatch(Watch):
     def has_left_no_trace(self) -> bool:
         is_clean = self._record.report["cleanup"]["verdict"] == "clean"
         was_out_of_reach = self._prepared.seal.name != "off" and self._backend.adopts_orphans
+        if self._keeper.launch.policy.secret:  # the next run's init would inherit the values
+            return False
         return is_clean and was_out_of_reach and not self.commands and self._reap()
 
     # News

@@ -8,7 +8,7 @@ import sys
 import sandbox_platform
 
 PACKAGES = [os.path.dirname(os.path.dirname(__file__)), sandbox_platform.__path__[0]]
-_LINKER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES")
+LINKER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "DYLD_INSERT_LIBRARIES")
 
 
 def places(for_library: bool, with_unused: bool) -> list[str]:
@@ -24,7 +24,7 @@ def places(for_library: bool, with_unused: bool) -> list[str]:
     elif (site := sys.modules.get("site")) and site.ENABLE_USER_SITE:
         found.append(site.USER_SITE or "")  # it is on the path only once it exists
     found = [path for path in found if os.path.isabs(path)]
-    for name in _LINKER_VARIABLES:  # the C library loads some parts of itself late
+    for name in LINKER_VARIABLES:  # the C library loads some parts of itself late
         for path in os.environ[name].split(":") if os.environ.get(name) else ():
             if name.endswith("PATH") or "/" in path:
                 found.append(path or ".")

@@ -67,6 +67,7 @@ class PreparedRun(NamedTuple):
     init: ReaperLink
     leader: int
     command: Channel  # ends at the exec, unless it brings `ExecFailed`; or leads to the spawner
+    inspection: "InspectionLayer | None"
 
 
 class Setup:
@@ -198,7 +199,9 @@ class Setup:
             self.gateway = self._start_gateway(seal, request, undo)  # so init is the first child
             leader = self._await_ready(seal, pid, init := ReaperLink(to_init), to_command)
             undo.pop_all()
-        return PreparedRun(backend, seal, self._parts, pid, init, leader, to_command)
+        return PreparedRun(
+            backend, seal, self._parts, pid, init, leader, to_command, self.inspection
+        )
 
     def _start_gateway(self, seal: Seal, request: Request, undo: ExitStack) -> "GatewayLink | None":
         """The gateway, if the seal needs one. It loads its code while the set-up goes on."""

@@ -73,11 +73,15 @@ class Sandbox:
         return self.start(*options, command=command, **stdin | keywords).finish(input)
 
     def python(self, source, *arguments):
-        """Run a program that uses the library, as the same user."""
+        return self.start_python(source, *arguments).finish()
+
+    def start_python(self, source, *arguments, **keywords):
+        """Start a program that uses the library, as the same user."""
         env = dict(self.env)
         if self.argv != SANDBOX:
             env["PYTHONPATH"] = os.path.dirname(self.argv[1])
-        return self(*arguments, program=[self.argv[0], "-W", "ignore", "-c", source], env=env)
+        program = [self.argv[0], "-W", "ignore", "-c", source]
+        return self.popen(*arguments, program=program, env=env, **keywords)
 
     def why_not(self, *options):
         """None if the host has what a run with these options needs; else what it lacks."""

@@ -35,7 +35,8 @@ class Meter:
             self._ledger.close_all()
         for host in self._unwatched.intersection(each["host"] for each in traffic["reached"]):
             self._unwatched -= {host}
-            self._tell(f"tokens used at {host} are not counted: no --secret names that host")
+            advice = f"to count them, add --secret NAME@{host} or --allow-request '{host}/**'"
+            self._tell(f"tokens used at {host} are not counted; {advice}")
         # In this order, so that the count which ends the run is told with it.
         is_spent = self._ledger.is_spent()
         if (account := self._ledger.account()) != self._reported:
