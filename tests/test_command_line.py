@@ -159,3 +159,10 @@ def test_completion_works_in_bash(cli, folder, line, offered):
     env = cli.env | {"PATH": f"{folder}:{cli.env['PATH']}"}
     done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
     assert done.stdout.split() == offered
+
+
+def test_help_has_each_option_of_a_run_under_a_heading(cli):
+    shown = cli("run", "--help").out
+    grouped, others = shown.split("Other options:")
+    assert re.findall(r"^  (--[a-z-]+)", others, re.M) == ["--detach", "--dry-run"]
+    assert "--allow-host" in grouped.split("Network:")[1].split("\n\n")[0]

@@ -1,5 +1,7 @@
 """The project as a newcomer meets it: the demo, a wheel, an install from git."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,7 +9,7 @@ import zipfile
 
 import pytest
 
-from support import ROOT
+from support import PYTHON, ROOT
 
 SOURCES = ["sandbox", "platform", "pyproject.toml", "README.md", "LICENSE"]
 
@@ -63,6 +65,25 @@ def test_an_install_works_outside_the_checkout(source, tmp_path, route):
     assert "doctor" in call(python, "-m", "sandbox", "--help", cwd="/")
     use = "import platform, sandbox; print(platform.system() and sandbox.run(['true']).outcome)"
     assert call(python, "-c", use, cwd="/") == "exited\n"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("installer", ["pipx install", "uv tool install"])
+def test_the_readmes_command_installs_it_for_a_python_that_refuses_pip(source, tmp_path, installer):
+    assert f"{installer} ." in (ROOT / "README.md").read_text()
+    places = {"PIPX_HOME": "pipx", "UV_TOOL_DIR": "uv", "PIPX_MAN_DIR": "man"}
+    places |= {"PIPX_BIN_DIR": "bin", "UV_TOOL_BIN_DIR": "bin"}
+    env = os.environ | {name: str(tmp_path / place) for name, place in places.items()}
+    call(sys.executable, "-m", *installer.split(), "--python", PYTHON, ".", cwd=source, env=env)
+    shutil.rmtree(source)
+    assert call(tmp_path / "bin" / "sandbox", "run", "echo", "works", cwd="/") == "works\n"
+
+
+def test_nothing_tells_the_user_to_install_the_strangers_package_of_our_name():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.*")]
+    for path in [*pages, *ROOT.glob("sandbox/**/*.py"), *ROOT.glob("platform/**/*.py")]:
+        text = path.read_text(errors="replace")
+        assert not re.search(r"(pipx?|uv|tool) (install|add) ['\"]?sandbox\b", text), path
 
 
 def test_a_type_checker_understands_the_library(tmp_path):

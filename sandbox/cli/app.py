@@ -13,6 +13,7 @@ import click
 from sandbox import __version__
 from sandbox.cli import quick
 from sandbox.cli.display import json_option, run_argument
+from sandbox.cli.help_groups import GroupedHelp
 from sandbox.cli.output import refuse
 from sandbox.errors import SandboxError
 from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS, Option
@@ -104,6 +105,7 @@ def _given(values: dict[str, object]) -> dict[str, object]:
 
 
 @click.command(
+    cls=GroupedHelp,
     context_settings={"allow_interspersed_args": False},
     params=[_as_click_option(option) for option in OPTIONS.values()],
 )
@@ -145,7 +147,9 @@ def run(command: tuple[str, ...], detach: bool, dry_run: bool, **values: object)
         start(options, command)
 
 
-@click.command("open", params=[_as_click_option(option) for option in OPTIONS.values()])
+@click.command(
+    "open", cls=GroupedHelp, params=[_as_click_option(option) for option in OPTIONS.values()]
+)
 @json_option
 @click.argument("command", nargs=-1, metavar="")
 def open_(command: tuple[str, ...], as_json: bool, **values: object) -> None:

@@ -309,7 +309,10 @@ def take_stop(pid: int) -> int | None:
 
 def pid_space() -> str:
     """Names the boot and the PID namespace, outside of which our pids mean nothing."""
-    boot = procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
+    try:
+        boot = procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
+    except FileNotFoundError:  # gVisor before 2024
+        boot = procfs.read("/proc/stat").partition(b"btime ")[2].partition(b"\n")[0].decode()
     return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
 

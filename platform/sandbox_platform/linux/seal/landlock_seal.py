@@ -246,7 +246,9 @@ class LandlockSeal(Layer):
 def _require_landlock(request: Request) -> int:
     version = landlock.version()
     if not version:
-        raise Unavailable("this kernel has no Landlock", "add landlock to the lsm= boot option")
+        if landlock.is_turned_off():
+            raise Unavailable("Landlock is turned off", "add landlock to the lsm= boot option")
+        raise Unavailable("this kernel has no Landlock, or a container's filter refuses it")
     if version < landlock.WITH_REFER:
         raise Unavailable("before Linux 5.19, Landlock stops moves between folders", _NEWER)
     if version < landlock.WITH_TRUNCATE and request.confines_files:

@@ -391,6 +391,9 @@ def _has_other_uses(state_folder: str) -> bool:
 
 def explain_refusal(error: OSError) -> Unavailable:
     """Why namespaces could not be made or used, and what would allow them."""
+    if error.errno == errno.ENOSYS:
+        lack = "this kernel lacks the mount calls of Linux 5.12, as gVisor does"
+        return Unavailable(lack, code=error.errno)
     reason = f"namespaces are refused: {error.strerror}"
     for name, refusing, codes, fix in _SWITCHES if os.geteuid() else ():
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import struct
@@ -30,6 +31,15 @@ def version() -> int:
         return libc.syscall(_CREATE, 0, 0, _ASK_VERSION)
     except OSError:
         return 0
+
+
+def is_turned_off() -> bool:
+    """Whether the kernel has Landlock, and was booted without it."""
+    try:
+        libc.syscall(_CREATE, 0, 0, _ASK_VERSION)
+    except OSError as error:
+        return error.errno == errno.EOPNOTSUPP
+    return False
 
 
 class Ruleset:

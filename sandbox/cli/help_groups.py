@@ -1,0 +1,29 @@
+"""`--help` of the commands that take every option of a run, with those options under headings."""
+
+from __future__ import annotations
+
+import click
+
+GROUPS = {
+    "When it ends": "timeout grace signal idle_timeout done_when fail_when",
+    "Ready-made rules": "profile policy",
+    "Files": "write read hide protect private_home temporary_home",
+    "Taking changes back": "checkpoint checkpoint_skip copy",
+    "Network": "net allow_host allow_request publish allow_socket",
+    "Keys and variables": "secret env clean_env",
+    "Limits": "memory cpus pids max_output max_disk max_tokens",
+    "Enforcement": "strict user backend seal",
+    "Reporting": "name report log quiet explain",
+}
+_OTHERS = "Other options"
+
+
+class GroupedHelp(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        shown = {name: row for name, row in rows.items() if row}
+        for title, names in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([shown.pop(name) for name in names.split() if name in shown])
+        with formatter.section(_OTHERS):
+            formatter.write_dl(list(shown.values()))
