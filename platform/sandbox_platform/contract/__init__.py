@@ -90,6 +90,7 @@ class Request(NamedTuple):
         [RunLocation], None
     ]  # adds to the location; call it *before* making what it names
     scratch: Callable[[], str]  # a private folder, made on first use and removed with the run
+    secret: tuple[str, ...] = ()  # the rules; the values are in the caller's environment
     inspected: tuple[str, ...] = ()  # allowed hosts that may be reached only through the gateway
     offered: tuple[str, ...] = ()  # folders in `scratch` that the run must be able to read
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Handover, Layer, Request, Unavailable
+from sandbox_platform.contract import Handover, Layer, Refused, Request, Unavailable
 from sandbox_platform.contract.gateway import PROXY_ROUTE
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from sandbox_platform.scan import SessionBackend
 
 _LOOPBACK = "127.0.0.1"
+
+
+def _loopback_ports(rules: tuple[str, ...]) -> set[int]:
+    return hostrules.Rules(rules).ports(hostrules.LOCALHOST)
 
 
 class SeatbeltLayer(Layer):
@@ -36,6 +40,8 @@ class SeatbeltLayer(Layer):
         self.open_ways += ["Mach and XPC services", *request.allow_socket]
         with ExitStack() as undo:
             undo.callback(self.release)
+            if request.secret:
+                self.profile.hide_others_variables()
             if request.confines_network:
                 self._confine_network()
             self._confine_files()
@@ -74,10 +80,14 @@ class SeatbeltLayer(Layer):
         outbound = list(request.publish)
         if request.allow_host:
             outbound.append(port := self._listen_for_proxy())
-            self._edits.append(lambda environ: variables.point_at_proxy(environ, _LOOPBACK, port))
-            # Programs do not take loopback through a proxy.
-            addresses = hostrules.Rules(request.allow_host).addresses()
-            outbound += [number for address, number in addresses if address in (_LOOPBACK, "::1")]
+            # Programs do not take loopback through a proxy, unless no_proxy leaves the port out.
+            inspected = _loopback_ports(request.inspected)
+            if both := inspected.intersection(request.publish):
+                raise Refused(f"--publish {min(both)} would let requests go round the gateway")
+            direct = sorted(_loopback_ports(request.allow_host) - inspected)
+            exempt = [*request.publish, *direct] if inspected else None
+            self._edits.append(lambda env: variables.point_at_proxy(env, _LOOPBACK, port, exempt))
+            outbound += direct
             self.enforcement["allow_host"] = "a proxy on loopback"
         else:
             self._edits.append(lambda environ: variables.forget_proxy(environ, request.environ))

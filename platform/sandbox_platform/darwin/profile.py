@@ -39,6 +39,12 @@ _NO_NETWORK = """\
 (deny mach-lookup (global-name "com.apple.dnssd.service"))
 (deny mach-lookup (global-name-prefix "com.apple.nsurlsessiond"))"""
 
+# The kernel shows a process's arguments and variables to whoever passes either of these checks.
+_NO_OTHERS_VARIABLES = """\
+(deny sysctl-read (sysctl-name-prefix "kern.procargs"))
+(deny process-info-pidinfo)
+(allow process-info-pidinfo (target same-sandbox))"""
+
 RESOLVER_SOCKET = "/private/var/run/mDNSResponder"
 
 
@@ -62,6 +68,9 @@ class Profile:
     @property
     def parameters(self) -> dict[str, str]:
         return {name: value for value, name in self._names.items()}
+
+    def hide_others_variables(self) -> None:
+        self._lines.append(_NO_OTHERS_VARIABLES)
 
     def confine_network(self, outbound: Iterable[int], inbound: Iterable[int]) -> None:
         """Deny the network, but for these loopback ports. Seatbelt can name no other host."""

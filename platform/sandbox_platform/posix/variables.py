@@ -44,10 +44,15 @@ def quoted_for_java(path: str) -> str:
     return '"' + path.replace('"', '"\'"\'"') + '"'
 
 
-def point_at_proxy(environ: dict[bytes, bytes], address: str, port: int) -> None:
-    """Have the command's programs use our proxy for all but loopback."""
+def point_at_proxy(
+    environ: dict[bytes, bytes], address: str, port: int, exempt: list[int] | None = None
+) -> None:
+    """Have the command's programs use our proxy for all but loopback, or these ports of it."""
     values = dict.fromkeys(_PROXY_VARIABLES, f"http://{address}:{port}")
     values["no_proxy"] = "localhost,127.0.0.1,::1"
+    if exempt is not None:
+        hosts = ("localhost", "127.0.0.1", "[::1]")
+        values["no_proxy"] = ",".join(f"{host}:{each}" for host in hosts for each in exempt)
     for name, value in values.items():
         environ[name.encode()] = environ[name.upper().encode()] = value.encode()
     environ[b"NODE_USE_ENV_PROXY"] = b"1"

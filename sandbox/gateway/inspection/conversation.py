@@ -317,8 +317,11 @@ def _check_switch(headers: Headers) -> None:
 
 
 def _next(connection: h11.Connection, line: Line) -> Steps[object]:
-    while (event := connection.next_event()) is h11.NEED_DATA:
-        connection.receive_data((yield from line.receive()) or b"")
+    try:
+        while (event := connection.next_event()) is h11.NEED_DATA:
+            connection.receive_data((yield from line.receive()) or b"")
+    except ValueError:  # h11 lets `int` raise this, for a length of thousands of digits
+        raise h11.RemoteProtocolError("not a length") from None
     return event
 
 

@@ -55,8 +55,8 @@ class Screen:
         if self._credentials and not is_tls and not self._is_loopback():
             raise Denied("plain_http", "a secret goes over plain HTTP only to loopback; use https")
         headers, method = list(request.headers), request.method.decode()
-        self._check_host(headers, hostrules.DEFAULT_PORT if is_tls else 80)
         _check_framing(method, request.target, headers)
+        self._check_host(headers, hostrules.DEFAULT_PORT if is_tls else 80)
         raw_path, mark, query = request.target.partition(b"?")
         path = unquote_to_bytes(raw_path).decode(errors="replace")
         if self._rules:
