@@ -25,7 +25,9 @@ _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 def dry_run(options: Mapping[str, object], command: Sequence[str], detached: bool) -> None:
     program = command[0] if command else ""
-    policy, missing, home = merge.plan(Policy(**options), current_folder(), os.environ, program)
+    policy, missing, home, notices = merge.plan(
+        Policy(**options), current_folder(), os.environ, program
+    )
     if home and not os.path.isdir(home.path):
         missing[f"{home.path}/"] = ""
     policy = with_deadline(policy) if detached else policy
@@ -36,6 +38,7 @@ def dry_run(options: Mapping[str, object], command: Sequence[str], detached: boo
     with open(os.dup(1), "w", errors="backslashreplace") as stdout:  # the run silences ours
         launch = gather(_what_can_be_tried(policy, missing), command or ["true"], dry_run=True)
         report = Foreground(launch).run()
+        report["notices"] += notices
         if advice := merge.notices(rules, argv) if argv else []:
             report["notices"] += advice
             if policy.strict and not report["exit_code"]:

@@ -83,6 +83,7 @@ class SandboxKeywords(_Shared, total=False):
     allow_host: Words
     secret: Words
     allow_request: Words
+    keys: Literal["inside", "outside"] | None
     publish: int | Iterable[int] | None
     allow_socket: Paths
     profile: Words

@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     policy: Policy  # the effective one
     missing: dict[str, str]  # what must be made for it: path -> content
     home: Home | None = None  # the private one, which the keeper makes
+    notices: tuple[str, ...] = ()  # of the agent's credentials that stay with the run
 
 
 def resolve(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = "") -> Plan:
@@ -54,16 +55,16 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
     sources = [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
     user = next((source.user for source in reversed(sources) if source.user), None)
     sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
-    effective, missing, home = Plan(_merge(sources), {})
+    effective, missing, home, said = Plan(_merge(sources), {})
     if effective.profile or effective.private_home or effective.temporary_home:
-        effective, missing, home = _with_profiles(sources, cwd, environ, program)
+        effective, missing, home, said = _with_profiles(sources, cwd, environ, program)
         files += filter(os.path.isabs, effective.profile)
     for file in filter(os.path.isfile, files):
         from sandbox.policy.user import is_within
 
         if any(is_within(file, each) for each in effective.write):
             effective = _merge([Policy(protect=file), effective])
-    return Plan(_with_implied_hosts(effective), missing, home)
+    return Plan(_with_implied_hosts(effective), missing, home, said)
 
 
 def _with_implied_hosts(policy: Policy) -> Policy:
@@ -173,7 +174,13 @@ def _with_profiles(
             "folder; start in a project's folder, or add --read . or --write ."
         )
     effective = Policy(**effective.given | {"profile": list(stack) or None})
-    return Plan(effective, expansion.missing, home)
+    said: list[str] = []
+    if effective.keys == "outside":
+        from sandbox.policy.profiles.keys import keep_outside
+
+        logins = expansion.stored_logins(stack.values())
+        effective, said = keep_outside(effective, asked, stack.values(), environ, logins)
+    return Plan(effective, expansion.missing, home, tuple(said))
 
 
 def _wish_for_home(stack: Iterable[dict[str, Any]], asked: Policy) -> Policy | None:

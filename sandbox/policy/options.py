@@ -260,6 +260,8 @@ class Policy:
         "Keep this variable's value outside the run, and add it to requests to this host.")
     allow_request = Option[tuple[str, ...]](_request, "RULE", (),
         "Allow a host only such requests: 'POST api.example.com/v1/chat/**'.")
+    keys = Option[str](_one_of("inside", "outside"), "inside|outside", "inside",
+        "outside: treat each key of the profile's agent as --secret does. sandbox agent does so.")
     publish = Option[tuple[int, ...]](_number(int, 1, 65535), "PORT", (),
         "Make a server in the run reachable on the host's loopback.")
     allow_socket = Option[tuple[str, ...]](_path, "PATH", (),

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import string
+from base64 import urlsafe_b64encode
 from collections.abc import Iterable, Mapping
 from random import SystemRandom
 from typing import NamedTuple
@@ -20,9 +21,9 @@ _PIPE_LIMIT = 1 << 14  # what a pipe takes at once on every system
 # How keys of well-known kinds begin. Programs check this, and it is no secret.
 KEY_PREFIX = re.compile(
     r"sk-(ant-[a-z]+\d\d-|proj-|svcacct-|admin-|or-v1-)?|[sr]k_(live|test)_|AIza|gsk_|xai-|hf_"
-    r"|gh[pousr]_|github_pat_|glpat-|npm_|pypi-|xox[a-z]-"
+    r"|at-|gh[pousr]_|github_pat_|glpat-|npm_|pypi-|xox[a-z]-"
 )
-_SIGNED_CLAIMS = re.compile(r"eyJ[\w-]+\.eyJ[\w-]+\.(?=[\w-]{32})")  # a JWT, up to its signature
+_JWT = re.compile(r"(eyJ[\w-]+)\.(eyJ[\w-]+)\.([\w-]{32,})")
 _HEXADECIMAL = re.compile(r"[0-9a-f-]{32,}")
 
 
@@ -50,7 +51,10 @@ def take(policy: Policy, environ: Mapping[str, str]) -> list[Secret]:
 
 def stand_in_for(value: str) -> str:
     """Random text of the same length, which keeps only what shows the kind of key."""
-    known = _SIGNED_CLAIMS.match(value) or KEY_PREFIX.match(value)
+    if token := _JWT.fullmatch(value):  # its claims go too: some hold a private key
+        no_claims = urlsafe_b64encode(b"{}".ljust(len(token[2]) * 3 // 4)).decode().rstrip("=")
+        return f"{token[1]}.{no_claims}.{stand_in_for(token[3])}"
+    known = KEY_PREFIX.match(value)
     kept = known[0] if known and len(value) - known.end() >= SHORTEST else ""
     rest = value[len(kept) :]
     alphabet, separators = string.ascii_letters + string.digits, ":"

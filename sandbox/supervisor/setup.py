@@ -338,6 +338,8 @@ class Setup:
             raise Refused(f"--strict refuses to go on: {'; '.join(dict.fromkeys(shortfalls))}")
         for text in [*shortfalls, *environment.notices(self._policy, self._launch.sandbox.environ)]:
             self._record.notice(text)
+        for text in self._launch.sandbox.notices or ():
+            self._record.notice(text)
         if self._policy.allow_socket:
             opened = ", ".join(self._policy.allow_socket)
             self._record.notice(f'"clean" does not cover work started through {opened}')

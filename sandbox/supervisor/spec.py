@@ -68,6 +68,7 @@ class SandboxSpec(NamedTuple):
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
     command_rules: list[dict[str, Any]]  # the profiles' `[[command]]` sections
     home: Home | None = None  # the private one
+    notices: list[str] | None = None  # from the making of the policy
     stays_open: bool = False  # it takes further commands
     relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
@@ -157,7 +158,7 @@ class Launch(NamedTuple):
             caller_environ |= os.environ
         folder = current_folder() if cwd is None else os.path.abspath(cwd)
         program = os.fsdecode(argv[0]) if argv else ""
-        policy, _, home = merge.resolve(policy, folder, caller_environ, program)
+        policy, _, home, notices = merge.resolve(policy, folder, caller_environ, program)
         environ = environment.build(policy, inherited)
         if policy.secret:
             from sandbox.policy import stand_ins
@@ -183,6 +184,7 @@ class Launch(NamedTuple):
             bookkeeping=merge.bookkeeping(policy),
             command_rules=merge.command_rules(policy),
             home=home,
+            notices=list(notices),
             stays_open=argv is None,
             dry_run=dry_run,
         )

@@ -4,7 +4,9 @@ import ast
 import os
 import signal
 import socket
+import socketserver
 import sys
+import threading
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from sandbox.state import scratch
 from sandbox_platform.darwin import places
 from support import LINUX, PYTHON, ROOT, scaled
 from support.cli import SANDBOX, Sandbox
+from support.keyed_server import KEY, Mirror
 from support.marks import needs_linux
 
 STAND_IN = [sys.executable, "-P", str(ROOT / "tests/darwin/stand_in.py")]
@@ -179,6 +182,19 @@ def test_allow_host_goes_through_the_proxy(mac):
     assert "403" in done.err
     assert done.report["network"]["route"] == "proxy"
     assert "denied.invalid" in str(done.report["network"]["denied"])
+
+
+def test_a_secret_for_loopback_goes_through_the_proxy(mac):
+    seen = []
+    with socketserver.TCPServer(("127.0.0.1", 0), lambda c, *_: Mirror(c, ("", 0), seen)) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        host = f"localhost:{server.server_address[1]}"
+        script = f'curl -sS -H "x-api-key: $K" http://{host}/'
+        done = mac.run(
+            "--secret", f"K@{host}", command=["sh", "-c", script], env=mac.env | {"K": KEY}
+        )
+    assert [each.headers["x-api-key"] for each in seen] == [KEY], done.err
+    assert "x-api-key: sk-ant" in done.out and KEY not in done.out
 
 
 def test_what_a_rule_cannot_cover_gets_a_notice(mac, folder):

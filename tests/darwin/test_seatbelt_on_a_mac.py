@@ -42,6 +42,16 @@ def test_signals_stay_inside(cli):
     assert works(cli, ["--strict"], "sleep 50 & kill $!")
 
 
+def test_with_a_secret_no_other_process_shows_its_variables(cli):
+    cli.env["K"] = "made-up-key-0123456789"
+    source = "import psutil, sys; sys.exit('K' not in psutil.Process(int(sys.argv[1])).environ())"
+    with subprocess.Popen(
+        [sys.executable, "-c", "input()"], stdin=subprocess.PIPE, env=cli.env
+    ) as holder:
+        arguments = (sys.executable, source, holder.pid)
+        assert denied(cli, ["--secret", "K@a.invalid"], '"$1" -c "$2" $3', *arguments)
+
+
 def test_no_launchd_job_can_be_made(cli):
     label = f"sandbox.test.{os.getpid()}"
     script = 'launchctl submit -l "$1" -- /usr/bin/true; launchctl list "$1"'

@@ -5,7 +5,7 @@ import json
 import posixpath
 import random
 import string
-from base64 import b64encode
+from base64 import b64encode, urlsafe_b64decode, urlsafe_b64encode
 from urllib.parse import parse_qsl, quote, unquote
 
 import h11
@@ -111,13 +111,20 @@ def test_a_value_may_come_from_a_file_as_people_save_them():
 
 
 @quick
-@given(st.sampled_from(["", "sk-proj-", "ghp_", "AIza", "eyJhbGc.eyJzdWI."]), values)
+@given(st.sampled_from(["", "sk-proj-", "ghp_", "AIza"]), values)
 def test_a_stand_in_has_the_shape_and_none_of_the_substance(prefix, rest):
-    value = prefix + ("Z" * 40 if prefix.endswith(".") else rest)  # a JWT's signature is base64
+    value = prefix + rest
     first, second = stand_in_for(value), stand_in_for(value)
     assert len(first) == len(value) and first.startswith(prefix)
     assert len({first, second, value}) == 3 or set(rest) == {":"}
     assert value[-8:] not in first or set(value[-8:]) == {":"}
+
+
+def test_the_stand_in_for_a_jwt_is_one_without_its_claims():
+    claims = urlsafe_b64encode(b'{"private_key": "made-up"}').decode().rstrip("=")
+    header, body, signature = stand_in_for(f"eyJhbGciOiJub25lIn0.{claims}.{'s' * 43}").split(".")
+    assert (header, json.loads(urlsafe_b64decode(body + "=="))) == ("eyJhbGciOiJub25lIn0", {})
+    assert len(body) == len(claims) and len(signature) == 43 and signature != "s" * 43
 
 
 @quick

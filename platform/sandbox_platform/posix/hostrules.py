@@ -55,6 +55,10 @@ def as_name(text: str) -> str | None:
     return None if labels[-1].isdigit() or labels[-1].startswith("0x") else name
 
 
+def is_loopback(host: str) -> bool:
+    return host in (LOCALHOST, "::1") or bool(as_address(host) and host.startswith("127."))
+
+
 def split(text: str) -> tuple[str, int | None]:
     """The host and the port of HOST[:PORT]. Raises `ValueError`.
 

@@ -52,7 +52,7 @@ class Screen:
 
     def check(self, request: h11.Request, is_tls: bool) -> Passed:
         """Raises `Denied`."""
-        if self._credentials and not is_tls and not self._is_loopback():
+        if self._credentials and not is_tls and not hostrules.is_loopback(self.host):
             raise Denied("plain_http", "a secret goes over plain HTTP only to loopback; use https")
         headers, method = list(request.headers), request.method.decode()
         _check_framing(method, request.target, headers)
@@ -71,10 +71,6 @@ class Screen:
             method=method, target=raw_path + mark + query, headers=kept + _own_headers(headers)
         )
         return Passed(Head(self.host, self.port, method, path, headers), passed)
-
-    def _is_loopback(self) -> bool:
-        is_address = hostrules.as_address(self.host)
-        return self.host in LOOPBACK or bool(is_address and self.host.startswith("127."))
 
     def _check_host(self, headers: Headers, default_port: int) -> None:
         given = dict(headers).get(b"host", b"").decode("latin-1")

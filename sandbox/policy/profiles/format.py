@@ -9,7 +9,9 @@ from typing import Any
 from sandbox.errors import PolicyError
 from sandbox.policy import files as policy_file
 from sandbox.policy.options import FILE_RULES, OPTIONS, suggest
+from sandbox.policy.profiles.keys import APIS, BaseUrl
 from sandbox.text import quoted
+from sandbox_platform.posix import hostrules
 
 Profile = dict[str, Any]
 Parser = Callable[[Any], Any]  # gives a value's plain form, or raises `ValueError`
@@ -99,7 +101,7 @@ def _parse_entry(key: str, parse: Parser, value: object) -> Any:
 
 
 def _place_name(value: str) -> str:
-    if not _PLACE.fullmatch(value):
+    if not _PLACE.fullmatch(text(value)):
         raise ValueError(f"{quoted(value)} is not a variable's name; write it without $")
     return value
 
@@ -114,6 +116,26 @@ def _program(value: object) -> str:
     if not re.fullmatch(r"[^\s/]+", name := text(value)):
         raise ValueError(f"{quoted(name)} is not a program's name; give it without its folder")
     return str(name)
+
+
+def _host(value: object) -> str:
+    return hostrules.normalise(text(value))
+
+
+def _base_url(value: object) -> str:
+    BaseUrl.parse(url := text(value)).rule("/")
+    return str(url)
+
+
+def _api(value: object) -> str:
+    if (name := text(value).strip().lower()) not in APIS:
+        raise ValueError(f"{quoted(value)} is not one of {', '.join(APIS)}")
+    return str(name)
+
+
+def _request(value: object) -> str:
+    BaseUrl("example.com", "").rule(request := text(value))
+    return str(request)
 
 
 # The keys that a profile has beside a policy's options. A new key is one entry here, and a row in
@@ -131,6 +153,17 @@ ADDITIONS: dict[str, Parser] = {
         json=list_of(
             record("path", path=path, drop=list_of(text), projects=text, trust=list_of(text))
         ),
+    ),
+    "login-hosts": list_of(_host),
+    "key": list_of(
+        record(
+            "names",
+            names=list_of(_place_name),
+            url=list_of(_base_url),
+            url_from=list_of(_place_name),
+            api=list_of(_api),
+            requests=list_of(_request),
+        )
     ),
     "command": list_of(
         record(

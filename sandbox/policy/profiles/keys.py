@@ -1,0 +1,135 @@
+"""`--keys outside`: from the `[[key]]` sections of profiles to secrets and rules for requests."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from sandbox.errors import PolicyError
+from sandbox.policy import environment
+from sandbox.policy.options import Policy
+from sandbox.policy.secrets import RequestRule, SecretRule
+from sandbox_platform.posix import hostrules
+
+# What it takes to talk to a model, beneath the base URL. Uploads, batches and the like are not.
+APIS = {
+    "anthropic": ("POST /v1/messages", "POST /v1/messages/count_tokens", "GET /v1/models/**"),
+    "openai": (
+        *("POST /chat/completions", "GET,POST /responses", "POST /responses/compact"),
+        *("POST /responses/input_tokens", "GET /models/**"),
+    ),
+    "gemini": (
+        *("POST /v1*/models/*:generateContent", "POST /v1*/models/*:streamGenerateContent"),
+        *("POST /v1*/models/*:countTokens", "GET /v1*/models/**"),
+    ),
+}
+_URL = re.compile(r"(?i)(https?)://([^/?#@\s]+)(/[^?#\s]*)?")
+_VERSION = re.compile(r"/v1\w*$")  # which some programs want in the base URL, and others add
+_WAY_OUT = "or give the run its keys with --keys inside"
+
+
+class BaseUrl(NamedTuple):
+    host: str  # as a rule of --allow-host spells it
+    path: str  # with no slash at its end
+
+    @classmethod
+    def parse(cls, text: str) -> BaseUrl:
+        """Raises `ValueError`, which does not quote it: a URL may hold a password."""
+        if not (url := _URL.fullmatch(text.strip())):
+            raise ValueError("it is not of the form https://HOST[:PORT][/PATH]")
+        host, port = hostrules.split(url[2])
+        is_plain = url[1].lower() == "http"
+        rule = hostrules.normalise(hostrules.join(host, port or (80 if is_plain else None)))
+        if is_plain and not hostrules.is_loopback(hostrules.split(rule)[0]):
+            raise ValueError("a key goes over plain HTTP only to loopback; use https")
+        return cls(rule, (url[3] or "").rstrip("/"))
+
+    def rule(self, request: str) -> str:
+        """For `METHOD /PATH` beneath it. Raises `ValueError`."""
+        methods, slash, path = request.partition("/")
+        base = _VERSION.sub("", self.path) if path.startswith("v1") else self.path
+        return str(RequestRule.parse(f"{methods} {self.host}{base}{slash}{path}"))
+
+
+def keep_outside(
+    policy: Policy,
+    asked: Policy,
+    stack: Iterable[dict[str, Any]],
+    environ: Mapping[str, str],
+    logins: list[str],
+) -> tuple[Policy, list[str]]:
+    """The policy with a secret for each key that the run would get, and notices of what it keeps.
+
+    `asked` is the part of it that is not from profiles, and `logins` the stored ones that exist.
+    """
+    if not (agents := [each for each in stack if each.get("key")]):
+        return policy, []
+    keys = [key for each in agents for key in each["key"]]
+    runs = _environment(policy, environ)
+    assigned = {item.partition("=")[0] for item in policy.env if "=" in item}
+    named = {SecretRule.parse(rule).name for rule in policy.secret}  # whose host the user chose
+    present = [name for key in keys for name in key["names"] if runs.get(name, "").strip()]
+    secrets, requests = [], []
+    for key in keys:
+        if names := [n for n in key["names"] if n in present and n not in assigned | named]:
+            urls, rules = _destination(key, names[0], runs)
+            secrets += [f"{name}@{url.host}" for name in names for url in urls]
+            requests += rules
+    notices = [
+        f"--env gives the run {name} itself; export it instead, and it stays outside"
+        for name in dict.fromkeys(present)
+        if name in assigned
+    ]
+    notices += [f"the stored login in {path} stays with the run" for path in logins]
+    if not present and not logins:
+        notices.append("none of the agent's keys is set, so any login it has stays with the run")
+    if policy.given.get("net") == "host" and not policy.allow_host and secrets:
+        raise PolicyError(
+            f"with --net host, no key can be kept outside; use --allow-host, {_WAY_OUT}"
+        )
+    hosts = policy.allow_host
+    if set(present) - assigned and not (logins or assigned.intersection(present)):
+        unneeded = set(_hosts_of_accounts(agents)).difference(asked.allow_host)
+        hosts = tuple(each for each in hosts if each not in unneeded)
+    changed = {
+        "allow_host": hosts,
+        "secret": (*secrets, *policy.secret),
+        "allow_request": (*requests, *policy.allow_request),
+    }
+    return Policy(
+        **policy.given | {name: value or None for name, value in changed.items()}
+    ), notices
+
+
+def _environment(policy: Policy, environ: Mapping[str, str]) -> dict[str, str]:
+    entries = environment.build(policy, [os.fsencode(f"{k}={v}") for k, v in environ.items()])
+    return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)
+
+
+def _destination(
+    key: dict[str, Any], name: str, runs: Mapping[str, str]
+) -> tuple[list[BaseUrl], list[str]]:
+    """Where the agent will send that key, and the requests that it needs there."""
+    variables = key.get("url-from", ())
+    source = next((each for each in variables if runs.get(each, "").strip()), None)
+    if not source and not key.get("url"):
+        wanted = f"set {variables[0]}" if variables else f"add --secret {name}@HOST"
+        raise PolicyError(f"it is not known which host {name} is for; {wanted}, {_WAY_OUT}")
+    needed = [*(each for api in key.get("api", ()) for each in APIS[api]), *key.get("requests", ())]
+    try:
+        urls = list(map(BaseUrl.parse, [runs[source]] if source else key["url"]))
+        return urls, [url.rule(each) for url in urls for each in needed]
+    except ValueError as error:
+        raise PolicyError(
+            f"{name} cannot be kept outside for ${source}: {error}, {_WAY_OUT}"
+        ) from None
+
+
+def _hosts_of_accounts(agents: list[dict[str, Any]]) -> Iterator[str]:
+    """Left open with nothing to check there, each would take an account of the run's own."""
+    for profile in agents:
+        yield from map(hostrules.normalise, profile.get("login-hosts", ()))
+        for key in profile["key"]:
+            yield from (BaseUrl.parse(url).host for url in key.get("url", ()))
