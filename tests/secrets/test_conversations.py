@@ -333,7 +333,8 @@ def test_both_sides_can_send_more_than_any_buffer_holds(talk):
 def next_message(connection, protocol):
     frames = []
     while not (frames and frames[-1].message_finished):
-        assert (byte := connection.recv(1))
+        byte = connection.recv(1)
+        assert byte
         protocol.receive_bytes(byte)
         frames += protocol.received_frames()
     payloads = [each.payload for each in frames]

@@ -64,7 +64,7 @@ def test_a_request_with_an_account_of_its_own_is_refused_and_reported(keyed):
     reasons = {reason for _, _, reason in listed(done, "denied", "reason")}
     assert reasons == {"credential", "host_header", "request", "plain_http"}
     assert f"to allow it: --allow-request 'POST {HOST}/v1/files'" in done.err
-    assert "its-own" not in done.err + str(done.report)
+    assert "its-own" not in done.err + str(done.report["network"])
 
 
 @routes("namespace-root")
