@@ -7,6 +7,16 @@ from sandbox.policy import merge, profiles
 from sandbox.policy.secrets import RequestRule
 from support.keyed_server import KEY
 
+ACME = """
+allow-host = "login.test"
+login-hosts = "login.test"
+home.login = "~/login.json"
+[[key]]
+names = "ACME_KEY"
+url = "https://api.test/v1"
+requests = "GET /account"
+"""
+
 
 @pytest.fixture
 def plan(tmp_path):
@@ -84,8 +94,9 @@ def test_a_key_that_cannot_be_kept_outside_is_not_handed_over(plan, url, options
 def test_what_stays_with_the_run_is_said(plan, tmp_path):
     assert "any login it has stays" in plan("codex", {"OPENAI_API_KEY": ""}).notices[0]
     assert "CODEX_API_KEY itself" in plan("codex", {}, env=f"CODEX_API_KEY={KEY}").notices[0]
-    (login := tmp_path / ".codex/auth.json").parent.mkdir()
-    login.write_text("{}")
-    planned = plan("codex", {"OPENAI_API_KEY": KEY})
+    (login := tmp_path / "login.json").write_text("{}")
+    (acme := tmp_path / "acme.toml").write_text(ACME)
+    planned = plan(str(acme), {"ACME_KEY": KEY})
     assert planned.notices == (f"the stored login in {login} stays with the run",)
-    assert {"chatgpt.com", "auth.openai.com"} < set(planned.policy.allow_host)
+    assert planned.policy.allow_host == ("login.test", "api.test")
+    assert allows(planned.policy, "GET", "api.test", "/v1/account")
