@@ -10,6 +10,9 @@ inputs:
     required: true
   argument:
     description: One more argument, passed as it is. Put a prompt, or any text from an event, here.
+  agent:
+    description: With true, run the command as `sandbox agent` does, with its profile, a private home and a checkpoint.
+    default: "false"
   timeout:
     description: The deadline, such as 90, 10m or 1h30m.
   profile:
@@ -46,6 +49,7 @@ runs:
       env:
         SANDBOX_INPUT_COMMAND: ${{ inputs.command }}
         SANDBOX_INPUT_ARGUMENT: ${{ inputs.argument }}
+        SANDBOX_INPUT_AGENT: ${{ inputs.agent }}
         SANDBOX_INPUT_TIMEOUT: ${{ inputs.timeout }}
         SANDBOX_INPUT_PROFILE: ${{ inputs.profile }}
         SANDBOX_INPUT_POLICY: ${{ inputs.policy }}

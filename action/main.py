@@ -47,6 +47,12 @@ def command_of(inputs: dict[str, str]) -> list[str]:
     return [*command, inputs["argument"]] if inputs.get("argument") else command
 
 
+def subcommand_of(inputs: dict[str, str]) -> str:
+    if (agent := inputs.get("agent", "").strip().lower() or "false") not in ("true", "false"):
+        raise Refused("the input `agent` is true or false; the agent's name goes in `command`")
+    return "agent" if agent == "true" else "run"
+
+
 def options_of(inputs: dict[str, str]) -> list[str]:
     options = [f"--profile={name}" for name in inputs.get("profile", "").replace(",", " ").split()]
     for name in ("timeout", "policy"):
@@ -117,7 +123,7 @@ def refusal() -> dict[str, object]:
 
 def prepare(inputs: dict[str, str]) -> Callable[[], dict[str, object]]:
     """Returns what does the run, and gives the outputs."""
-    command, options = command_of(inputs), options_of(inputs)
+    subcommand, command, options = subcommand_of(inputs), command_of(inputs), options_of(inputs)
     os.chdir(inputs.get("working_directory", "").strip() or ".")
     folder = Path(tempfile.mkdtemp(prefix="sandbox-", dir=os.environ.get("RUNNER_TEMP")))
     python = install.install(folder / "venv")
@@ -132,7 +138,7 @@ def prepare(inputs: dict[str, str]) -> Callable[[], dict[str, object]]:
         if os.access(sys.base_prefix, os.W_OK):  # root imports from there during the run
             ours.append(f"--protect={sys.base_prefix}")
     credentials.remove(os.environ.get("GITHUB_WORKSPACE"), os.environ.get("RUNNER_TEMP"))
-    arguments = ["run", *ours, *options, "--", *command]
+    arguments = [subcommand, *ours, *options, "--", *command]
     return lambda: outputs_of(report, run(python, folder, arguments, sudo))
 
 

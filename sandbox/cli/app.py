@@ -23,7 +23,7 @@ from sandbox.text import quoted
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EBADF)
 # Command -> the module that defines it, as `NAME` or `NAME_`. Each is imported only when wanted.
 _COMMANDS = {
-    **dict.fromkeys(("run", "open", "exec"), __name__),
+    **dict.fromkeys(("run", "agent", "open", "exec"), __name__),
     "logs": "sandbox.cli.logs",
     **dict.fromkeys(("ps", "tree", "show"), "sandbox.cli.listing"),
     **dict.fromkeys(("wait", "kill", "gc"), "sandbox.cli.ending"),
@@ -62,7 +62,7 @@ def cli() -> None:
     \b
     Examples:
       sandbox run --timeout 10m -- make test
-      sandbox run --profile codex --timeout 30m -- codex exec "fix the tests"
+      sandbox agent claude -p "fix the tests"
       RUN=$(sandbox open --write .); sandbox exec $RUN make; sandbox kill $RUN
       sandbox ps
       sandbox doctor
@@ -145,6 +145,35 @@ def run(command: tuple[str, ...], detach: bool, dry_run: bool, **values: object)
         from sandbox.cli.run import run as start
 
         start(options, command)
+
+
+@click.command(
+    cls=GroupedHelp,
+    context_settings={"allow_interspersed_args": False},
+    params=[
+        *(each for each in run.params if isinstance(each, click.Option)),
+        click.Argument(["command"], nargs=-1, metavar="[--] PROGRAM [ARG...]"),
+    ],
+)
+@click.pass_context
+def agent(context: click.Context, /, command: tuple[str, ...], **values: object) -> None:
+    """Run an agent, with a private home and a checkpoint.
+
+    It is `sandbox run` with PROGRAM's profile and the profile `unattended`. The agent can change
+    the project and reach its model, and your home is out of its sight. Afterwards `sandbox diff`
+    shows its work, and `sandbox undo` takes it back.
+
+    \b
+    Examples:
+      sandbox agent claude -p "fix the tests"
+      sandbox agent --timeout 30m --profile npm codex exec "upgrade the linter"
+      sandbox agent npx @google/gemini-cli -p "fix the tests"
+    """
+    from sandbox.cli.run import as_agent
+
+    policy = {name: value for name, value in _given(values).items() if name in OPTIONS}
+    options, words = as_agent(policy, command)
+    context.invoke(run, **{**values, **options, "command": tuple(words)})
 
 
 @click.command(

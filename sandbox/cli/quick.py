@@ -1,4 +1,4 @@
-"""A short cut for a well-formed `sandbox run`, as importing click takes longer than a run.
+"""A short cut for a well-formed `sandbox run` or `agent`: importing click takes longer than a run.
 
 It accepts nothing that click would read differently. Help, completion and every mistake are
 left to click.
@@ -16,12 +16,12 @@ OWN_SWITCHES = ("--detach", "--json", "--no-keep")  # of `run`, `open` and `exec
 
 def run_if_plain(arguments: Sequence[str]) -> None:
     """Returns only if click is needed."""
-    if arguments and arguments[0] == "run" and (parsed := parse(arguments[1:])):
-        from sandbox.cli.run import run
+    if arguments and arguments[0] in ("run", "agent") and (parsed := parse(arguments[1:])):
+        from sandbox.cli.run import as_agent, run
 
         gc.freeze()  # a collection in a fork would copy every page that it looks at
         gc.enable()
-        run(*parsed)
+        run(*(as_agent(*parsed) if arguments[0] == "agent" else parsed))
 
 
 def parse(words: Sequence[str]) -> tuple[dict[str, object], list[str]] | None:

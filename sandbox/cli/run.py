@@ -14,7 +14,7 @@ from sandbox.errors import PolicyError
 from sandbox.policy.options import Policy
 from sandbox.report.messages import closing_lines
 from sandbox.report.model import Report
-from sandbox.supervisor.spec import Launch
+from sandbox.supervisor.spec import Launch, current_folder
 from sandbox_platform import host
 from sandbox_platform.contract import RUN_ID_VARIABLE
 from sandbox_platform.posix import forking
@@ -35,6 +35,20 @@ def run(options: Mapping[str, object], command: Sequence[str]) -> NoReturn:
         refuse(error)
     tell(closing_lines(report, launch.policy.quiet))
     exit_as(report, foreground.cancelled_by)
+
+
+def as_agent(
+    options: Mapping[str, object], command: Sequence[str]
+) -> tuple[Mapping[str, object], list[str]]:
+    """The options and the command of the `sandbox run` that a `sandbox agent` stands for."""
+    from sandbox.policy import agents
+
+    try:
+        argv = list(map(os.fsencode, command))
+        policy, argv = agents.as_agent(Policy(**options), argv, current_folder(), os.environ)
+    except PolicyError as error:
+        refuse(error)
+    return {**options, "profile": policy.profile}, list(map(os.fsdecode, argv))
 
 
 def inherited_fds() -> dict[int, int]:

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from sandbox.home import gitsettings, logins, store
+from sandbox.home import gitsettings, logins, settings, store
 from sandbox.home.folder import HomeFolder, read_users_file
 from sandbox.policy.home.layout import Home
 from sandbox_platform.contract import Part, Peer, Refused, Request, Service
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import users
-from sandbox_platform.posix.pathrules import is_within, listed, parents
+from sandbox_platform.posix.pathrules import listed, parents
 
 _LOGIN_INTERVAL = 1.0  # seconds for which one side may go on using a token that the other replaced
 
@@ -105,7 +103,7 @@ class PrivateHome(Part):
         real = self._home.copies.get(own)
         data = read_users_file(real, self._home.writable) if real else None
         if edit := self._home.edits.get(own):
-            data = _edited(data, edit, sorted({self._home.project, self._cwd}))
+            data = settings.edited(own, data or b"", edit, sorted({self._home.project, self._cwd}))
         if data is not None:
             folder.write(own, data, 0o700 if real and os.access(real, os.X_OK) else 0o600)
 
@@ -117,26 +115,6 @@ class PrivateHome(Part):
                     logins.exchange(*it)
             except OSError:
                 pass
-
-
-def _edited(data: bytes | None, edit: dict[str, Any], folders: list[str]) -> bytes | None:
-    """A JSON file without what it says of other projects, and with this one's entry filled in."""
-    try:
-        table = dict(json.loads((data or b"{}").decode().removeprefix("\ufeff")))
-    except (ValueError, TypeError, RecursionError):
-        table = {}
-    for key in edit.get("drop", ()):
-        table.pop(key, None)
-    if key := edit.get("projects"):
-        known = table[key] if isinstance(table.get(key), dict) else {}
-        table[key] = {
-            path: entry
-            for path, entry in known.items()
-            if isinstance(entry, dict) and any(is_within(path, folder) for folder in folders)
-        }
-        for folder in folders:
-            table[key].setdefault(folder, {}).update(dict.fromkeys(edit.get("trust", ()), True))
-    return json.dumps(table, indent=2).encode()
 
 
 @contextmanager

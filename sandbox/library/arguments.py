@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from sandbox.errors import PolicyError
 from sandbox.library.pipes import Stream
+from sandbox.policy.agents import as_agent
 from sandbox.policy.options import Policy
 from sandbox.text import quoted
 from sandbox.units import parse_size
@@ -77,6 +78,7 @@ class SandboxKeywords(_Shared, total=False):
     protect: Paths
     checkpoint: bool | None
     checkpoint_skip: Paths
+    put_back: Paths
     private_home: bool | None
     temporary_home: bool | None
     net: Literal["host", "none"] | None
@@ -98,6 +100,8 @@ class CommandKeywords(_Shared, _Streams, total=False):
 
 class Keywords(SandboxKeywords, _Streams, total=False):
     """The keywords of `sandbox.run`."""
+
+    agent: bool
 
 
 class Call(NamedTuple):
@@ -122,6 +126,8 @@ def check_opening(keywords: Mapping[str, Any]) -> Call:
         & CommandKeywords.__annotations__.keys() - _Shared.__annotations__.keys()
     ):
         raise PolicyError(f"{min(wrong)}= concerns one command; give it to the sandbox's run()")
+    if "agent" in keywords:
+        raise PolicyError('agent= needs a command; give a Sandbox profile=["NAME", "unattended"]')
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), DEVNULL)
     return check_call([], False, {**keywords, **streams})._replace(argv=None)
 
@@ -144,7 +150,8 @@ def check_call(
         capture_limit = parse_size(options.pop("capture_limit", DEFAULT_CAPTURE_LIMIT))
     except ValueError as error:
         raise PolicyError(f"capture_limit: {error}") from None
-    return Call(
+    is_agent = not for_open_sandbox and options.pop("agent", False)
+    call = Call(
         argv=_argv(command),
         environ=_entries(environ),
         replaces_environ=replaces_environ,
@@ -157,6 +164,11 @@ def check_call(
         check=options.pop("check", False),
         policy=_policy(base, options),  # last, when only options are left
     )
+    if not is_agent:
+        return call
+    folder = os.path.abspath(call.cwd or ".")
+    policy, argv = as_agent(call.policy, call.argv or [], folder, os.environ)
+    return call._replace(policy=policy, argv=argv)
 
 
 def _policy(base: Policy | None, options: dict[str, Any]) -> Policy:

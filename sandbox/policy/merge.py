@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sandbox.policy.home.layout import Home
     from sandbox.policy.user import RunUser
 
-_PATH_LISTS = (*FILE_RULES, "allow_socket", "checkpoint_skip")
+_PATH_LISTS = (*FILE_RULES, "put_back", "allow_socket", "checkpoint_skip")
 _OUTPUTS = ("report", "log")
 _LONGEST_PATH = 4096
 
@@ -64,6 +64,8 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
 
         if any(is_within(file, each) for each in effective.write):
             effective = _merge([Policy(protect=file), effective])
+    if effective.put_back:
+        effective = _merge([effective, Policy(checkpoint=True)])
     return Plan(_with_implied_hosts(effective), missing, home, said)
 
 
@@ -94,7 +96,7 @@ def command_rules(policy: Policy) -> list[dict[str, Any]]:
         return []
     from sandbox.policy import profiles
 
-    return profiles.command_rules(profiles.stack(policy.profile).values())
+    return profiles.command_rules(profiles.stack(policy.profile))
 
 
 def adapt_command(rules: list[dict[str, Any]], argv: list[bytes]) -> list[bytes]:
@@ -125,6 +127,16 @@ def bookkeeping(policy: Policy) -> dict[str, str]:
     return {
         name: harmless for each in stack for name, harmless in each.get("bookkeeping", {}).items()
     }
+
+
+def background_hosts(policy: Policy) -> list[str]:
+    """Those that its agents call for updates and statistics, and work without."""
+    if not policy.profile:
+        return []
+    from sandbox.policy import profiles
+
+    stack = profiles.stack(policy.profile).values()
+    return [host for each in stack for host in each.get("background", ())]
 
 
 def _with_its_files(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:
@@ -174,6 +186,10 @@ def _with_profiles(
             "folder; start in a project's folder, or add --read . or --write ."
         )
     effective = Policy(**effective.given | {"profile": list(stack) or None})
+    if "unattended" in stack:
+        from sandbox.policy.agents import fit_for_git
+
+        effective = fit_for_git(effective, asked, cwd, homes)
     said: list[str] = []
     if effective.keys == "outside":
         from sandbox.policy.profiles.keys import keep_outside

@@ -248,6 +248,8 @@ class Policy:
         "Record the working folder first, for `sandbox diff` and `sandbox undo`.")
     checkpoint_skip = Option[tuple[str, ...]](_path, "PATH", (),
         "Leave this out of the checkpoint. Changes to it are neither seen nor undone.")
+    put_back = Option[tuple[str, ...]](_path, "PATH", (),
+        "Let the run change this, and restore it afterwards. It implies --checkpoint.")
     private_home = Option[bool](_switch, None, False,
         "Hide the home folder, and give the run one of its own, kept for this project.")
     temporary_home = Option[bool](_switch, None, False,

@@ -23,6 +23,7 @@ class CheckpointPart(Part):
     ) -> None:
         super().__init__()
         self._request = request
+        self._put_back = launch.policy.put_back
         self._is_dry = launch.sandbox.dry_run
         self._stop_if_ended = stop_if_ended
         self._pace = Pace(record.tell_progress)
@@ -45,7 +46,7 @@ class CheckpointPart(Part):
             way_out = "use a seal" if is_off else "give --write for just the folders that it needs"
             self.notices.append(f"the run could destroy its own checkpoint; {way_out}")
         names = [name for layer in seal.layers for name in layer.unguarded]
-        if names := list(request.protect) if is_off else names:
+        if names := [*self._put_back, *(request.protect if is_off else names)]:
             self.enforcement["put_back"] = f"after verification, if changed: {listed(names)}"
             if not self._is_dry:
                 recording.cover(request, names, self._tell)

@@ -86,6 +86,9 @@ class RunRecord:
             self._client.send(Notice(text, is_alert))
 
     def add_measurements(self, news: Measured) -> None:
+        for entry in news.network["denied"] if news.network else ():
+            if entry["host"] in self._launch.sandbox.background_hosts:
+                entry["background"] = True
         report.add_measurements(self.report, news)
         if not self._client.backlog:  # it may be stopped, and needs them only should we die
             self._client.send(news)

@@ -345,6 +345,7 @@ class Setup:
             self._record.notice(f'"clean" does not cover work started through {opened}')
 
     def _survey_protected_paths(self, request: Request) -> RunLocation:
+        request = request._replace(protect=(*request.protect, *self._policy.put_back))
         has_some = request.protect or request.write  # git's come unasked
         if self._launch.sandbox.dry_run or not has_some:
             return {}

@@ -67,6 +67,7 @@ class SandboxSpec(NamedTuple):
     inherited: Inherited
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
     command_rules: list[dict[str, Any]]  # the profiles' `[[command]]` sections
+    background_hosts: list[str]  # denials of these are reported, but not told
     home: Home | None = None  # the private one
     notices: list[str] | None = None  # from the making of the policy
     stays_open: bool = False  # it takes further commands
@@ -183,6 +184,7 @@ class Launch(NamedTuple):
             inherited=Inherited.from_this_thread(),
             bookkeeping=merge.bookkeeping(policy),
             command_rules=merge.command_rules(policy),
+            background_hosts=merge.background_hosts(policy),
             home=home,
             notices=list(notices),
             stays_open=argv is None,

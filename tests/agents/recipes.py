@@ -144,3 +144,51 @@ def _token(expiry):
 
 
 ACCESS_TOKEN = _token(4e9)
+
+HAS_LOGIN = ("claude", "codex", "gemini", "opencode")
+
+# A file of standing instructions, in each agent's home.
+INSTRUCTIONS = {
+    "claude": ".claude/CLAUDE.md",
+    "codex": ".codex/AGENTS.md",
+    "gemini": ".gemini/GEMINI.md",
+    "opencode": ".config/opencode/AGENTS.md",
+}
+
+# From the arguments of a first run to those of one that takes up its conversation.
+RESUMING = {
+    "claude": lambda first: [*first, "--continue"],
+    "codex": lambda first: [*(each for each in first if each != TASK), "resume", "--last", TASK],
+    "gemini": lambda first: [*first, "--resume", "latest"],
+    "opencode": lambda first: [*first, "--continue"],
+}
+
+# Interactive, for a user who has set the agent up but never started it in this project.
+_TERMINAL = {"TERM": "xterm-256color"}
+IN_A_TERMINAL = {
+    "claude": Recipe(
+        [TASK, "--allowedTools", "Bash"],
+        {"ANTHROPIC_AUTH_TOKEN": KEY, **_TERMINAL},
+        {".claude.json": {"hasCompletedOnboarding": True, "theme": "dark"}},
+    ),
+    "codex": codex_in_a_terminal("/elsewhere"),
+    "gemini": Recipe(
+        ["-i", TASK, "--yolo", "-m", "gemini-2.5-pro"],
+        {"GEMINI_API_KEY": KEY, **_TERMINAL},
+        _gemini_settings("gemini-api-key"),
+    ),
+}
+
+# The arguments and the settings with which an agent works in a worktree that it makes.
+WITH_A_WORKTREE = {
+    "claude": (["--worktree", "try"], {}),
+    "gemini": (
+        ["--worktree", "try"],
+        {
+            SETTINGS["gemini"]: {
+                "experimental": {"worktrees": True},
+                "security": {"auth": {"selectedType": "gemini-api-key"}},
+            }
+        },
+    ),
+}

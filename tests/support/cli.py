@@ -61,9 +61,9 @@ class Sandbox:
         stdin = {} if input is None else {"stdin": subprocess.PIPE}
         return self.popen(*arguments, **stdin | keywords).finish(input)
 
-    def start(self, *options, command, **keywords):
+    def start(self, *options, command, subcommand="run", **keywords):
         report = self._private / f"report-{next(self._numbers)}.json"
-        arguments = ["run", "--report", report, *self.options, *options, "--", *command]
+        arguments = [subcommand, "--report", report, *self.options, *options, "--", *command]
         process = self.popen(*arguments, **keywords)
         process.report_path = report
         return process
@@ -130,6 +130,7 @@ def argv_for(user, spare_folder):
 
     if works(*SANDBOX, "run", "--help"):
         return SANDBOX
+    spare_folder.mkdir(exist_ok=True)
     shutil.copy(importlib.util.find_spec("_cffi_backend").origin, spare_folder)
     for name in ("sandbox", "sandbox_platform", *DEPENDENCIES):
         source = importlib.util.find_spec(name).submodule_search_locations[0]

@@ -48,6 +48,19 @@ class Household:
         assert done.returncode == 0, done.out + done.err
         return done
 
+    def start_agent(self, *options, script, name="claude", **keywords):
+        """`sandbox agent`, with a program of that name which runs the script."""
+        self.put({f"bin/{name}": '#!/bin/sh\nfor last; do :; done; eval "set -e; $last"\n'})
+        keywords = {"cwd": self.project, "env": self.env} | keywords
+        options = ("--seal", self.seal, "--timeout", 50, *options)
+        command = [self.home / "bin" / name, script]
+        return self.cli.start(*options, command=command, subcommand="agent", **keywords)
+
+    def agent(self, *options, script, **keywords):
+        done = self.start_agent(*options, script=script, **keywords).finish()
+        assert done.returncode == 0, done.out + done.err
+        return done
+
     def sandbox(self, *arguments, **keywords):
         return self.cli(*arguments, **{"cwd": self.project, "env": self.env} | keywords)
 

@@ -199,7 +199,7 @@ def empty_account(route: str) -> Network:
 
 def denial_lines(network: Network) -> list[str]:
     """From the report's `network`: what was denied, with the flag that would allow it."""
-    lines = [_denial_line(entry) for entry in network["denied"]]
+    lines = [_denial_line(entry) for entry in network["denied"] if not entry.get("background")]
     lines += [f"could not reach {_subject(entry)}: {entry['error']}" for entry in network["failed"]]
     if len(lines) > _LINES_SHOWN + 1:
         rest = len(lines) - _LINES_SHOWN

@@ -16,7 +16,7 @@ class Home(NamedTuple):
     writable: list[str]  # real paths whose files and links an earlier run may have made
     links: dict[str, str]  # -> what it leads to
     copies: dict[str, str]  # -> the file to copy afresh
-    edits: dict[str, dict[str, Any]]  # -> what to `drop` from, and `set` in, a JSON copy
+    edits: dict[str, dict[str, Any]]  # -> a profile's `[[home.edit]]` for that copy
     logins: dict[str, str]  # -> the file to keep it in step with
     texts: dict[str, str]  # -> its content
     caches: dict[str, str]  # a tool's name -> its real cache

@@ -275,7 +275,7 @@ class Planner:
             for real, own in self._located(section.get("shared", ()), locate):
                 shared.append(real)
                 self._links.setdefault(own, real)
-            for edit in section.get("json", ()):
+            for edit in section.get("edit", ()):
                 edits[locate(edit["path"])[1]] = edit
         return copies, edits, logins, shared
 

@@ -34,6 +34,11 @@ def names() -> tuple[str, ...]:
     return tuple(sorted(name[:-5] for name in os.listdir(_FOLDER) if name.endswith(".toml")))
 
 
+def agents() -> list[str]:
+    """Those of the shipped profiles that are an agent's."""
+    return [name for name in names() if "packages" in _load_shipped(name)]
+
+
 def own_folder(environ: Mapping[str, str]) -> str | None:
     """Where the caller keeps profiles. A relative variable would make that the project."""
     if not os.path.isabs(config := environ.get("XDG_CONFIG_HOME", "")):
@@ -157,8 +162,10 @@ def _why_unknown(text: str, known: Sequence[str]) -> str:
     return f"there is no profile {quoted(text)}{nearest} Choose from {choices}, or give a file"
 
 
-def command_rules(profiles: Iterable[Profile]) -> list[CommandRule]:
-    return [rule for profile in profiles for rule in profile.get("command", ())]
+def command_rules(profiles: Mapping[str, Profile]) -> list[CommandRule]:
+    """Those of a `stack` that apply."""
+    rules = (rule for profile in profiles.values() for rule in profile.get("command", ()))
+    return [rule for rule in rules if not rule.get("unattended") or "unattended" in profiles]
 
 
 def adapt_command(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[bytes]:
@@ -199,6 +206,8 @@ def notices(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[str]:
 
 
 def _is_waived(rule: CommandRule, options: str) -> bool:
+    if "when" in rule and not re.search(rule["when"], options):
+        return True
     return "unless" in rule and bool(re.search(rule["unless"], options))
 
 

@@ -67,6 +67,7 @@ class Expansion:
             *(self._needed(text, content) for text, content in placeholders.items()),
             *(path for text in table.get("protect", ()) for path in self._matches(text)),
         ]
+        table["put-back"] = [p for text in table.get("put-back", ()) for p in self._matches(text)]
         table["allow-socket"] = list(map(self._path, table.get("allow-socket", ())))
         table["env"] = [item for text in table.get("env", ()) if (item := self._variable(text))]
         return policy_file.as_policy({key: value for key, value in table.items() if value != []})

@@ -16,7 +16,7 @@ from sandbox_platform.posix import hostrules
 Profile = dict[str, Any]
 Parser = Callable[[Any], Any]  # gives a value's plain form, or raises `ValueError`
 
-PATH_KEYS = (*FILE_RULES, "allow-socket")
+PATH_KEYS = (*FILE_RULES, "put-back", "allow-socket")
 _FOR_ONE_RUN = ("user", "name", "report", "log")  # options that a profile cannot set
 _PLACE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
@@ -112,6 +112,10 @@ def _place_default(value: object) -> str:
     return given
 
 
+def _scalar(value: object) -> object:
+    return value if isinstance(value, bool) else content(value)
+
+
 def _program(value: object) -> str:
     if not re.fullmatch(r"[^\s/]+", name := text(value)):
         raise ValueError(f"{quoted(name)} is not a program's name; give it without its folder")
@@ -145,13 +149,17 @@ ADDITIONS: dict[str, Parser] = {
     "places": table_of(_place_name, _place_default),
     "placeholders": table_of(path, content),
     "bookkeeping": table_of(text, pattern),
+    "packages": list_of(text),
+    "background": list_of(text),
     "home": record(
         settings=list_of(lambda value: path(value, wildcard=True)),
         login=list_of(path),
         shared=list_of(path),
         env=list_of(text),
-        json=list_of(
-            record("path", path=path, drop=list_of(text), projects=text, trust=list_of(text))
+        edit=list_of(
+            record(
+                "path", path=path, drop=list_of(text), projects=text, trust=table_of(text, _scalar)
+            )
         ),
     ),
     "login-hosts": list_of(_host),
@@ -170,14 +178,18 @@ ADDITIONS: dict[str, Parser] = {
             "program",
             program=_program,
             arguments=list_of(content),
+            when=pattern,
             unless=pattern,
+            unattended=OPTIONS["quiet"].parse,
             conflict=pattern,
         )
     ),
 }
 _PARSERS: dict[str, Parser] = ADDITIONS | {
     **dict.fromkeys(("write", "read", "allow-socket"), list_of(path)),
-    **dict.fromkeys(("hide", "protect"), list_of(lambda value: path(value, wildcard=True))),
+    **dict.fromkeys(
+        ("hide", "protect", "put-back"), list_of(lambda value: path(value, wildcard=True))
+    ),
 }
 _TOP_LISTS = (*PATH_KEYS, "profile", "allow-host")
 
