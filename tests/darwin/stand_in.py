@@ -257,8 +257,20 @@ def install():
     libsystem._no_report = lambda: 0x40000000  # a variable of the library's
 
 
+def install_in_a_new_keeper():
+    """The keeper of a run with secrets is not a fork, and would be a Linux one."""
+    from sandbox.supervisor import interpreter, own_code
+
+    folders = [os.path.dirname(each) for each in (__file__, *own_code.PACKAGES)] + sys.path
+    first = f"import sys; sys.path += {folders!r}; import stand_in; stand_in.install()\n"
+    script = interpreter.script
+    interpreter.script = lambda: first.encode() + script()
+
+
 if __name__ == "__main__":
     install()
+    if "--secret" in sys.argv:
+        install_in_a_new_keeper()
     from sandbox.__main__ import main
 
     main()

@@ -194,6 +194,7 @@ def test_a_secret_for_loopback_goes_through_the_proxy(mac):
             "--secret", f"K@{host}", command=["sh", "-c", script], env=mac.env | {"K": KEY}
         )
     assert [each.headers["x-api-key"] for each in seen] == [KEY], done.err
+    assert (done.report["seal"], done.report["network"]["route"]) == ("seatbelt", "proxy")
     assert "x-api-key: sk-ant" in done.out and KEY not in done.out
 
 
