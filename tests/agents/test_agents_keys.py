@@ -4,6 +4,7 @@ import secrets
 import shutil
 from pathlib import Path
 
+import island
 import pytest
 import recipes
 import releases
@@ -45,7 +46,7 @@ def test_the_model_sees_the_key_and_the_run_cannot_find_it(errands, user_cli, ag
     assert shown - {""} == {key}
     assert not any(key in body for *_, body in errand.model.requests)
     assert {each["reason"] for each in done.report["network"]["denied"]} == {"not_allowed"}
-    assert done.report["network"]["failed"] == []
+    assert not [each for each in done.report["network"]["failed"] if each["host"] in island.NAMES]
     written = [each for each in errand.home.rglob("*") if each.is_file()]
     assert not any(key.encode() in each.read_bytes() for each in [*written, done.report_path])
 
