@@ -28,6 +28,7 @@ _HOMES = {
     "sandbox.library.handle": ("Run",),
     "sandbox.policy.options": ("Policy",),
     "sandbox.report.result": (
+        "Applied",
         "Changes",
         "Cleanup",
         "CommandExit",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from sandbox.library.calls import start as start
     from sandbox.library.handle import Run as Run
     from sandbox.policy.options import Policy as Policy
+    from sandbox.report.result import Applied as Applied
     from sandbox.report.result import Changes as Changes
     from sandbox.report.result import Cleanup as Cleanup
     from sandbox.report.result import CommandExit as CommandExit

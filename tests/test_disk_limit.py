@@ -83,3 +83,15 @@ def test_the_commands_of_an_open_sandbox_share_the_limit(folder):
         assert box.run(["sh", "-c", fill("a", 3)]).exit_code == 0
         assert box.run(["sh", "-c", f"{fill('b', 3)}; sleep 45"]).limit == "disk"
     assert (box.result.limit, box.result.exit_code) == ("disk", 123)
+
+
+@pytest.mark.parametrize("seal", SEALS)
+def test_a_copy_and_a_private_home_count_by_their_growth(user_cli, seal):
+    cli = seal_with(at_home(user_cli), seal)
+    cli.env.pop("XDG_DATA_HOME", None)
+    (cli.folder / "old").write_bytes(os.urandom(6 << 20))
+    options = ("--copy", "--private-home", "--max-disk", "4M")
+    assert shell(cli, *options, script=fill("a", 3)).returncode == 0
+    done = shell(cli, *options, script=f"{fill('a', 3)}; {fill('$HOME/b', 3)}; sleep 45")
+    assert (done.returncode, done.report["limit"]) == (123, "disk"), done.err
+    assert os.listdir(cli.folder) == ["old"]

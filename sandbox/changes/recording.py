@@ -13,6 +13,7 @@ from functools import partial
 
 from sandbox.changes import checkpoints, protection, pruning, putting_back, summary
 from sandbox.changes.checkpoints import Checkpoint, Folder
+from sandbox.changes.copies import keeping
 from sandbox.changes.scan import check_size, scan
 from sandbox.changes.store import Store, StoreError
 from sandbox.errors import SandboxError
@@ -46,7 +47,7 @@ def places(request: Request, skips: Sequence[str]) -> dict[str, list[str]]:
     is_apart = not is_within(git, here) and not is_within(here, git)
     if is_apart and pathrules.resolve(request).access(git) == WRITE:
         tops.append(git)
-    skipped = [_without_links_above(os.path.join(here, path)) for path in skips]
+    skipped = [without_links_above(os.path.join(here, path)) for path in skips]
     for given, path in zip(skips, skipped, strict=True):
         if path in tops or not any(is_within(path, top) for top in tops):
             raise Refused(f"--checkpoint-skip: {quoted(given)} is not beneath the working folder")
@@ -55,7 +56,7 @@ def places(request: Request, skips: Sequence[str]) -> dict[str, list[str]]:
     return {top: [os.path.relpath(p, top) for p in skipped if is_within(p, top)] for top in tops}
 
 
-def _without_links_above(path: str) -> str:
+def without_links_above(path: str) -> str:
     above, name = os.path.split(os.path.normpath(path))
     return os.path.join(os.path.realpath(above), name)
 
@@ -130,12 +131,15 @@ def finish(location: RunLocation, final: Report, tell: Tell) -> set[str]:
             }:
                 raise StoreError(f"its checkpoint in {store.path} has been removed or altered")
             if final["outcome"] == "not_started":
-                if not checkpoint.is_pinned:
-                    checkpoints.forget(store, checkpoint.id)
+                if checkpoint.mode == "copy":
+                    keeping.remove(store, checkpoint.id)
+                checkpoints.forget(store, checkpoint.id)
                 return set()
             checkpoint.is_settled = final["cleanup"]["verdict"] == "clean"
             restored = _complete(store, checkpoint, location, final, tell)
             final["changes"] = summary.summarise(store, checkpoint)
+            if checkpoint.mode == "copy" and keeping.holds_no_work(final["changes"]):
+                keeping.remove(store, checkpoint.id, keeps_record=True)
             _tidy(store, state, final, tell)
             return restored if checkpoint.is_settled else set()
     except (OSError, SandboxError) as error:

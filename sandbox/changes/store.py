@@ -62,6 +62,7 @@ class Store:
     """
 
     def __init__(self, state_folder: str) -> None:
+        self.state_folder = state_folder
         self.path = path_in(state_folder)
         self._waiting: dict[bytes, bytes] = {}
         self._waiting_bytes = 0

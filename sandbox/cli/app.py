@@ -30,6 +30,7 @@ _COMMANDS = {
     "profiles": "sandbox.cli.profiles",
     "allow": "sandbox.cli.allow",
     **dict.fromkeys(("diff", "undo"), "sandbox.cli.changes"),
+    **dict.fromkeys(("apply", "discard"), "sandbox.cli.copies"),
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }

@@ -30,11 +30,13 @@ from sandbox.supervisor.timing import KILL_LIMIT, LONGEST_PAUSE, RECORD_PAUSE
 from sandbox.text import count
 from sandbox.units import format_duration
 from sandbox_platform import host
+from sandbox_platform.contract import COPIES_FOLDER
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import forking
 
 if TYPE_CHECKING:
     from sandbox.supervisor.collector import Remnant
+    from sandbox.supervisor.copies import Waiting
 
 
 @click.command()
@@ -154,8 +156,9 @@ def _final_report(runs: Runs, run_id: str) -> Report:
 
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Only show what would be done.")
+@click.option("--copies", "with_copies", is_flag=True, help="Also remove every unapplied copy.")
 @json_option
-def gc(dry_run: bool, as_json: bool) -> int:
+def gc(dry_run: bool, with_copies: bool, as_json: bool) -> int:
     """End what is left of runs whose keeper has gone, and remove what is stale.
 
     It never touches a live run, or a process that is not a run's. Exits 122 if a process
@@ -166,6 +169,7 @@ def gc(dry_run: bool, as_json: bool) -> int:
 
     runs = Runs(complain)
     findings, stale, has_failed = [], 0, False
+    copies: list[Waiting] = []
     if runs.folder:
         collector = Collector(runs, dry_run, complain)
         findings, stale = collector.collect_all(), collector.remove_stale_files()
@@ -176,6 +180,11 @@ def gc(dry_run: bool, as_json: bool) -> int:
             complain(f"cannot tidy the logs in {runs.folder.path}: {in_words(error)}")
             has_failed = True
         try:
+            copies = [] if runs.is_damaged else _collect_copies(runs, with_copies, dry_run)
+        except (OSError, SandboxError) as error:
+            complain(f"cannot tidy the copies: {error}")
+            has_failed = True
+        try:
             stale += 0 if runs.is_damaged else _prune_checkpoints(runs.folder.path, dry_run)
         except (OSError, SandboxError) as error:
             complain(f"cannot prune the checkpoints: {error}")
@@ -183,22 +192,42 @@ def gc(dry_run: bool, as_json: bool) -> int:
     homes, has_left_a_home = home_pruning.prune(dry_run, complain)
     has_failed |= has_left_a_home
     if as_json:
-        print_json({"dry_run": dry_run, "runs": findings, "stale_files": stale, "homes": homes})
+        facts = {"runs": findings, "stale_files": stale, "homes": homes, "copies": copies}
+        print_json({"dry_run": dry_run, **facts})
     else:
         for finding in findings:
             print_lines([_headline(finding), *messages.tree(finding["found"])])
         removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
-        is_idle = not (findings or has_failed or homes)
+        is_idle = not (findings or has_failed or homes or copies)
         print_lines([removed] if stale else ["nothing to do"] * is_idle)
         if homes:
             verb = "would remove" if dry_run else "removed"
             print_lines([f"{verb} {count(len(homes), 'private home')}"])
+        print_lines(_about_copy(each, dry_run) for each in copies)
     unsettled = [
         each["cleanup"]["verdict"] for each in findings if each["cleanup"] and not each["settled"]
     ]
     return max(
         (VERDICT_EXIT_CODES[verdict] for verdict in unsettled), default=EXIT_FAILED * has_failed
     )
+
+
+def _collect_copies(runs: Runs, removes: bool, dry_run: bool) -> list[Waiting]:
+    assert runs.folder
+    if not os.path.isdir(f"{runs.folder.path}/{COPIES_FOLDER}"):
+        return []
+    from sandbox.changes.store import Store
+    from sandbox.supervisor import copies
+
+    with Store(runs.folder.path) as store:
+        return copies.collect(store, runs, removes, dry_run)
+
+
+def _about_copy(copy: Waiting, dry_run: bool) -> str:
+    what = f"the unapplied copy of {copy['project']}"
+    if copy["removed"]:
+        return f"run {copy['id']}: {'would remove' if dry_run else 'removed'} {what}"
+    return f"run {copy['id']}: kept {what}; `sandbox discard` or --copies removes it"
 
 
 def _prune_checkpoints(state_folder: str, dry_run: bool) -> int:

@@ -79,6 +79,7 @@ class SandboxKeywords(_Shared, total=False):
     checkpoint: bool | None
     checkpoint_skip: Paths
     put_back: Paths
+    copy: bool | None
     private_home: bool | None
     temporary_home: bool | None
     net: Literal["host", "none"] | None

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from sandbox.changes import patch, undo
 from sandbox.errors import PolicyError
 from sandbox.library.arguments import Path
-from sandbox.report.result import Restored
-from sandbox.supervisor import review
+from sandbox.report.result import Applied, Restored
+from sandbox.supervisor import copies, review
 
 
 def silence(words: Callable[[], str]) -> None:
@@ -40,6 +40,19 @@ def take_back(run_id: str, paths: Sequence[Path], force: bool, is_redo: bool) ->
         return review.take_back(
             store, run_id, as_texts(paths), start, force=force, is_redo=is_redo, tell=silence
         )
+
+
+def apply(run_id: str, paths: Sequence[Path], branch: str | None, force: bool) -> Applied:
+    if not isinstance(branch, str | None):
+        raise PolicyError("branch takes the new branch's name")
+    with review.opened_store() as store:
+        texts = as_texts(paths)
+        return copies.apply(store, run_id, texts, None, branch=branch, force=force, tell=silence)
+
+
+def discard(run_id: str) -> None:
+    with review.opened_store() as store:
+        copies.discard(store, run_id)
 
 
 def mark(run_id: str) -> str:

@@ -67,7 +67,7 @@ class WholeRun:
             call.policy, call.argv, call.environ, fds, call.cwd, for_library=True
         )
         self._resources.callback(launch.descriptors.close)
-        if launch.policy.checkpoint:
+        if launch.policy.checkpoint or launch.policy.copy:
             loading.load_late("sandbox.library.changes")
         self._launch, self.policy = launch.with_sandbox(relayed=needs_relay), launch.policy
 

@@ -48,7 +48,7 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
     File rules are relative to `cwd`, the run's folder; our own files, to the caller's.
     """
     if policy.given.keys().isdisjoint(
-        (*_PATH_LISTS, *_OUTPUTS, *HOME_OPTIONS, "profile", "policy")
+        (*_PATH_LISTS, *_OUTPUTS, *HOME_OPTIONS, "profile", "policy", "copy")
     ):
         return Plan(_with_implied_hosts(policy), {})
     files = [callers_path(path, environ) for path in files_of(policy)]
@@ -59,6 +59,9 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
     if effective.profile or effective.private_home or effective.temporary_home:
         effective, missing, home, said = _with_profiles(sources, cwd, environ, program)
         files += filter(os.path.isabs, effective.profile)
+    if effective.copy and cwd:
+        effective = _merge([Policy(write=cwd), effective])
+        missing = {path: text for path, text in missing.items() if not path.startswith(f"{cwd}/")}
     for file in filter(os.path.isfile, files):
         from sandbox.policy.user import is_within
 

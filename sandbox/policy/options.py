@@ -250,6 +250,8 @@ class Policy:
         "Leave this out of the checkpoint. Changes to it are neither seen nor undone.")
     put_back = Option[tuple[str, ...]](_path, "PATH", (),
         "Let the run change this, and restore it afterwards. It implies --checkpoint.")
+    copy = Option[bool](_switch, None, False,
+        "Work in a copy of the project, for `sandbox apply`. It includes --write .")
     private_home = Option[bool](_switch, None, False,
         "Hide the home folder, and give the run one of its own, kept for this project.")
     temporary_home = Option[bool](_switch, None, False,

@@ -93,6 +93,19 @@ class Restored:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Applied:
+    """What an apply did. Paths are absolute."""
+
+    files: list[str]  # written or removed
+    git: list[str]  # what became of each branch, in words
+    held_back: list[str]  # changed by the run, and brought back only when named
+    not_applied: list[str]  # too large, or in the way of a path that is held back
+    notices: list[str]
+    copy: str | None  # where it is, while it holds work that has not come back
+    undo_id: str | None  # for `sandbox undo`, if anything was changed
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result(Generic[Output]):
     """How a run, or a command in an open sandbox, went.
 
@@ -155,6 +168,16 @@ class Result(Generic[Output]):
     def redo(self, *paths: str | PathLike[str]) -> Restored:
         """Take back the last undo."""
         return _load_changes().take_back(self.id, paths, False, is_redo=True)  # type: ignore[no-any-return]
+
+    def apply(
+        self, *paths: str | PathLike[str], branch: str | None = None, force: bool = False
+    ) -> Applied:
+        """As `sandbox apply`. Unless forced, it raises `ConflictError` with nothing changed."""
+        return _load_changes().apply(self.id, paths, branch, force)  # type: ignore[no-any-return]
+
+    def discard(self) -> None:
+        """Remove the run's copy, and with it whatever work has not been applied."""
+        _load_changes().discard(self.id)
 
 
 def _load_changes() -> Any:

@@ -1,16 +1,21 @@
-"""`--checkpoint` in the keeper's set-up. `closing` completes what is begun here."""
+"""`--checkpoint` and `--copy` in the keeper's set-up. `closing` completes what is begun here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from sandbox.changes import recording
 from sandbox.supervisor.closing import Pace
 from sandbox.supervisor.record import RunRecord
 from sandbox.supervisor.spec import Launch
 from sandbox_platform import host
-from sandbox_platform.contract import Part, Refused, Request, Seal
+from sandbox_platform.contract import Part, Refused, Request, Seal, Service
 from sandbox_platform.posix.pathrules import listed
+
+if TYPE_CHECKING:
+    from sandbox.changes.copies.confining import Copy
 
 _BETWEEN_LOOKS = 0.05  # seconds, for a cancellation
 
@@ -33,14 +38,40 @@ class CheckpointPart(Part):
             raise Refused(
                 "a checkpoint needs the state folder; set SANDBOX_STATE_DIR to a writable folder"
             )
-        if self._is_dry:
+        self.copy: Copy | None = None
+        if launch.policy.copy:
+            self._make_copy(launch.policy.checkpoint_skip)
+        elif self._is_dry:
             recording.check(request, launch.policy.checkpoint_skip)
         elif unread := recording.begin(request, launch.policy.checkpoint_skip, self._tell):
             self.notices.append(f"the checkpoint lacks what cannot be read: {listed(unread)}")
 
+    def _make_copy(self, skips: tuple[str, ...]) -> None:
+        from sandbox.changes.copies.confining import Copy
+
+        self.copy = copy = Copy(self._request, skips)
+        with ExitStack() as undo:
+            undo.callback(copy.release)
+            copy.make(self._is_dry, recording.progress_of(self._tell, "making the copy"))
+            undo.pop_all()
+        self._request = copy.in_place(self._request)
+        if copy.unread:
+            self.notices.append(f"the copy lacks what cannot be read: {listed(copy.unread)}")
+
+    def before_launch(self) -> list[Service]:
+        if self.copy and not self._is_dry:
+            self.copy.keep()
+        return []
+
+    def release(self) -> None:
+        if self.copy:
+            self.copy.release()
+
     def make_up_for(self, seal: Seal) -> None:
         """Take on the protected paths that it cannot guard, and say if the store is one such."""
         request, is_off = self._request, seal.name == "off"
+        if self.copy:
+            self.enforcement["copy"] = self.copy.describe(seal.name)
         ways = [way for layer in seal.layers for way in layer.open_ways]
         if (is_off and not request.user) or any(way.startswith("the records in") for way in ways):
             way_out = "use a seal" if is_off else "give --write for just the folders that it needs"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sandbox.changes import checkpoints, summary, undo
 from sandbox.changes import store as stores
 from sandbox.changes.checkpoints import Checkpoint, Folder
+from sandbox.changes.copies import keeping
 from sandbox.changes.manifest import EVERYTHING, Reader, Selection
 from sandbox.changes.overview import Overview, overview
 from sandbox.changes.recording import Tell, progress_of
@@ -141,6 +142,8 @@ def take_back(
 ) -> Restored:
     with undo.one_at_a_time(store):
         checkpoint = find(store, run_id)
+        if checkpoint.mode == "copy" and (applied := keeping.last_apply(store, checkpoint.id)):
+            checkpoint, run_id = applied, applied.id
         if checkpoint.mode == "copy":
             raise SandboxError(
                 f"run {run_id} worked in a copy, so there is nothing to undo; see `sandbox discard`"

@@ -42,6 +42,7 @@ from sandbox_platform.posix.forking import reap
 from sandbox_platform.posix.loop import Loop
 
 if TYPE_CHECKING:
+    from sandbox.changes.copies.confining import Copy
     from sandbox.supervisor.gateway_link import GatewayLink
     from sandbox.supervisor.inspection import InspectionLayer
 
@@ -92,6 +93,7 @@ class Setup:
         self._parts: list[Part] = []
         self._init_pid: int | None = None
         self.inspection: InspectionLayer | None = None
+        self._copy: Copy | None = None
         self.gateway: GatewayLink | None = None
         self.resources = ExitStack()
 
@@ -99,11 +101,12 @@ class Setup:
         """Raises `Refused`, `Interrupted`, `OSError` or `ImportError`."""
         request = self._make_request()
         checkpoint = None
-        if self._policy.checkpoint:
+        if self._policy.checkpoint or self._policy.copy:
             from sandbox.supervisor.checkpoint import CheckpointPart
 
             checkpoint = CheckpointPart(self._launch, request, self._record, self._stop_if_ended)
             self._hold(checkpoint)
+            self._copy = checkpoint.copy
         if self._policy.secret or self._policy.allow_request:
             from sandbox.supervisor.inspection import InspectionLayer
 
@@ -116,7 +119,9 @@ class Setup:
         if home := self._launch.sandbox.home:
             from sandbox.home.furnishing import PrivateHome
 
-            self._hold(PrivateHome(home, request, self._record.notice))
+            # An agent has to trust the folder that it starts in.
+            seen = self._copy.elsewhere(request) if self._copy else request
+            self._hold(PrivateHome(home, seen, self._record.notice))
         create = partial(host.create_backend, request=request)
         backend = self._first_that_works("backend", host.BACKENDS, create)
         self._hold(backend, *backend.limits)
@@ -131,7 +136,8 @@ class Setup:
         if limit := self._policy.max_disk:
             from sandbox.supervisor.disk_limit import DiskLimit
 
-            self._hold(DiskLimit(limit, request, backend, self._record.location))
+            counted = self._copy.elsewhere(request) if self._copy else request
+            self._hold(DiskLimit(limit, counted, backend, self._record.location))
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
         self._write_down(prepared, self._survey_protected_paths(request))
         if self.gateway:
@@ -178,7 +184,11 @@ class Setup:
 
     def _try_seal(self, request: Request, backend: Backend, name: str) -> PreparedRun:
         """On failure nothing is left of the attempt."""
-        seal = host.create_seal(name, request, backend)
+
+        def create(request: Request) -> Seal:
+            return host.create_seal(name, request, backend)
+
+        seal = self._copy.seal(name, request, create) if self._copy else create(request)
         if self.inspection:
             seal = seal._replace(layers=[*seal.layers, self.inspection])
 
@@ -351,6 +361,7 @@ class Setup:
             return {}
         from sandbox.changes import protection
 
+        request = self._copy.in_place(request) if self._copy else request
         return protection.survey(request, self._launch.sandbox.bookkeeping)
 
     def _write_down(self, prepared: PreparedRun, protected: RunLocation) -> None:

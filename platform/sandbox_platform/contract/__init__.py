@@ -11,6 +11,7 @@ from sandbox_platform.contract.messages import Message, Network, PassedOver
 RUN_ID_VARIABLE = "SANDBOX_RUN_ID"
 COMMAND_ID_VARIABLE = "SANDBOX_COMMAND_ID"  # for a command in an open sandbox
 STORE_FOLDER = "done/changes"  # in the state folder: copies of what checkpoints have recorded
+COPIES_FOLDER = "copies"  # in the state folder: where runs with --copy work
 
 # Plain data that says where a run lives, so that another process can find it after the keeper
 # has died. It may come from a record that the run could write: check it before acting on it.
@@ -93,6 +94,8 @@ class Request(NamedTuple):
     secret: tuple[str, ...] = ()  # the rules; the values are in the caller's environment
     inspected: tuple[str, ...] = ()  # allowed hosts that may be reached only through the gateway
     offered: tuple[str, ...] = ()  # folders in `scratch` that the run must be able to read
+    # For --copy: real paths, each with its copy. A seal that can mount lays the copy on it.
+    copies: tuple[tuple[str, str], ...] = ()
 
     @property
     def confines_files(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Handover, Layer, Refused, Request, Unavailable
+from sandbox_platform.contract import COPIES_FOLDER, Handover, Layer, Refused, Request, Unavailable
 from sandbox_platform.contract.gateway import PROXY_ROUTE
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
@@ -111,11 +111,15 @@ class SeatbeltLayer(Layer):
         }
         cwd = request.cwd and self._real(request.cwd)
         code = tuple(map(self._rule_name, request.installation))
+        copies = tuple((self._real(top), self._real(copy)) for top, copy in request.copies)
+        request = request._replace(copies=copies)
         request = request._replace(cwd=cwd, installation=code, **named)  # type: ignore[arg-type]
         rules = pathrules.resolve(request)
         installation.protect(rules, request)
         if request.write:
             self._give_temporary_folder(rules)
+        if request.state_folder and request.confines_files:  # the run's own copy has its own rule
+            rules.add(PathRule(self._rule_name(f"{request.state_folder}/{COPIES_FOLDER}"), HIDE))
         self.profile.confine_files(rules)
         self.notices += rules.notices + pathrules.other_names(rules)
         self.notices += installation.notices(rules, request)

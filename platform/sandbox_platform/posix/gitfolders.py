@@ -47,6 +47,14 @@ def project_around(folder: str, homes: Sequence[str]) -> str:
     return folder
 
 
+def work_tree_of(folder: str) -> str | None:
+    """The work tree whose HEAD and index lie in this git folder. None for a bare repository."""
+    if pointer := _read(f"{folder}/gitdir"):
+        return os.path.dirname(_path_from(folder, pointer))
+    above, name = os.path.split(folder)
+    return _named_work_tree(folder) or (above if name == ".git" else None)
+
+
 def _is_git_folder(path: str) -> bool:
     return os.path.lexists(f"{path}/HEAD") and os.path.isdir(f"{path}/objects")
 
@@ -62,7 +70,7 @@ def _follow_pointer(top: str, pointer: str) -> str | None:
         common = os.path.dirname(holder)
         is_worktree = os.path.basename(holder) == "worktrees" and _is_git_folder(common)
         return common if is_worktree else None
-    return folder if _is_git_folder(folder) and _work_tree(folder) == top else None
+    return folder if _is_git_folder(folder) and _named_work_tree(folder) == top else None
 
 
 def _sensitive_in(folder: str, depth: int) -> Iterator[str]:
@@ -72,7 +80,7 @@ def _sensitive_in(folder: str, depth: int) -> Iterator[str]:
     for worktree in _subfolders(f"{folder}/worktrees"):
         optional += [f"{worktree}/{name}" for name in ("config.worktree", "commondir", "gitdir")]
         optional.append(_path_from(worktree, _read(f"{worktree}/gitdir")))
-    if top := _work_tree(folder):
+    if top := _named_work_tree(folder):
         optional.append(f"{top}/.git")
     yield from filter(os.path.isfile, optional)
     yield from _sensitive_in_modules(f"{folder}/modules", depth)
@@ -85,7 +93,7 @@ def _sensitive_in_modules(folder: str, depth: int) -> Iterator[str]:
             yield from search(below, depth + 1)
 
 
-def _work_tree(folder: str) -> str | None:
+def _named_work_tree(folder: str) -> str | None:
     """core.worktree, which git sets for a submodule."""
     for line in _read(f"{folder}/config").splitlines():
         key, _, value = line.partition("=")

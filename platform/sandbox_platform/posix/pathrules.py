@@ -110,8 +110,9 @@ def resolve(request: Request) -> FileRules:
         _check("--protect", name, must_exist=False)
     if request.write:
         for repository in _writable_repositories(rules, request.cwd):
-            _open_git_folder(rules, repository)
-            protected += repository.sensitive()
+            if not any(is_within(repository.top, top) for pair in request.copies for top in pair):
+                _open_git_folder(rules, repository)
+                protected += repository.sensitive()
     wanted = [PathRule(name, READ, soft=True) for name in sorted(protected)]
     for rule in wanted:
         _protect(rules, rule)

@@ -7,7 +7,14 @@ import os
 import sys
 from collections.abc import Collection
 
-from sandbox_platform.contract import STORE_FOLDER, Layer, Refused, Request, Unavailable
+from sandbox_platform.contract import (
+    COPIES_FOLDER,
+    STORE_FOLDER,
+    Layer,
+    Refused,
+    Request,
+    Unavailable,
+)
 from sandbox_platform.linux.seal import filters, hardening, host_services
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.socketrules import SocketRules, file_id
@@ -161,6 +168,8 @@ class LandlockSeal(Layer):
         done = PathRule(os.path.dirname(os.path.join(folder, STORE_FOLDER)), HIDE)
         if self._request.hide and done.exists and self._can_keep(done, self._files):
             self._files.add(done)
+            if (copies := PathRule(f"{folder}/{COPIES_FOLDER}", HIDE)).exists:  # and so may these
+                self._files.add(copies)
         if self._files.access(rule.path) != WRITE:
             if self._temporary:  # for `sandbox` inside the run
                 self._variables[b"SANDBOX_STATE_DIR"] = os.fsencode(f"{self._temporary}/state")

@@ -8,19 +8,19 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Layer, Refused, Request, Service, Unavailable
+from sandbox_platform.contract import COPIES_FOLDER, Layer, Refused, Request, Service, Unavailable
 from sandbox_platform.linux.seal import filters, hardening, host_services, view
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.seal.view import PRIVATE, View
 from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi, procfs
 from sandbox_platform.posix import installation, pathrules, variables
-from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, PathRule
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.seal.lapses import Lapses
     from sandbox_platform.linux.seal.placeholders import Placeholders
 
-_STATE_ENTRIES = {"tag", "open", "done"}
+_STATE_ENTRIES = {"tag", "open", "done", COPIES_FOLDER}
 
 _AS_ROOT = "use `sudo sandbox run --user NAME`"
 _IN_A_CONTAINER = "in a container, add CAP_SYS_ADMIN and allow mounts"
@@ -64,6 +64,7 @@ class NamespaceSeal(Layer):
         except OSError as error:
             raise Unavailable.of(error, "cannot read /proc") from None
         self._cwd = _current_folder()
+        self._originals = FileRules(WRITE, (PathRule(top, READ) for top, _ in request.copies))
         self._temporary: str | None = None
         self._rules = [] if self._may_mount_cgroups() else filters.no_cgroup_namespaces()
         if request.stays_open:
@@ -127,6 +128,7 @@ class NamespaceSeal(Layer):
         """Hide the state folder, also if this run keeps no record there: its neighbours may."""
         if _has_other_uses(folder):
             paths = [f"{folder}/open", f"{folder}/done"]
+            paths += filter(os.path.isdir, [f"{folder}/{COPIES_FOLDER}"])
             if os.path.islink(tag := f"{pathrules.follow(folder)[0]}/tag"):
                 self._pinned.add(tag)
         else:
@@ -155,6 +157,7 @@ class NamespaceSeal(Layer):
         self.notices += self._files.notices + pathrules.other_names(self._files)
         self.notices += installation.notices(self._files, self._request)
         limiting = [r for r in self._files.rules if r.access != WRITE and (r.exists or r.soft)]
+        limiting += self._originals.rules
         for rule in limiting:
             self._pin(rule)
         # Git's own files are left out: other tricks lead round them, and bubblewrap should work.
@@ -191,7 +194,7 @@ class NamespaceSeal(Layer):
         """
         absent = self._placeholders.files if self._placeholders else set()
         rules = [rule for rule in self._files.rules if rule.path in absent]
-        rules += self._view.guarding_mounts()
+        rules += (r for r in self._view.guarding_mounts() if not self._originals.rule_for(r.path))
         asked = {rule.path for rule in self._files.rules if rule.access in (READ, HIDE)}
         if self._request.strict or any(rule.path in asked for rule in rules):
             from sandbox_platform.linux.seal.lapses import Lapses
@@ -294,7 +297,7 @@ class NamespaceSeal(Layer):
         except OSError as error:  # not `Unavailable`: odd files must not win a weaker seal
             raise Refused.of(error, "cannot hold the protected paths in place") from None
         self._try_namespaces(self._mount_proc)
-        view.make_files_read_only(self._request.fds, self._files)
+        view.make_files_read_only(self._other_fds, self._files)
         self._view.build()
         view.reopen_folders(self._request.fds)
         self._enter_folder()
@@ -318,6 +321,7 @@ class NamespaceSeal(Layer):
         self.notices += hardening.harden(self._mounts, self._account.is_root)
         if self._request.write:
             hardening.cover_terminals(but=self._request.fds.values())
+        self._other_fds = view.mount_copies(self._request, self._originals)
         # It also holds what has to be mounted somewhere, but out of the run's sight.
         mountapi.mount_tmpfs("/proc", "mode=0")
         if self._has_user_namespace:

@@ -7,7 +7,7 @@ import os
 import stat
 import sys
 
-from sandbox_platform.contract import Refused
+from sandbox_platform.contract import Refused, Request
 from sandbox_platform.contract.causes import shortage_advice
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.sys import mountapi, procfs
@@ -125,6 +125,24 @@ class View:
         for folder in reversed(list(parents(path))):
             if self.is_covered(folder) and not os.path.isdir(folder):
                 os.mkdir(folder, 0o755)
+
+
+def mount_copies(request: Request, originals: FileRules) -> dict[int, int]:
+    """Lay each copy on its original, before any rule, so that those apply to the copy.
+
+    Returns the inherited descriptors that do not lead into an original.
+    """
+    if not request.copies:
+        return request.fds
+    paths = {number: os.readlink(f"/proc/self/fd/{fd}") for number, fd in request.fds.items()}
+    others = {n: fd for n, fd in request.fds.items() if not originals.rule_for(paths[n])}
+    make_files_read_only({n: fd for n, fd in request.fds.items() if n not in others}, originals)
+    for original, copy in request.copies:
+        try:
+            mountapi.attach(mountapi.copy(copy), original)
+        except OSError as error:
+            raise Refused.of(error, f"cannot put the copy in place of {original}") from None
+    return others
 
 
 def make_files_read_only(fds: dict[int, int], files: FileRules) -> None:

@@ -1,0 +1,97 @@
+"""Choosing the folders to copy, and making the copy.
+
+The whole work tree is copied, also for a run that starts in a subfolder, and with it the git folder
+if that lies elsewhere. The copies lie to each other as the originals do, so git's relative pointers
+hold both where they are and when they are mounted on the originals.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+
+from sandbox.changes import manifest
+from sandbox.changes.checkpoints import Folder
+from sandbox.changes.manifest import Entry, Manifest
+from sandbox.changes.restore import restore
+from sandbox.changes.scan import Progress, scan
+from sandbox.changes.store import Store
+from sandbox_platform.contract import Refused, Request
+from sandbox_platform.posix import gitfolders, pathrules
+from sandbox_platform.posix.pathrules import HIDE, FileRules, is_within, parents
+
+LONGEST_POINTER = 8192
+
+
+def originals(request: Request, rules: FileRules) -> list[str]:
+    """The real paths to copy: the project, and then its git folder if that lies elsewhere."""
+    here = os.path.realpath(request.cwd)
+    home = os.path.realpath(os.path.expanduser("~"))
+    for top in (here, *parents(here)):
+        if top != here and (is_within(home, top) or rules.access(top) == HIDE):
+            break  # such as a repository of dotfiles, which is not this project's
+        if repository := gitfolders.find(top):
+            folder = repository.folder
+            is_apart = folder and not is_within(folder, top) and rules.access(folder) != HIDE
+            return [top, folder] if folder and is_apart else [top]
+    return [here]
+
+
+def places_in(holder: str, tops: Sequence[str]) -> dict[str, str]:
+    """Each original, and the path of its copy."""
+    above = os.path.dirname(os.path.commonpath(tops))
+    return {top: f"{holder}/{os.path.relpath(top, above)}" for top in tops}
+
+
+def relative_paths(paths: Iterable[str], top: str) -> list[str]:
+    """Those of these real paths that lie beneath `top`, as a manifest names them."""
+    return sorted({os.path.relpath(p, top) for p in paths if p != top and is_within(p, top)})
+
+
+def make(
+    store: Store, places: dict[str, str], left_out: Sequence[str], progress: Progress | None = None
+) -> tuple[list[Folder], list[str]]:
+    """Copy each place. Returns their records, and the real paths that could not be read."""
+    folders, unread = {}, []
+    for top, copy in sorted(places.items()):  # a bare repository may hold its work tree
+        nested = relative_paths(places, top)
+        skipped = relative_paths(left_out, top) + nested
+        original = scan(store, top, skipped, progress=progress)
+        unread += [os.path.join(top, path) for path in original.unstored]
+        edits: dict[str, Entry | None] = dict.fromkeys(original.unstored)
+        edits |= _relative_pointers(store, original.manifest, top, places)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        wanted = manifest.edited(store, original.manifest, edits)
+        nothing = manifest.save(store, None)
+        for failure in restore(store, copy, present=nothing, wanted=wanted, progress=progress):
+            raise Refused(
+                f"cannot copy {os.path.normpath(f'{top}/{failure.path}')[:300]} to {copy}: "
+                f"{failure.cause}; leave it out with --hide, or set SANDBOX_STATE_DIR elsewhere"
+            )
+        before = scan(store, copy, nested, progress=progress).manifest
+        folders[top] = Folder(top, before, skipped=nested, copy=copy)
+    return [folders[top] for top in places], unread
+
+
+def pointer_target(reader: manifest.Reader, path: str, top: str) -> str | None:
+    """The git folder that the `.git` file at `path` names, were the manifest at `top`."""
+    text = os.fsdecode(reader.read(path, LONGEST_POINTER) or b"").rstrip("\r\n")
+    if not text.startswith("gitdir: ") or "\0" in text:
+        return None
+    folder = os.path.join(top, os.path.dirname(path))
+    return os.path.normpath(os.path.join(folder, text.removeprefix("gitdir: ")))
+
+
+def _relative_pointers(
+    store: Store, original: Manifest, top: str, tops: Iterable[str]
+) -> dict[str, Entry]:
+    """A worktree names its git folder by its whole path, which would be the original's."""
+    reader, edits = manifest.Reader(store, original), {}
+    for path, entry in manifest.entries(store, manifest.top_of(store, original)):
+        if path.rpartition("/")[2] == ".git" and (named := pointer_target(reader, path, top)):
+            target = pathrules.follow(named)[0]
+            if any(is_within(target, each) for each in tops):
+                way = os.path.relpath(target, os.path.join(top, os.path.dirname(path)))
+                text = os.fsencode(f"gitdir: {way}\n")
+                edits[path] = entry._replace(content=store.add(text), size=len(text))
+    return edits

@@ -1,0 +1,90 @@
+"""`apply`, `discard` and the copies' part of `gc`, for the command line and the library alike."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TypedDict
+
+from sandbox.changes import checkpoints, recording, undo
+from sandbox.changes.checkpoints import Checkpoint
+from sandbox.changes.copies import apply as applying
+from sandbox.changes.copies import keeping
+from sandbox.changes.recording import Tell
+from sandbox.changes.store import Store
+from sandbox.errors import SandboxError
+from sandbox.report.result import Applied
+from sandbox.state.records import Runs
+from sandbox.supervisor import review
+from sandbox.text import well_formed
+
+
+class Waiting(TypedDict):
+    """A copy that holds work which has not been applied."""
+
+    id: str
+    project: str
+    copy: str
+    removed: bool
+
+
+def apply(
+    store: Store,
+    wanted: str,
+    paths: Sequence[str],
+    start: str | None,
+    *,
+    branch: str | None,
+    force: bool,
+    tell: Tell,
+) -> Applied:
+    """`paths` are meant from `start`, or else from the run's working folder."""
+    if not all(paths):
+        raise SandboxError("a path cannot be empty")
+    with undo.one_at_a_time(store):
+        run = _finished(store, wanted, force)
+        review.refuse_while_in_use([each.path for each in run.folders if each.is_project], force)
+        if run.mode == "copy" and not all(each.after for each in run.folders):
+            recording.record_after(store, run, tell)  # its keeper and its client were killed
+        start = start or run.details.get("cwd", run.folders[0].path)
+        named = [recording.without_links_above(os.path.join(start, path)) for path in paths]
+        progress = recording.progress_of(tell, f"applying run {run.id}")
+        return applying.apply(store, run, applying.Wish(named, branch, force), progress)
+
+
+def discard(store: Store, wanted: str) -> str:
+    """Returns the run's id."""
+    with undo.one_at_a_time(store):
+        run = _finished(store, wanted, force=False)
+        if run.mode != "copy":
+            raise SandboxError(f"run {run.id} had no --copy; `sandbox undo` takes its changes back")
+        keeping.remove(store, run.id)
+    return run.id
+
+
+def _finished(store: Store, wanted: str, force: bool) -> Checkpoint:
+    run = review.find(store, wanted)
+    with Runs(lambda text: None) as runs:
+        if runs.is_locked(run.id) or runs.is_live(run.id):
+            raise SandboxError(
+                f"run {run.id} is still live; "
+                f"`sandbox wait {run.id}` waits for it, and `sandbox kill` ends it"
+            )
+    review.refuse_while_in_use([each.copy for each in run.folders if each.copy], force)
+    return review.find(store, run.id)  # its end may have been recorded meanwhile
+
+
+def collect(store: Store, runs: Runs, removes: bool, dry_run: bool) -> list[Waiting]:
+    """The copies that wait, but for those of runs that may still have processes."""
+    with undo.one_at_a_time(store):
+        if not dry_run:
+            keeping.remove_unwanted(store, runs.is_locked)
+        found: list[Waiting] = []
+        every, unsettled = checkpoints.every(store), runs.open_ids()
+        for run in every:
+            if run.mode == "copy" and run.is_pinned and run.id not in unsettled:
+                if removes and not dry_run:
+                    keeping.remove(store, run.id)
+                project, copy = map(well_formed, (run.folders[0].path, run.folders[0].written_path))
+                found.append({"id": run.id, "project": project, "copy": copy, "removed": removes})
+    return found

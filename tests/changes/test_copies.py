@@ -1,0 +1,236 @@
+"""--copy, `apply` and `discard`, on files."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from support import FULL, PYTHON, damage, wait_for
+from support.copies import REPOSITORY, apply, copies, in_copy
+from support.seals import SEALS, at_home, outside, seal_with, shell
+
+
+@pytest.fixture(params=SEALS)
+def each_seal(request, user_cli):
+    return seal_with(at_home(user_cli), request.param)
+
+
+@pytest.fixture
+def user(user_cli):
+    return at_home(user_cli)
+
+
+def read(cli, path):
+    return (cli.folder / path).read_text()
+
+
+@pytest.mark.parametrize("seed", range(25) if FULL else [4])
+@pytest.mark.parametrize("seal", SEALS)
+@pytest.mark.parametrize("who", ["cli", "user_cli"])
+def test_random_damage_stays_in_the_copy_until_it_is_applied(request, who, seal, seed):
+    cli = seal_with(at_home(request.getfixturevalue(who)), seal)
+    request.addfinalizer(lambda: [damage.remove(each) for each in (cli.folder, cli.state)])
+    (victims := cli.folder.parent / "outside").mkdir()
+    (victims / "victim").write_text("victim")
+    program = shutil.copy(damage.__file__, cli.folder.parent)
+    tool = f"{PYTHON} -IS {program}"
+    whole = outside(cli, f"{tool} grow {seed} {victims}; {tool} describe")
+    untouched = damage.describe(victims)
+
+    run = in_copy(cli, f"{tool} describe; {tool} damage {seed} {victims}; {tool} describe")
+    seen, damaged = run.out.splitlines()
+    assert json.loads(seen) == json.loads(whole) != json.loads(damaged)
+    assert outside(cli, f"{tool} describe") == whole
+    assert apply(cli, run)["copy"] is None
+    assert json.loads(outside(cli, f"{tool} describe")) == json.loads(damaged)
+    assert damage.describe(victims) == untouched
+    assert copies(cli) == []
+
+
+def test_the_original_cannot_be_written_by_any_way(each_seal):
+    cli = each_seal
+    outside(cli, "echo a >a; echo prompt >prompt")
+    script = f"pwd; echo $PWD; echo x >{cli.folder}/a || :; echo x >/dev/stdin || :; echo n >new"
+    with open(cli.folder / "prompt") as prompt:
+        run = in_copy(cli, script, stdin=prompt)
+    assert sorted(os.listdir(cli.folder)) == ["a", "prompt"]
+    assert (read(cli, "a"), read(cli, "prompt")) == ("a\n", "prompt\n")
+    elsewhere = cli.state / "copies" / run.id / "work"
+    assert run.out.split() == [str(cli.folder if cli.seal == "namespaces" else elsewhere)] * 2
+    assert run.report["changes"]["mode"] == "copy"
+    assert f"`sandbox apply {run.id}`" in run.said[-1]
+
+
+def test_a_writable_folder_above_does_not_open_the_original(each_seal):
+    cli = each_seal
+    outside(cli, "mkdir -p above/project; echo a >above/project/a")
+    script = "echo x >a; ! mv ../project ../moved; echo x >../beside"
+    options = ("--copy", "--write", "..")
+    done = shell(cli, *options, script=script, cwd=cli.folder / "above/project")
+    assert done.returncode == (0 if cli.seal == "namespaces" else 125), done.err
+    assert read(cli, "above/project/a") == "a\n"
+
+
+def test_a_hidden_path_is_left_out_and_stays(each_seal):
+    cli = each_seal
+    outside(cli, "mkdir d; echo KEY >.env; echo KEY >d/key; echo e >d/e")
+    script = f"ls -A . d; ! cat {cli.folder}/.env; echo mine >.env; rm -r d"
+    run = in_copy(cli, script, "--hide", ".env", "--hide", "d/key")
+    assert run.out.split() == [".:", "d", "d:", "e"]
+    assert apply(cli, run)["held_back"] == [f"{cli.folder}/.env"]
+    assert (read(cli, ".env"), os.listdir(cli.folder / "d")) == ("KEY\n", ["key"])
+    assert ".env changed here too" in cli("apply", run.id, ".env").err
+
+
+def test_a_run_that_hides_something_cannot_read_it_in_another_copy(each_seal):
+    cli = each_seal
+    outside(cli, "echo KEY >.env")
+    other = cli.state / "copies" / in_copy(cli, "touch new").id / "work/.env"
+    assert other.read_text() == "KEY\n"
+    assert in_copy(cli, f"! cat {other}", "--hide", ".env").out == ""
+
+
+def test_a_conflict_stops_apply_before_it_has_changed_anything(user):
+    outside(user, "echo a >a; echo b >b; echo c >c")
+    first, second = (in_copy(user, f"echo {n} >b; echo {n} >{n}") for n in ("one", "two"))
+    outside(user, "echo mine >c")
+    assert apply(user, first)["files"] == [f"{user.folder}/b", f"{user.folder}/one"]
+    was = damage.describe(user.folder)
+    stopped = user("apply", second.id)
+    assert (stopped.returncode, damage.describe(user.folder)) == (125, was)
+    assert "nothing was applied" in stopped.err
+    assert " b changed here too" in stopped.err
+
+    assert apply(user, second, "two")["copy"]
+    assert read(user, "b") == "one\n"
+    apply(user, second, "--force")
+    assert [read(user, name) for name in ("b", "c", "two")] == ["two\n", "mine\n", "two\n"]
+    assert user("undo", second.id).returncode == 0
+    assert read(user, "b") == "one\n"
+
+
+def test_protected_paths_come_back_only_when_named(each_seal):
+    cli = each_seal
+    outside(cli, "mkdir .claude; echo old >.claude/settings")
+    script = "echo new >.claude/settings; echo a >a; mkdir evil; touch evil/tasks; ln -s evil .code"
+    run = in_copy(cli, script, "--protect", ".claude", "--protect", ".code/tasks")
+    done = cli("apply", run.id, ".")
+    assert "held back, until you name them: .claude, .code" in done.out
+    assert (read(cli, ".claude/settings"), read(cli, "a")) == ("old\n", "a\n")
+    assert not os.path.lexists(cli.folder / ".code")
+    assert apply(cli, run)["copy"]
+    assert apply(cli, run, ".claude/settings", ".code")["copy"] is None
+    assert read(cli, ".claude/settings") == "new\n"
+
+
+def test_a_path_that_was_put_back_can_be_applied_by_name(user):
+    cli = seal_with(user, "landlock")
+    outside(cli, "echo old >guarded")
+    options = ("--checkpoint", "--write", ".", "--protect", "guarded")
+    run = shell(cli, *options, script="echo new >guarded; echo a >a")
+    run.id = run.report["id"]
+    assert read(cli, "guarded") == "old\n"
+    for paths in ([], ["a"]):
+        assert "only what was put back" in cli("apply", run.id, *paths).err
+    apply(cli, run, "guarded")
+    assert read(cli, "guarded") == "new\n"
+
+
+def test_a_notice_names_what_points_to_the_original(each_seal):
+    cli = each_seal
+    site = ".venv/lib/python3/site-packages"
+    outside(cli, f"mkdir -p {site} .venv/bin; echo $PWD/src >{site}/app.pth; ln -s $PWD/src link")
+    cli.env["VIRTUAL_ENV"] = f"{cli.folder}/.venv"
+    run = in_copy(cli, 'test "$VIRTUAL_ENV" = "$PWD/.venv"')
+    told = f"editable installs ({site}/app.pth); links (link)" in run.err
+    assert told == (cli.seal == "landlock")
+
+
+def test_only_a_copy_that_holds_work_is_kept_and_gc_leaves_that(user):
+    in_copy(user, "true")
+    assert user.run("--copy", command=["no-such-program"]).returncode == 127
+    assert user("run", "--copy", "--dry-run", "--", "true").returncode == 0
+    assert copies(user) == []
+    kept, discarded = in_copy(user, "touch a"), in_copy(user, "touch b")
+    assert user("discard", discarded.id).returncode == 0
+    assert user("apply", discarded.id).returncode == 125
+    for record in user.state.glob("done/*.json"):
+        record.unlink()  # as they are after 30 days
+    assert kept.id in user("gc").out
+    assert user("gc", "--copies", "--dry-run").returncode == 0
+    assert copies(user) == [kept.id]
+    assert "a" in apply(user, kept, "a")["files"][0]
+    assert user("gc", "--copies").returncode == 0
+    assert copies(user) == []
+
+
+def test_a_live_run_is_left_alone_and_a_killed_one_can_be_applied(user):
+    started = user.start("--copy", "--timeout", "50", command=["sh", "-c", "echo a >a; sleep 45"])
+    wait_for(lambda: list(user.state.glob("copies/*/work/a")), "the run to write")
+    [run_id] = copies(user)
+    for command in ("apply", "discard"):
+        assert "is still live" in user(command, run_id).err
+    assert user("gc", "--copies").returncode == 0
+    site = json.loads((user.state / f"open/{run_id}.json").read_text())["site"]
+    keeper = os.pidfd_open(site["keeper"][0])
+    started.send_signal(signal.SIGSTOP)
+    signal.pidfd_send_signal(keeper, signal.SIGKILL)
+    os.close(keeper)
+    started.kill()
+    started.finish()
+    user("gc")
+    done = user("apply", run_id)
+    assert done.returncode == 0, done.err
+    assert os.listdir(user.folder) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--hide", "."], "is left out of the copy"),
+        (["--allow-socket", "a"], "a socket cannot be copied"),
+        (["--seal", "off"], "need a seal"),
+    ],
+)
+def test_what_cannot_be_copied_is_refused(user, options, cause):
+    outside(user, "touch a")
+    done = user.run("--copy", *options, command=["true"])
+    assert (done.returncode, copies(user)) == (125, [])
+    assert cause in done.err
+
+
+@pytest.mark.parametrize("seal", SEALS)
+def test_root_gives_the_copy_to_the_user_that_it_names(as_root, cli, user, seal):
+    outside(user, REPOSITORY)
+    cli = seal_with(at_home(cli), seal)
+    run = in_copy(
+        cli, 'echo n >"$PWD/new"; git add new; git commit -qm new', "--user", user.user[0]
+    )
+    apply(cli, run)
+    assert {path.lstat().st_uid for path in cli.folder.rglob("*")} == {user.user.pw_uid}
+    assert not os.path.exists(f"/var/tmp/sandbox-copy-{run.id}")
+
+
+def test_the_library_applies_and_discards(each_seal):
+    source = f"""
+import os, sandbox
+def run(script):
+    return sandbox.run(["sh", "-c", script], copy=True, seal={each_seal.seal!r})
+one, two = run("echo 1 >a"), run("echo 2 >a")
+assert one.changes.added == 1 and not os.listdir()
+assert one.apply().files == [os.path.abspath("a")]
+try:
+    two.apply()
+except sandbox.ConflictError as error:
+    print(error.paths == [os.path.abspath("a")])
+two.discard()
+with sandbox.Sandbox(copy=True, seal={each_seal.seal!r}) as box:
+    box.write_file("b", b"b")
+    box.run(["cp", "b", "c"], check=True)
+box.result.apply("c")
+"""
+    done = each_seal.python(source)
+    assert (done.out, done.err) == ("True\n", "")
+    assert (sorted(os.listdir(each_seal.folder)), read(each_seal, "a")) == (["a", "c"], "1\n")

@@ -1,0 +1,36 @@
+"""A project, a run in a copy of it, and `sandbox apply`."""
+
+import json
+
+from support.seals import outside, shell
+
+REPOSITORY = """
+git init -q -b main; mkdir src; echo a >a; echo b >src/b; echo .env >.gitignore; echo KEY >.env
+git add .; git commit -qm first
+"""
+
+
+def in_copy(cli, script, *options, **keywords):
+    """The finished run, with its `id`."""
+    done = shell(cli, "--copy", *options, script=script, **keywords)
+    assert done.returncode == 0, done.err
+    done.id = done.report["id"]
+    return done
+
+
+def apply(cli, run, *arguments, **keywords):
+    done = cli("apply", "--json", run.id, *arguments, **keywords)
+    assert done.returncode == 0, done.err
+    return json.loads(done.out)
+
+
+def git(cli, arguments):
+    return outside(cli, f"git {arguments}").strip()
+
+
+def assert_sound(cli, folder="."):
+    assert outside(cli, f"git -C {folder} fsck --strict --no-dangling --no-progress 2>&1") == ""
+
+
+def copies(cli):
+    return sorted(path.name for path in cli.state.glob("copies/*"))
