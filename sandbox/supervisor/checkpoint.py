@@ -49,7 +49,9 @@ class CheckpointPart(Part):
     def _make_copy(self, skips: tuple[str, ...]) -> None:
         from sandbox.changes.copies.confining import Copy
 
-        self.copy = copy = Copy(self._request, skips)
+        protected = (*self._request.protect, *self._put_back)
+        self.copy = copy = Copy(self._request._replace(protect=protected), skips)
+        self._put_back = copy.outside(self._put_back)  # the others are held back by `apply`
         with ExitStack() as undo:
             undo.callback(copy.release)
             copy.make(self._is_dry, recording.progress_of(self._tell, "making the copy"))

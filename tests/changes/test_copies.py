@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -125,6 +126,23 @@ def test_protected_paths_come_back_only_when_named(each_seal):
     assert read(cli, ".claude/settings") == "new\n"
 
 
+def test_only_a_path_outside_the_copy_is_put_back(each_seal):
+    cli = each_seal
+    outside(cli, "mkdir ~/own; echo old >~/own/settings; echo old >settings")
+    own = cli.state.parent / "own"
+    options = ("--write", own, "--put-back", own / "settings", "--put-back", "settings")
+    script = f"echo new | tee settings {own}/settings; read go"
+    run = cli.start("--copy", *options, command=["sh", "-c", script], stdin=subprocess.PIPE)
+    assert run.stdout.readline() == "new\n"
+    outside(cli, "echo mine >settings")
+    run.id = run.finish("\n").report["id"]
+    assert (read(cli, "settings"), read(cli, own / "settings")) == ("mine\n", "old\n")
+    assert "though protected:" not in run.err
+    assert apply(cli, run)["held_back"] == [f"{cli.folder}/settings"]
+    assert apply(cli, run, own / "settings")["files"] == [f"{own}/settings"]
+    assert read(cli, own / "settings") == "new\n"
+
+
 def test_a_path_that_was_put_back_can_be_applied_by_name(user):
     cli = seal_with(user, "landlock")
     outside(cli, "echo old >guarded")
@@ -132,7 +150,7 @@ def test_a_path_that_was_put_back_can_be_applied_by_name(user):
     run = shell(cli, *options, script="echo new >guarded; echo a >a")
     run.id = run.report["id"]
     assert read(cli, "guarded") == "old\n"
-    for paths in ([], ["a"]):
+    for paths in ([], ["a"], ["."]):
         assert "only what was put back" in cli("apply", run.id, *paths).err
     apply(cli, run, "guarded")
     assert read(cli, "guarded") == "new\n"

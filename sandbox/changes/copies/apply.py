@@ -83,7 +83,8 @@ def _check(run: Checkpoint, wish: Wish) -> None:
             f"run {run.id} had no --copy, so its changes are in place; see `sandbox undo`"
         )
     is_named = (any(is_within(each, path) for each in run.put_back) for path in wish.paths)
-    if not wish.paths or not all(is_named):
+    is_sweeping = any(is_within(run.folders[0].path, path) for path in wish.paths)
+    if not wish.paths or is_sweeping or not all(is_named):
         raise SandboxError(
             printable(
                 f"run {run.id} had no --copy, so only what was put back can be applied, and only "

@@ -113,9 +113,9 @@ class Copy:
         return request._replace(
             copies=tuple(sorted(self.places.items())),
             write=(*request.write, *self.places),
-            hide=self._outside(request.hide),
-            protect=self._outside(request.protect),
-            installation=self._outside(request.installation),
+            hide=self.outside(request.hide),
+            protect=self.outside(request.protect),
+            installation=self.outside(request.installation),
         )
 
     def elsewhere(self, request: Request) -> Request:
@@ -153,7 +153,8 @@ class Copy:
     def _is_in_copy(self, path: str) -> bool:
         return any(is_within(path, copy) for copy in self.places.values())
 
-    def _outside(self, names: Iterable[str]) -> tuple[str, ...]:
+    def outside(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Those that are not copied."""
         return tuple(name for name in names if not self._is_copied(name))
 
     def keep(self) -> None:
