@@ -71,10 +71,10 @@ class ConnectionPool:
 class Owned:
     """A sandbox that this program has opened, and is the client of."""
 
-    def __init__(self, keywords: SandboxKeywords) -> None:
+    def __init__(self, keywords: SandboxKeywords, owns_cwd: bool = False) -> None:
         def make() -> Run[Any]:
             call = arguments.check_opening(keywords)
-            self._job = WholeRun(call)
+            self._job = WholeRun(call, owns_cwd)
             return Run[Any](call, self._job)
 
         self._run: Run[bytes] = prepared(make, keywords)

@@ -54,8 +54,9 @@ class Job(Protocol):
 class WholeRun:
     """A sandbox with a keeper of its own. Without `call.argv` it stays open."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, owns_cwd: bool = False) -> None:
         self._call = call
+        self._owns_cwd = owns_cwd
         self._resources = ExitStack()
         self.policy = call.policy
 
@@ -69,7 +70,8 @@ class WholeRun:
         self._resources.callback(launch.descriptors.close)
         if launch.policy.checkpoint or launch.policy.copy:
             loading.load_late("sandbox.library.changes")
-        self._launch, self.policy = launch.with_sandbox(relayed=needs_relay), launch.policy
+        self._launch = launch.with_sandbox(relayed=needs_relay, owns_cwd=self._owns_cwd)
+        self.policy = launch.policy
 
     def in_thread(self, work: Work) -> None:
         threads.start_new(work)

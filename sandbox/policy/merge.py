@@ -52,7 +52,7 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
     ):
         return Plan(_with_implied_hosts(policy), {})
     files = [callers_path(path, environ) for path in files_of(policy)]
-    sources = [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
+    sources = sources_of(policy, environ)
     user = next((source.user for source in reversed(sources) if source.user), None)
     sources = [_with_absolute_paths(source, user, cwd, environ) for source in sources]
     effective, missing, home, said = Plan(_merge(sources), {})
@@ -100,6 +100,11 @@ def command_rules(policy: Policy) -> list[dict[str, Any]]:
     from sandbox.policy import profiles
 
     return profiles.command_rules(profiles.stack(policy.profile))
+
+
+def sources_of(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:
+    """Its layers and the files that they name, the lowest first. Profiles are not among them."""
+    return [source for layer in layers_of(policy) for source in _with_its_files(layer, environ)]
 
 
 def adapt_command(rules: list[dict[str, Any]], argv: list[bytes]) -> list[bytes]:

@@ -1,4 +1,5 @@
-"""A run's private folder, which is made only if a layer asks for it."""
+"""The folders that go with a run: its private one, which is made only if a layer asks for it, and
+a working folder that was made for it."""
 
 from __future__ import annotations
 
@@ -8,6 +9,7 @@ from sandbox.removal import remove_tree
 from sandbox_platform.contract import RunLocation
 
 AT_ONCE = 0.1  # seconds. A removal that takes longer is finished after all else.
+OWN_CWD_PREFIX = "sandbox-sample-"
 # Its 56 bytes and our 29 would leave a program no room in the 104 that a socket's path may have.
 _MACOS_DEFAULT = "/private/var/folders/"
 
@@ -22,11 +24,15 @@ def path_for(run_id: str, environ: dict[str, str]) -> str:
 
 
 def remove(run_id: str, location: RunLocation, seconds: float | None = None) -> str | None:
-    """Returns a notice if some of it stays. Only a folder named for the run is believed to be its
-    own. Raises `TimeoutError` once `seconds` have passed; a later call goes on from there."""
-    path = location.get("scratch")
-    if not isinstance(path, str) or os.path.basename(path) != f"sandbox-{run_id}" or "\0" in path:
-        return None
-    if failure := remove_tree(path, seconds):
-        return f"the run's temporary folder {path} could not be removed: {failure.strerror}"
-    return None
+    """Returns a notice if some of them stays. A folder is believed to be the run's own only by its
+    name. Raises `TimeoutError` once `seconds` have passed; a later call goes on from there."""
+    notice = None
+    for key, start in (("scratch", f"sandbox-{run_id}"), ("own_cwd", OWN_CWD_PREFIX)):
+        path = location.get(key)
+        if not isinstance(path, str) or "\0" in path:
+            continue
+        name = os.path.basename(path)
+        is_ours = name == start if key == "scratch" else name.startswith(start)
+        if is_ours and (failure := remove_tree(path, seconds)):
+            notice = f"the run's temporary folder {path} could not be removed: {failure.strerror}"
+    return notice

@@ -44,6 +44,8 @@ class RunRecord:
         self.state: StateFolder | None = None
         self.control: ControlSocket | None = None
         self.location: RunLocation = {"pid_space": host.pid_space()}
+        if launch.sandbox.owns_cwd:
+            self.location["own_cwd"] = launch.sandbox.cwd
         self._has_published = False
         self._told: object = None  # the `_news` of the client's copy of the report
         failure = None

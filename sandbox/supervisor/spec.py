@@ -71,6 +71,7 @@ class SandboxSpec(NamedTuple):
     home: Home | None = None  # the private one
     notices: list[str] | None = None  # from the making of the policy
     stays_open: bool = False  # it takes further commands
+    owns_cwd: bool = False  # that folder was made for it, and is removed with it
     relayed: bool = False  # the output goes through the relay, though no option needs to see it
     dry_run: bool = False  # set everything up, report, and never execute the command
 

@@ -1,0 +1,241 @@
+"""Inspect's provider named `sandbox`. An entry point registers it."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import re
+import shlex
+from contextlib import AbstractAsyncContextManager, nullcontext
+from subprocess import DEVNULL
+from typing import Any, Literal, Self, Unpack, overload
+
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxConnection,
+    SandboxEnvironment,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    concurrency,
+    sandboxenv,
+)
+from inspect_ai.util import sandbox as current_environment
+from inspect_ai.util._sandbox._cli import SANDBOX_CLI, SANDBOX_TOOLS_DIR
+from inspect_ai.util._subprocess import max_subprocesses_context_var
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from sandbox.adapters import sample
+from sandbox.adapters.sample import SampleSandbox
+from sandbox.errors import ClosedError, PolicyError
+from sandbox.library.arguments import Command, CommandKeywords
+from sandbox.library.handle import Run
+from sandbox.policy import Policy
+from sandbox.report.model import EXIT_CANNOT_EXECUTE
+from sandbox.report.result import Cleanup
+from sandbox_platform.posix import users
+
+_SETUP_SCRIPT = re.compile(r"/tmp/[0-9A-Za-z]{22}")  # where Inspect puts a sample's `setup`
+
+
+class SandboxConfig(BaseModel):
+    """The keywords of `sandbox.Sandbox`, as plain values: Inspect keeps them in its log."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        options = self.model_dump()
+        if isinstance(options.get("env"), dict):
+            options["env"] = sample.assignments(options["env"])
+        Policy(**{name: value for name, value in options.items() if name != "cwd"})
+        return self
+
+
+@sandboxenv(name="sandbox")
+class SandboxProvider(SandboxEnvironment):
+    """One sample's sandbox. `box` is that, for what Inspect's interface lacks."""
+
+    def __init__(self, box: SampleSandbox) -> None:
+        super().__init__()
+        self.box = box
+        self._is_setting_up = True  # until the first command that is not about `setup`
+        # Inspect keeps files of its own at fixed paths, in folders that are the host's or are
+        # read-only here. Each such path -> its place in the sandbox's temporary folder.
+        self._moved: dict[str, str] = {}
+        self._temporary: str | None = None
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return SandboxConfig(**config)
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
+        """A mistake in the options, or a host that refuses them, stops the task before it starts."""
+        async with SampleSandbox(**_options_in(config)):
+            pass
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: BaseModel | str | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        return {"default": cls(await SampleSandbox(**_options_in(config)).__aenter__())}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: BaseModel | str | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for each in environments.values():
+            await each.as_type(cls).box.__aexit__()
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        is_setup = self._is_setting_up and any(word in self._moved for word in cmd)
+        self._is_setting_up = is_setup
+        self._require_own_user(user)
+        keywords: CommandKeywords = {
+            "capture_output": True,
+            "capture_limit": SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE,
+            "cwd": cwd,
+            "timeout": timeout,
+        }
+        if input is None:
+            keywords["stdin"] = DEVNULL
+        else:
+            keywords["input"] = input.encode() if isinstance(input, str) else input
+        try:
+            if any(SANDBOX_TOOLS_DIR in word for word in cmd):
+                tools = await self._move(SANDBOX_TOOLS_DIR)
+                if cmd[0] == SANDBOX_CLI:
+                    env = {**(env or {}), "INSPECT_SANDBOX_TOOLS_DIR": f"{tools}-server"}
+            for fixed, place in self._moved.items():
+                cmd = [word.replace(fixed, place) for word in cmd]
+            async with _subprocess_slot() if concurrency else nullcontext():
+                result = await sample.run_async(
+                    self.box, cmd, env=sample.assignments(env), **keywords
+                )
+        except ClosedError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        if is_setup:
+            self.box.spare(result)
+        if result.outcome == "timed_out":
+            output = sample.text_of(result.stdout) + sample.text_of(result.stderr)
+            raise SandboxTimeoutError(str(result.reason), output, reason="command")
+        if (result.outcome, result.exit_code) == ("not_started", EXIT_CANNOT_EXECUTE):
+            raise PermissionError(errno.EACCES, result.reason, cmd[0])
+        stdout, stderr = sample.text_of(result.stdout), sample.with_reason(result.stderr, result)
+        return ExecResult(result.exit_code == 0, result.exit_code, stdout, stderr)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        self._require_own_user(user)
+        try:
+            if self._is_setting_up and _SETUP_SCRIPT.fullmatch(file):
+                file = await self._move(file)
+            await asyncio.to_thread(sample.write_with_parents, self.box, file, contents)
+        except ClosedError as error:
+            raise SandboxUnavailableError(str(error)) from error
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
+        self._require_own_user(user)
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        try:
+            data = await asyncio.to_thread(sample.read_at_most, self.box, file, limit)
+        except ClosedError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        except OSError as error:
+            if error.errno != errno.EFBIG:
+                raise
+            in_words = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
+            raise OutputLimitExceededError(in_words, None) from None
+        return data.decode() if text else data
+
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        self._require_own_user(user)
+        command = shlex.join(["sandbox", "exec", self.box.id, "--", "bash"])
+        return SandboxConnection(type="sandbox", command=command)
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    async def _move(self, fixed: str) -> str:
+        if self._temporary is None:
+            ask = ["/bin/sh", "-c", 'printf %s "${TMPDIR:-/tmp}"']
+            answer = await self.box.run_async(ask, stdin=DEVNULL, capture_output=True, check=True)
+            self._temporary = os.fsdecode(answer.stdout or b"")
+        return self._moved.setdefault(fixed, f"{self._temporary}/{os.path.basename(fixed)}")
+
+    def _require_own_user(self, user: str | None) -> None:
+        if user is None or user == str(self.box.uid):
+            return
+        if (entry := users.look_up(user)) is None or entry.pw_uid != self.box.uid:
+            raise SandboxUserUnsupportedError(
+                f"all commands in this sandbox run as uid {self.box.uid}, so none can run as "
+                f"{user!r}; root can choose that user with the option `user`"
+            )
+
+
+async def start_service(command: Command, **keywords: Unpack[CommandKeywords]) -> Run[bytes]:
+    """For a solver: start a command in the sample's sandbox, which `end_agent` spares."""
+    return await asyncio.to_thread(_current_box().start_service, command, **keywords)
+
+
+async def end_agent() -> Cleanup:
+    """For a scorer: end all in the sample's sandbox but its services, and verify that it is gone.
+
+    What the sample's `setup` script has left running counts as a service.
+    """
+    return await asyncio.to_thread(_current_box().end_agent)
+
+
+def _current_box() -> SampleSandbox:
+    provider: SandboxProvider = current_environment().as_type(SandboxProvider)
+    return provider.box
+
+
+def _options_in(config: BaseModel | str | None) -> dict[str, Any]:
+    if not config:
+        return {}
+    if isinstance(config, SandboxConfig):
+        return dict(config.model_dump())
+    if isinstance(config, str):
+        is_file = os.sep in config or config.lower().endswith(".toml")
+        return {"policy": config} if is_file else {"profile": config.split(",")}
+    raise PolicyError(
+        f"the provider `sandbox` cannot use a {type(config).__name__}; give it a policy file, "
+        "the name of a profile, or a SandboxConfig"
+    )
+
+
+def _subprocess_slot() -> AbstractAsyncContextManager[object]:
+    """Inspect's `max_subprocesses`."""
+    slot: AbstractAsyncContextManager[object]
+    slot = concurrency("subprocesses", max_subprocesses_context_var.get(), resizable=True)
+    return slot

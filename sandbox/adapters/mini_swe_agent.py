@@ -1,0 +1,98 @@
+"""An environment for mini-swe-agent, which names it by its dotted path."""
+
+from __future__ import annotations
+
+import platform
+import threading
+import weakref
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any, Self
+
+from minisweagent.environments.local import LocalEnvironment
+from minisweagent.exceptions import Submitted
+from pydantic import BaseModel, ConfigDict
+
+from sandbox.adapters import sample
+from sandbox.adapters.sample import SampleSandbox
+from sandbox.report.result import Result
+
+
+class SandboxEnvironmentConfig(BaseModel):
+    """The `environment` section of a configuration."""
+
+    # Were a misplaced option ignored, the agent would run without it.
+    model_config = ConfigDict(extra="forbid")
+
+    cwd: str = ""  # a folder to work in, in place of a new one
+    env: dict[str, str] = {}
+    timeout: float = 30  # for each command
+    interpreter: list[str] = ["bash", "-c"]
+    sandbox: dict[str, Any] = {}  # keywords of `sandbox.Sandbox`
+
+
+class SandboxEnvironment(LocalEnvironment):
+    """`box` is its sandbox, which `cleanup` or a `with` block closes.
+
+    It keeps the local environment's way to submit, and its form in a trajectory.
+    """
+
+    config: Any
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(config_class=SandboxEnvironmentConfig, **keywords)
+        options = {"cwd": self.config.cwd or None} | self.config.sandbox
+        self.box = SampleSandbox(**options).__enter__()
+        # mini-swe-agent's batch runs just drop an environment. Closing blocks, which the garbage
+        # collector must not: it may be running in the sandbox's own thread.
+        closer = threading.Thread(target=self.box.__exit__, name="sandbox-close", daemon=True)
+        self._closer = weakref.finalize(self, closer.start)
+        self._closer.atexit = False  # the keeper sees to that
+
+    def execute(
+        self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
+    ) -> dict[str, Any]:
+        result = sample.run(
+            self.box,
+            [*self.config.interpreter, action.get("command", "")],
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=STDOUT,
+            cwd=cwd or None,
+            env=sample.assignments(self.config.env),
+            timeout=timeout or self.config.timeout,
+        )
+        output = _observation(result)
+        try:
+            self._check_finished(output)
+        except Submitted:
+            self.box.end_agent()  # so a submission means that nothing of the agent's is left
+            raise
+        return output
+
+    def get_template_vars(self, **keywords: Any) -> dict[str, Any]:
+        """Not our own variables, which a template could show to the model."""
+        facts = {"cwd": self.box.folder, **platform.uname()._asdict()}
+        return {**self.config.model_dump(), **facts, **keywords}
+
+    def cleanup(self) -> None:
+        """Raises `LeakError` or `UnverifiedError` unless everything is known to be gone."""
+        self._closer.detach()
+        self.box.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.cleanup()
+
+
+def _observation(result: Result[bytes]) -> dict[str, Any]:
+    output = sample.text_of(result.stdout)
+    if result.outcome in ("exited", "signalled"):
+        return {"output": output, "returncode": result.exit_code, "exception_info": ""}
+    return {
+        "output": output,
+        "returncode": -1,
+        "exception_info": f"sandbox: {result.reason}",
+        "extra": {"exception_type": result.outcome, "exception": result.reason},
+    }

@@ -1,0 +1,156 @@
+"""`SampleSandbox`: an open sandbox with the defaults that one sample of an evaluation needs."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from subprocess import DEVNULL
+from typing import Any, Unpack
+
+from sandbox.errors import NotStartedError, PolicyError
+from sandbox.library.access import Owned
+from sandbox.library.arguments import Command, CommandKeywords, Duration, SandboxKeywords
+from sandbox.library.box import Sandbox
+from sandbox.library.handle import Run
+from sandbox.policy import Policy, merge
+from sandbox.policy.user import RunUser
+from sandbox.report.result import Cleanup, Result
+from sandbox.state.scratch import OWN_CWD_PREFIX
+from sandbox.text import quoted
+
+# An agent waits out the grace of each command that times out.
+DEFAULTS = Policy(profile="workspace", grace="1s")
+
+
+class SampleSandbox(Sandbox):
+    """A `Sandbox` with a folder of its own, a private home, a clean environment and no network.
+
+    Its keywords go on top of those defaults. The folder is removed with the sandbox, also if this
+    program is killed. With `cwd`, it works in that folder instead, which stays.
+    """
+
+    def __init__(self, **keywords: Unpack[SandboxKeywords]) -> None:
+        options: dict[str, Any] = dict(keywords)
+        cwd = options.pop("cwd", None)
+        if isinstance(options.get("env"), Mapping):
+            options["env"] = assignments(options["env"])
+        asked = options.pop("policy") if isinstance(options.get("policy"), Policy) else Policy()
+        asked |= Policy(**options)
+        sources = merge.sources_of(asked, os.environ)
+        user = next((each.user for each in reversed(sources) if each.user), None)
+        self.uid = RunUser(user, os.environ).uid  # as whom its commands run
+        self._services: list[str] = []
+        with ExitStack() as undo:
+            if cwd is None:
+                _refuse_relative_hiding(sources)
+                self.folder = os.path.realpath(tempfile.mkdtemp(prefix=OWN_CWD_PREFIX))
+                undo.callback(os.rmdir, self.folder)
+                if os.geteuid() == 0:
+                    os.chown(self.folder, self.uid, -1)
+                # The other samples' folders lie beside it.
+                defaults = DEFAULTS | Policy(hide=os.path.dirname(self.folder))
+            else:
+                self.folder, defaults = os.path.realpath(os.fsdecode(cwd)), DEFAULTS
+            self._use(Owned({"cwd": self.folder, "policy": defaults | asked}, owns_cwd=cwd is None))
+            undo.pop_all()
+
+    def start_service(self, command: Command, **keywords: Unpack[CommandKeywords]) -> Run[bytes]:
+        """Start a command that `end_agent` spares. By default its output is discarded."""
+        streams: CommandKeywords = {"stdin": DEVNULL, "stdout": DEVNULL, "stderr": DEVNULL}
+        if keywords.get("capture_output"):
+            streams = {"stdin": DEVNULL}
+        service = self.start(command, **(streams | keywords))
+        self.spare(service)
+        return service
+
+    def spare(self, command: Run[Any] | Result[Any]) -> None:
+        """Count a command, and all that it has started, as a service."""
+        self._services.append(command.id)
+
+    def end_agent(self, grace: Duration = None) -> Cleanup:
+        """End all but the services, and verify that it is gone. Raises as `end_all` does."""
+        return self.end_all(keep=self._services, grace=grace)
+
+
+def assignments(variables: Mapping[str, str] | None) -> list[str]:
+    """For `env=`, which adds a list to the environment, but puts a mapping in its place."""
+    for name in variables or ():
+        if "=" in name:
+            raise PolicyError(f"env: {quoted(name)} is not a variable's name, since it has an =")
+    return [f"{name}={value}" for name, value in (variables or {}).items()]
+
+
+def run(box: Sandbox, command: Command, **keywords: Unpack[CommandKeywords]) -> Result[bytes]:
+    """As `box.run`, but a command that cannot be started is a result too, as in a shell."""
+    try:
+        return box.run(command, **keywords)
+    except NotStartedError as error:
+        return _unless_refused(error)
+
+
+async def run_async(
+    box: Sandbox, command: Command, **keywords: Unpack[CommandKeywords]
+) -> Result[bytes]:
+    try:
+        return await box.run_async(command, **keywords)
+    except NotStartedError as error:
+        return _unless_refused(error)
+
+
+def _unless_refused(error: NotStartedError) -> Result[bytes]:
+    if error.result.sandbox_id is None:  # it is the sandbox that did not start
+        raise error
+    return error.result
+
+
+def text_of(output: bytes | None) -> str:
+    """Unlike with `text=True`, line endings stay as they are."""
+    return (output or b"").decode(errors="replace")
+
+
+def with_reason(output: bytes | None, result: Result[bytes]) -> str:
+    """The output, and a last line that tells the agent why, if sandbox ended or refused it."""
+    text = text_of(output)
+    if result.outcome in ("exited", "signalled"):
+        return text
+    separator = "\n" if text and not text.endswith("\n") else ""
+    return f"{text}{separator}sandbox: {result.reason or result.outcome}\n"
+
+
+def write_with_parents(box: Sandbox, path: str, data: bytes | str) -> None:
+    """Raises the usual `OSError`s."""
+    try:
+        box.write_file(path, data)
+    except FileNotFoundError:
+        command = ["/bin/mkdir", "-p", "--", os.path.dirname(path) or "."]
+        if (made := run(box, command, stdin=DEVNULL, capture_output=True)).exit_code:
+            cause = with_reason(made.stderr, made).strip()
+            raise PermissionError(errno.EACCES, cause, path) from None
+        box.write_file(path, data)
+
+
+def read_at_most(box: Sandbox, path: str, limit: int) -> bytes:
+    """Raises the usual `OSError`s, and `EFBIG` as soon as it has read more than `limit` bytes."""
+
+    class Bounded(io.BytesIO):
+        def write(self, data: Any) -> int:
+            if self.tell() + len(data) > limit:
+                raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), path)
+            return super().write(data)
+
+    box.read_file(path, sink := Bounded())
+    return sink.getvalue()
+
+
+def _refuse_relative_hiding(sources: list[Policy]) -> None:
+    """A missing path is no error there, so the answers that were meant would stay in sight."""
+    for path in (path for each in sources for path in each.hide):
+        if not path.startswith(("/", "~")):
+            raise PolicyError(
+                f"hide: {quoted(path)} would start at the sample's own folder, which is empty; "
+                "give the full path"
+            )

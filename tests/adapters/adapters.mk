@@ -1,0 +1,37 @@
+# The harnesses' own suites, and an episode of each: see docs/harnesses.md.
+
+ADAPTERS ?= inspect deepagents pydantic-ai mini-swe-agent
+ADAPTERS_BIN = build/adapters/bin
+ADAPTERS_GUEST = build/adapters-guest
+# uv installs these few hundred packages several times faster than pip does.
+ADAPTERS_INSTALL = $(ADAPTERS_BIN)/uv pip install --quiet --python $(ADAPTERS_BIN)/python \
+	--constraint tests/adapters/versions.txt
+
+.PHONY: adapters-install adapters-test adapters-types adapters-vm-test bench-inspect
+
+$(ADAPTERS_BIN)/uv:
+	$(PYTHON) -m venv $(dir $(ADAPTERS_BIN))
+	$(ADAPTERS_BIN)/python -m pip install --quiet uv
+
+adapters-install: $(ADAPTERS_BIN)/uv
+	$(ADAPTERS_INSTALL) $(ADAPTERS:%=--extra %) --requirement pyproject.toml --editable . \
+	  pytest pytest-timeout hypothesis $(if $(filter deepagents,$(ADAPTERS)),langchain-tests)
+
+adapters-test: adapters-install
+	SANDBOX_TEST_ADAPTERS='$(ADAPTERS)' $(ADAPTERS_BIN)/python -m pytest -m 'not rough' \
+	  tests/adapters/harnesses $(PYTEST_ARGS)
+
+adapters-types: adapters-install $(VENV)/.dev
+	$(BIN)/mypy --cache-dir .mypy_cache/adapters --python-executable $(ADAPTERS_BIN)/python \
+	  --follow-untyped-imports -p sandbox.adapters
+
+# The tests of Inspect's suite that try to add users to the host.
+adapters-vm-test: CARRY = $(ADAPTERS_GUEST):/srv/checkout/$(ADAPTERS_GUEST)
+adapters-vm-test: $(ADAPTERS_BIN)/uv
+	$(ADAPTERS_INSTALL) --python-version 3.13 --target $(ADAPTERS_GUEST) inspect-ai
+	@$(VM) 'in-shape root env SANDBOX_TEST_ADAPTERS=inspect PYTHONPATH=$(ADAPTERS_GUEST) \
+	  python3 -m pytest -p no:cacheprovider -m rough tests/adapters/harnesses'
+
+bench-inspect: ADAPTERS = inspect
+bench-inspect: adapters-install
+	$(ADAPTERS_BIN)/python benchmarks/bench_inspect.py $(SAMPLES)
