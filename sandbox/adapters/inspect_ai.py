@@ -74,7 +74,7 @@ class SandboxProvider(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: BaseModel | str | None) -> None:
-        """A mistake in the options, or a host that refuses them, stops the task before it starts."""
+        """So that wrong options, or a host that refuses them, stop the task before it starts."""
         async with SampleSandbox(**_options_in(config)):
             pass
 

@@ -39,3 +39,12 @@ def temporary(folder, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(place))
     monkeypatch.setattr(tempfile, "tempdir", None)
     return place
+
+
+@pytest.fixture
+def home(folder, monkeypatch):
+    """The user's, with one file in it."""
+    (place := folder / "home").mkdir()
+    (place / "diary").write_text("diary=read\n")
+    monkeypatch.setenv("HOME", str(place))
+    return place

@@ -20,11 +20,6 @@ for name in ADD_USERS:
 
 
 @pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
-@pytest.fixture
 async def sandbox_env(request, seal, ordinary_options):
     name = request.node.originalname
     if name in ADD_USERS:

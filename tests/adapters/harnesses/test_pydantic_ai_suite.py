@@ -11,10 +11,6 @@ from sandbox.adapters.pydantic_ai import SandboxBackend
 
 class TestSuite(conformance.WorkspaceBackendSuite):
     @pytest.fixture
-    def anyio_backend(self):
-        return "asyncio"
-
-    @pytest.fixture
     async def fresh_backend(self, ordinary_options):
         async with AsyncExitStack() as stack:
             yield lambda: stack.push_async_exit(SandboxBackend(**ordinary_options))

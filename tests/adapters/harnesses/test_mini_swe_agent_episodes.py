@@ -1,0 +1,59 @@
+"""A whole episode, with mini-swe-agent's own agent and its scripted model."""
+
+import json
+import shlex
+
+import pytest
+from minisweagent.agents.default import DefaultAgent
+from minisweagent.environments import get_environment
+from minisweagent.models.test_models import DeterministicModel, make_output
+
+import sandbox
+from support import wait_for
+from support.lost_proof import kill_keeper_and_init
+
+NAME = {"environment_class": "sandbox.adapters.mini_swe_agent.SandboxEnvironment"}
+
+
+def test_an_episode(episode, folder):
+    class Agent(DefaultAgent):
+        def query(self):
+            if self.n_calls == 3:
+                episode.check_while_open(" ".join(each["content"] for each in self.messages))
+            return super().query()
+
+    submit = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT; echo $ANSWER"
+    commands = [episode.leave_a_daemon, episode.hang, episode.look_around, submit]
+    model = DeterministicModel(outputs=[make_output("", [{"command": c}]) for c in commands])
+    config = {"timeout": episode.timeout, "env": {"ANSWER": "42"}, "sandbox": episode.options}
+    templates = {"system_template": "You are on {{system}}.", "instance_template": "{{task}}"}
+    with get_environment(NAME | config) as environment:
+        agent = Agent(model, environment, cost_limit=0, output_path=folder / "log", **templates)
+        assert agent.run("work") == {"exit_status": "Submitted", "submission": "42\n"}
+        assert episode.daemon.is_gone()
+        assert "MODEL_API_KEY" not in environment.get_template_vars()
+    episode.check_afterwards()
+    trajectory = json.loads((folder / "log").read_text())
+    assert trajectory["info"]["config"]["environment_type"] == NAME["environment_class"]
+    assert "sandbox: timed out" in trajectory["messages"][5]["content"]
+
+
+def test_an_environment_that_is_dropped_is_closed(options, tree, temporary):
+    environment = get_environment(NAME | {"sandbox": options | {"write": str(tree.folder)}})
+    environment.execute({"command": shlex.join(tree.command("daemon", then_exit=True))})
+    assert not tree.is_gone()
+    del environment
+    tree.wait_until_gone()
+    wait_for(lambda: not list(temporary.iterdir()), "its folders to go")
+
+
+def test_a_misplaced_option_is_refused():
+    with pytest.raises(ValueError, match="hide"):
+        get_environment(NAME | {"hide": "/srv/answers"})
+
+
+@pytest.mark.parametrize("seal", ["landlock"], indirect=True)
+def test_an_end_that_is_not_proved_raises(options):
+    environment = get_environment(NAME | {"sandbox": options | {"backend": "subreaper"}})
+    with pytest.raises(sandbox.UnverifiedError), environment:
+        kill_keeper_and_init(environment.box)

@@ -1,0 +1,92 @@
+"""What all the adapters share. These tests need no harness."""
+
+import errno
+import os
+import pwd
+
+import pytest
+
+import sandbox
+from sandbox.adapters import sample
+from sandbox.adapters.sample import SampleSandbox
+from support import wait_for
+
+
+def shell(box, script):
+    return box.run(["sh", "-c", script], capture_output=True, text=True)
+
+
+def test_samples_see_neither_each_other_nor_the_home_and_leave_nothing(options, temporary, home):
+    with SampleSandbox(**options) as first, SampleSandbox(**options) as second:
+        assert shell(first, "echo mine | tee answer ~/answer; chmod 0 .").stdout == "mine\n"
+        own_home = shell(first, "chmod 700 $PWD; echo $HOME").stdout.strip()
+        others = [f"{first.folder}/answer", f"{own_home}/answer", "~/answer", home / "diary"]
+        assert shell(second, f"cat {' '.join(map(str, others))}").stdout == ""
+        assert shell(first, "cat answer ~/answer").stdout == "mine\nmine\n"
+    assert not list(temporary.iterdir()) and not os.path.exists(own_home)
+    assert [each.name for each in home.iterdir()] == ["diary"]
+
+
+def test_a_folder_that_was_given_stays_whatever_its_name(options, folder):
+    (given := folder / "sandbox-sample-mine").mkdir()
+    with SampleSandbox(cwd=given, env={"WORD": "kept"}, **options) as box:
+        shell(box, "echo $WORD >file")
+    assert (given / "file").read_text() == "kept\n"
+
+
+def test_the_folder_belongs_to_the_user_that_a_file_names(options, folder, as_root):
+    (policy := folder / "policy.toml").write_text('user = "nobody"')
+    with SampleSandbox(policy=policy, **options) as box:
+        assert shell(box, "touch file ~/file && id -un").stdout == "nobody\n"
+        assert box.uid == pwd.getpwnam("nobody").pw_uid
+
+
+def test_only_the_services_outlive_the_agent(options, trees):
+    service, agent = trees(), trees()
+    with SampleSandbox(write=[service.folder, agent.folder], **options) as box:
+        box.start_service(["true"]).wait()
+        box.start_service(service.command("daemon", then_exit=True)).wait()
+        box.run(agent.command("daemon", then_exit=True))
+        assert box.end_agent().ended_count == 1
+        assert agent.is_gone() and not service.is_gone()
+    assert service.is_gone()
+
+
+def test_a_killed_harness_leaves_no_folder(cli, temporary):
+    cli.env["TMPDIR"] = str(temporary)
+    done = cli.python(
+        "import os; from sandbox.adapters.sample import SampleSandbox\n"
+        "box = SampleSandbox(timeout=50); box.write_file('work', 'some')\n"
+        "print(os.listdir(box.folder), flush=True); os.kill(os.getpid(), 9)"
+    )
+    assert done.out == "['work']\n", done.err
+    wait_for(lambda: not list(temporary.iterdir()), "the folders to go")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        ({"memroy": "1G"}, "did you mean 'memory'"),
+        ({"hide": "answers"}, "give the full path"),
+        ({"profile": "pipy"}, "pypi"),
+        ({"read": "/nowhere"}, "/nowhere"),
+    ],
+)
+def test_wrong_options_leave_no_folder(temporary, wrong, cause):
+    with pytest.raises(sandbox.SandboxError, match=cause):
+        sample.run(SampleSandbox(**wrong), ["true"])
+    assert not list(temporary.iterdir())
+
+
+def test_files_get_their_folders_and_are_read_within_a_limit(options):
+    with SampleSandbox(**options) as box:
+        sample.write_with_parents(box, "-a/b c/d", "four")
+        assert sample.read_at_most(box, "-a/b c/d", 4) == b"four"
+        with pytest.raises(PermissionError, match="/usr/none/such"):
+            sample.write_with_parents(box, "/usr/none/such", "")
+        shell(box, "dd if=/dev/null of=sparse bs=1 seek=100000000000")
+        with pytest.raises(OSError) as caught:
+            sample.read_at_most(box, "sparse", 1000)
+        assert caught.value.errno == errno.EFBIG
+        missing = sample.run(box, ["no-such-program"])
+        assert missing.exit_code == 127 and "no-such-program" in sample.with_reason(b"", missing)
