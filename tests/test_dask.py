@@ -18,7 +18,8 @@ EXAMPLE = ROOT / "examples" / "dask_map.py"
 
 def test_the_example_runs():
     out = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True).stdout
-    assert out.splitlines()[::2] == ["task 0 exited clean", "task 30 timed_out clean"]
+    assert out.splitlines()[:3:2] == ["task 0 exited clean", "task 30 timed_out clean"]
+    assert out.splitlines()[3:] == ["episode failed clean", "episode passed clean"]
 
 
 def test_a_worker_killed_mid_run_leaves_no_survivor(tree):

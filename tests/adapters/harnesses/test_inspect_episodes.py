@@ -139,7 +139,9 @@ eval(task, "mockllm/model", display="none")
 def test_an_interrupted_evaluation_leaves_nothing(cli, tree, temporary, number):
     (policy := cli.folder / "policy.toml").write_text(f'write = "{tree.folder}"')
     cli.env |= {"TMPDIR": str(temporary), "XDG_DATA_HOME": str(cli.folder)}
-    harness = cli.popen(policy, *tree.command("daemon"), program=[sys.executable, "-c", INTERRUPTED])
+    harness = cli.popen(
+        policy, *tree.command("daemon"), program=[sys.executable, "-c", INTERRUPTED]
+    )
     wait_for(lambda: "ready" in tree.heard or harness.poll(), "the sample", 2 * PATIENCE)
     assert list(temporary.glob("sandbox-sample-*/work")), harness.finish().err
     harness.send_signal(number)
