@@ -23,7 +23,7 @@ from sandbox.state.scratch import OWN_CWD_PREFIX
 from sandbox.text import quoted
 
 # An agent waits out the grace of each command that times out.
-DEFAULTS = Policy(profile="workspace", grace="1s")
+DEFAULTS = Policy(profile="workspace", temporary_home=True, grace="1s")
 
 
 class SampleSandbox(Sandbox):
