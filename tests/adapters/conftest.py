@@ -36,6 +36,7 @@ def ordinary_options(options):
 def temporary(folder, monkeypatch):
     """Where the samples' folders and their sandboxes' temporary ones are made."""
     (place := folder / "temporary").mkdir()
+    place.chmod(0o1777)
     monkeypatch.setenv("TMPDIR", str(place))
     monkeypatch.setattr(tempfile, "tempdir", None)
     return place
@@ -47,4 +48,7 @@ def home(folder, monkeypatch):
     (place := folder / "home").mkdir()
     (place / "diary").write_text("diary=read\n")
     monkeypatch.setenv("HOME", str(place))
-    return place
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    yield place
+    assert [each.name for each in place.rglob("*") if not each.is_dir()] == ["diary"]
+    assert not list(place.glob(".local/share/sandbox/homes/*"))

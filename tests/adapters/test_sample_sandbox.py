@@ -24,7 +24,6 @@ def test_samples_see_neither_each_other_nor_the_home_and_leave_nothing(options, 
         assert shell(second, f"cat {' '.join(map(str, others))}").stdout == ""
         assert shell(first, "cat answer ~/answer").stdout == "mine\nmine\n"
     assert not list(temporary.iterdir()) and not os.path.exists(own_home)
-    assert [each.name for each in home.iterdir()] == ["diary"]
 
 
 def test_a_folder_that_was_given_stays_whatever_its_name(options, folder):

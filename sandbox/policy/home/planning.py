@@ -47,6 +47,8 @@ class Planner:
         self._real = account.home.rstrip("/") or "/"
         self._hidden = _real_homes(account, environ)
         self._homes = homes_folder(self._real, self._environ)
+        if asked.temporary_home and not _could_make(self._homes, account):  # as `nobody` cannot
+            self._homes = os.path.realpath(environ.get("TMPDIR") or "/tmp")
         self._project = gitfolders.project_around(os.path.realpath(cwd), self._hidden)
         name = TEMPORARY + os.urandom(6).hex() if asked.temporary_home else _name(self._project)
         self.path = os.path.join(self._homes, name, "home")
@@ -315,6 +317,14 @@ def _real_homes(account: RunUser, environ: Mapping[str, str]) -> list[str]:
         pass
     real = (os.path.realpath(home) for home in homes if os.path.isabs(home))
     return [home for home in dict.fromkeys(real) if home != "/"]
+
+
+def _could_make(folder: str, account: RunUser) -> bool:
+    try:
+        account.check_creation(f"{folder}/")
+    except PolicyError:
+        return False
+    return True
 
 
 def _name(project: str) -> str:

@@ -38,7 +38,6 @@ def episode(trees, options, temporary, home, monkeypatch):
     monkeypatch.setenv("MODEL_API_KEY", "the harness's own")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield Episode(trees(), trees(), listener, options, temporary)
-    assert [each.name for each in home.iterdir()] == ["diary"]
 
 
 @pytest.fixture
