@@ -63,9 +63,7 @@ class SandboxProvider(SandboxEnvironment):
         super().__init__()
         self.box = box
         self._is_setting_up = True  # until the first command that is not about `setup`
-        # Inspect keeps files of its own at fixed paths, in folders that are the host's or are
-        # read-only here. Each such path -> its place in the sandbox's temporary folder.
-        self._moved: dict[str, str] = {}
+        self._setup_script: str | None = None
         self._temporary: str | None = None
 
     @classmethod
@@ -106,7 +104,7 @@ class SandboxProvider(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        is_setup = self._is_setting_up and any(word in self._moved for word in cmd)
+        is_setup = self._is_setting_up and self._setup_script in cmd
         self._is_setting_up = is_setup
         self._require_own_user(user)
         keywords: CommandKeywords = {
@@ -120,12 +118,10 @@ class SandboxProvider(SandboxEnvironment):
         else:
             keywords["input"] = input.encode() if isinstance(input, str) else input
         try:
-            if any(SANDBOX_TOOLS_DIR in word for word in cmd):
-                tools = await self._move(SANDBOX_TOOLS_DIR)
-                if cmd[0] == SANDBOX_CLI:
-                    env = {**(env or {}), "INSPECT_SANDBOX_TOOLS_DIR": f"{tools}-server"}
-            for fixed, place in self._moved.items():
-                cmd = [word.replace(fixed, place) for word in cmd]
+            if cmd[:1] == [SANDBOX_CLI]:  # or every sample's server would use the same socket
+                server = f"{await self._temporary_folder()}/inspect-tools"
+                env = {**(env or {}), "INSPECT_SANDBOX_TOOLS_DIR": server}
+            cmd = await self._with_paths_moved(cmd)
             async with _subprocess_slot() if concurrency else nullcontext():
                 result = await sample.run_async(
                     self.box, cmd, env=sample.assignments(env), **keywords
@@ -148,7 +144,8 @@ class SandboxProvider(SandboxEnvironment):
         self._require_own_user(user)
         try:
             if self._is_setting_up and _SETUP_SCRIPT.fullmatch(file):
-                file = await self._move(file)
+                self._setup_script = file
+                (file,) = await self._with_paths_moved([file])
             await asyncio.to_thread(sample.write_with_parents, self.box, file, contents)
         except ClosedError as error:
             raise SandboxUnavailableError(str(error)) from error
@@ -185,12 +182,24 @@ class SandboxProvider(SandboxEnvironment):
     def default_polling_interval(self) -> float:
         return 0.2
 
-    async def _move(self, fixed: str) -> str:
+    async def _with_paths_moved(self, words: list[str]) -> list[str]:
+        """Inspect has fixed places for its tools and for `setup`, which are read-only here. So
+        they go to the sandbox's temporary folder."""
+        moved = list(words)
+        for fixed in filter(None, (SANDBOX_TOOLS_DIR, self._setup_script)):
+            folder, name = os.path.split(fixed)
+            for index, word in enumerate(words):
+                is_whole = word == fixed or word.startswith(f"{fixed}/")
+                if is_whole or words[index : index + 2] == [folder, name]:
+                    moved[index] = await self._temporary_folder() + word.removeprefix(folder)
+        return moved
+
+    async def _temporary_folder(self) -> str:
         if self._temporary is None:
             ask = ["/bin/sh", "-c", 'printf %s "${TMPDIR:-/tmp}"']
             answer = await self.box.run_async(ask, stdin=DEVNULL, capture_output=True, check=True)
             self._temporary = os.fsdecode(answer.stdout or b"")
-        return self._moved.setdefault(fixed, f"{self._temporary}/{os.path.basename(fixed)}")
+        return self._temporary
 
     def _require_own_user(self, user: str | None) -> None:
         if user is None or user == str(self.box.uid):

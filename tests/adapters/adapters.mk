@@ -2,6 +2,8 @@
 
 ADAPTERS ?= inspect deepagents pydantic-ai mini-swe-agent
 ADAPTERS_BIN = build/adapters/bin
+# A harness takes ten times as long to load without its byte-code.
+ADAPTERS_PYTHON = env -u PYTHONDONTWRITEBYTECODE $(ADAPTERS_BIN)/python
 ADAPTERS_GUEST = build/adapters-guest
 # uv installs these few hundred packages several times faster than pip does.
 ADAPTERS_INSTALL = $(ADAPTERS_BIN)/uv pip install --quiet --python $(ADAPTERS_BIN)/python \
@@ -18,7 +20,7 @@ adapters-install: $(ADAPTERS_BIN)/uv
 	  pytest pytest-timeout hypothesis $(if $(filter deepagents,$(ADAPTERS)),langchain-tests)
 
 adapters-test: adapters-install
-	SANDBOX_TEST_ADAPTERS='$(ADAPTERS)' $(ADAPTERS_BIN)/python -m pytest -m 'not rough' \
+	SANDBOX_TEST_ADAPTERS='$(ADAPTERS)' $(ADAPTERS_PYTHON) -m pytest -p no:asyncio -m 'not rough' \
 	  tests/adapters/harnesses $(PYTEST_ARGS)
 
 adapters-types: adapters-install $(VENV)/.dev
@@ -34,4 +36,4 @@ adapters-vm-test: $(ADAPTERS_BIN)/uv
 
 bench-inspect: ADAPTERS = inspect
 bench-inspect: adapters-install
-	$(ADAPTERS_BIN)/python benchmarks/bench_inspect.py $(SAMPLES)
+	$(ADAPTERS_PYTHON) benchmarks/bench_inspect.py $(SAMPLES)

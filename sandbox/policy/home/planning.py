@@ -321,7 +321,8 @@ def _real_homes(account: RunUser, environ: Mapping[str, str]) -> list[str]:
 
 def _could_make(folder: str, account: RunUser) -> bool:
     try:
-        account.check_creation(f"{folder}/")
+        if not os.path.isdir(folder):
+            account.check_creation(f"{folder}/")
     except PolicyError:
         return False
     return True
