@@ -50,5 +50,5 @@ def home(folder, monkeypatch):
     monkeypatch.setenv("HOME", str(place))
     monkeypatch.delenv("XDG_DATA_HOME", raising=False)
     yield place
-    assert [each.name for each in place.rglob("*") if not each.is_dir()] == ["diary"]
+    assert {each.name for each in place.iterdir()} <= {"diary", ".local", ".cache", ".config"}
     assert not list(place.glob(".local/share/sandbox/homes/*"))

@@ -20,10 +20,7 @@ from support.lost_proof import kill_keeper_and_init
 
 
 @pytest.fixture
-def evaluate(folder, monkeypatch):
-    monkeypatch.setenv("XDG_DATA_HOME", str(folder / "inspect"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "inspect"))
-
+def evaluate(folder, home):
     def run(config, steps, calls=(), score=None, setup=None):
         outputs = [ModelOutput.for_tool_call("script", *call) for call in calls]
         outputs.append(ModelOutput.from_content("script", "done"))
@@ -80,15 +77,18 @@ def test_an_episode_is_scored_with_only_its_service_running(evaluate, episode, t
 
 
 def test_the_tools_that_inspect_installs_work_and_go_with_the_sample(evaluate, options, temporary):
-    note = {"command": "create", "path": "note", "file_text": "6 * 7"}
     calls = [
-        ("text_editor", note),
-        ("bash_session", {"action": "type_submit", "input": "echo answer=$(($(cat note)))"}),
+        ("bash_session", {"action": "type_submit", "input": "echo answer=$((6 * 7)) | tee note"}),
+        ("text_editor", {"command": "view", "path": "note"}),
+        ("text_editor", {"command": "create", "path": "other", "file_text": ""}),
     ]
     tools = use_tools(text_editor(), bash_session(wait_for_output=10))
     log = evaluate(options, [tools, generate()], calls)
     assert log.status == "success", log.error.traceback
-    assert "answer=42" in log.samples[0].messages[-2].text
+    typed, viewed, created = (each for each in log.samples[0].messages if each.role == "tool")
+    assert "answer=42" in typed.text and "answer=42" in viewed.text
+    # The editor keeps its history in /tmp, whatever TMPDIR says.
+    assert (created.error is None) == (options["seal"] == "namespaces")
     assert not list(temporary.iterdir())
 
 
