@@ -121,11 +121,10 @@ class SandboxProvider(SandboxEnvironment):
             if cmd[:1] == [SANDBOX_CLI]:  # or every sample's server would use the same socket
                 server = f"{await self._temporary_folder()}/inspect-tools"
                 env = {**(env or {}), "INSPECT_SANDBOX_TOOLS_DIR": server}
+            keywords["env"] = sample.assignments(env)
             cmd = await self._with_paths_moved(cmd)
             async with _subprocess_slot() if concurrency else nullcontext():
-                result = await sample.run_async(
-                    self.box, cmd, env=sample.assignments(env), **keywords
-                )
+                result = await sample.run_async(self.box, cmd, **keywords)
         except ClosedError as error:
             raise SandboxUnavailableError(str(error)) from error
         if is_setup:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import platform
+import sys
 import threading
-import weakref
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any, Self
 
@@ -42,11 +42,6 @@ class SandboxEnvironment(LocalEnvironment):
         super().__init__(config_class=SandboxEnvironmentConfig, **keywords)
         options = {"cwd": self.config.cwd or None} | self.config.sandbox
         self.box = SampleSandbox(**options).__enter__()
-        # mini-swe-agent's batch runs just drop an environment. Closing blocks, which the garbage
-        # collector must not: it may be running in the sandbox's own thread.
-        closer = threading.Thread(target=self.box.__exit__, name="sandbox-close", daemon=True)
-        self._closer = weakref.finalize(self, closer.start)
-        self._closer.atexit = False  # the keeper sees to that
 
     def execute(
         self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
@@ -76,7 +71,6 @@ class SandboxEnvironment(LocalEnvironment):
 
     def cleanup(self) -> None:
         """Raises `LeakError` or `UnverifiedError` unless everything is known to be gone."""
-        self._closer.detach()
         self.box.close()
 
     def __enter__(self) -> Self:
@@ -84,6 +78,12 @@ class SandboxEnvironment(LocalEnvironment):
 
     def __exit__(self, *exception: object) -> None:
         self.cleanup()
+
+    def __del__(self) -> None:
+        """mini-swe-agent's batch runs just drop an environment. Closing blocks, which the garbage
+        collector must not: it may be running in the sandbox's own thread."""
+        if hasattr(self, "box") and not (sys.is_finalizing() or self.box.result):
+            threading.Thread(target=self.box.__exit__, name="sandbox-close", daemon=True).start()
 
 
 def _observation(result: Result[bytes]) -> dict[str, Any]:
