@@ -12,7 +12,7 @@ from random import SystemRandom
 from typing import NamedTuple
 
 from sandbox.errors import PolicyError
-from sandbox.policy.options import Policy
+from sandbox.policy.options import OPTIONS, Policy
 from sandbox.policy.secrets import SecretRule
 
 SHORTEST, LONGEST = 8, 4096  # a shorter value would be found in, and taken out of, innocent text
@@ -44,7 +44,12 @@ def take(policy: Policy, environ: Mapping[str, str]) -> list[Secret]:
     for name in dict.fromkeys(SecretRule.parse(rule).name for rule in policy.secret):
         if name in assigned:
             raise PolicyError(f"--secret takes {name} from the environment; leave out --env {name}")
-        value = _checked(name, environ)
+        try:
+            value = _checked(name, environ)
+        except PolicyError as error:
+            if policy.keys != "outside" or name not in environ:
+                raise
+            raise PolicyError(f"{error}; to give the run its keys, add --keys inside") from None
         found.append(Secret(name, value, stand_ins.setdefault(value, stand_in_for(value))))
     return found
 
@@ -108,6 +113,11 @@ def as_pipe(secrets: list[Secret]) -> int:
 
 def from_pipe(pipe: int) -> list[Secret]:
     return [Secret(*each) for each in json.loads(os.read(pipe, _PIPE_LIMIT))]
+
+
+def words_of(policy: Policy) -> list[bytes]:
+    items = (each for name, value in policy.given.items() for each in OPTIONS[name].items(value))
+    return [each.encode(errors="surrogateescape") for each in items if isinstance(each, str)]
 
 
 def check_absent(secrets: Iterable[Secret], words: Iterable[bytes]) -> None:

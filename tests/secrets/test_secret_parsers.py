@@ -105,6 +105,11 @@ def test_a_value_that_cannot_be_used_is_refused(name, environ, cause):
         stand_ins.take(Policy(secret=f"{name}@a.test"), environ)
 
 
+def test_the_dummy_key_of_a_local_model_is_told_the_way_out():
+    with pytest.raises(PolicyError, match="--keys inside"):
+        stand_ins.take(Policy(secret="K@localhost:11434", keys="outside"), {"K": "ollama"})
+
+
 def test_a_value_may_come_from_a_file_as_people_save_them():
     (secret,) = stand_ins.take(Policy(secret="K@a.test"), {"K": f"\ufeff{KEY}\r\n"})
     assert secret.value == KEY and KEY not in repr(secret)

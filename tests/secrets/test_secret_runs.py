@@ -196,6 +196,7 @@ result = sandbox.run(["sh", "-c", script], env=env, secret="OTHER@localhost:{por
         (["--secret", "UNSET@a.test"], "", "UNSET is not set"),
         (SECRET, f"key={KEY}", "holds the value of API_KEY"),
         ([*SECRET, "--env", f"COPY={KEY}"], "", "holds the value of API_KEY"),
+        ([*SECRET, "--name", KEY], "", "holds the value of API_KEY"),
         ([*SECRET, "--net", "host"], "", "would go round the gateway"),
         ([*SECRET, "--seal", "off"], "", "seal"),
     ],
