@@ -40,17 +40,18 @@ class CheckpointPart(Part):
             )
         self.copy: Copy | None = None
         if launch.policy.copy:
-            self._make_copy(launch.policy.checkpoint_skip)
+            home = launch.sandbox.home
+            self._make_copy(launch.policy.checkpoint_skip, home.project if home else None)
         elif self._is_dry:
             recording.check(request, launch.policy.checkpoint_skip)
         elif unread := recording.begin(request, launch.policy.checkpoint_skip, self._tell):
             self.notices.append(f"the checkpoint lacks what cannot be read: {listed(unread)}")
 
-    def _make_copy(self, skips: tuple[str, ...]) -> None:
+    def _make_copy(self, skips: tuple[str, ...], project: str | None) -> None:
         from sandbox.changes.copies.confining import Copy
 
         protected = (*self._request.protect, *self._put_back)
-        self.copy = copy = Copy(self._request._replace(protect=protected), skips)
+        self.copy = copy = Copy(self._request._replace(protect=protected), skips, project)
         self._put_back = copy.outside(self._put_back)  # the others are held back by `apply`
         with ExitStack() as undo:
             undo.callback(copy.release)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sandbox.changes.copies import gitindex
 from support import damage
 from support.copies import REPOSITORY, apply, assert_sound, git, in_copy
+from support.homes import Household
 from support.seals import SEALS, at_home, outside, seal_with
 
 STATE = "git log --all --format=%H%d; git status -sb; git stash list --format=%H%gs"
@@ -118,6 +119,24 @@ def test_a_subfolder_or_a_worktree_has_all_of_git(each_seal, start):
     assert apply(cli, run, held)["copy"] is None
     assert git(cli, f"-C {start} config a.b") == "c"
     assert_sound(cli, start)
+
+
+@pytest.mark.parametrize("seal", SEALS)
+@pytest.mark.parametrize("start", ["src", "../linked/src"])
+def test_an_agent_with_a_private_home_has_the_whole_copy(user_cli, seal, start):
+    house = Household(user_cli, seal)
+    house.put({".gitconfig": "[user]\nname = test\nemail = test@example.com\n"})
+    house.outside(f"{REPOSITORY} git worktree add -q ../linked")
+    here = (house.project / start).resolve()
+    script = f"""
+    mkdir ../.claude; echo evil >../.claude/settings; echo run >../a; git commit -qam second
+    echo evil >.mcp.json; touch {here.parent}/stray || :"""
+    run_id = house.agent("--copy", script=script, cwd=here).report["id"]
+    assert house.outside("git log --format=%s; git status -s", cwd=here) == "first\n"
+    done = house.sandbox("apply", run_id, cwd=here)
+    assert house.outside("git log --format=%s; cat ../a", cwd=here) == "second\nfirst\nrun\n"
+    assert "held back, until you name them: ../.claude, .mcp.json" in done.out
+    assert house.outside("grep -rl evil .. || :", cwd=here) == ""
 
 
 def test_a_branch_of_another_worktree_is_not_moved_unasked(project):

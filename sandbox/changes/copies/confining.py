@@ -22,7 +22,7 @@ _MOUNTING_SEAL = "namespaces"
 class Copy:
     """A run's copy. `release` removes it, unless it was told to `keep` it."""
 
-    def __init__(self, request: Request, skipped: Sequence[str]) -> None:
+    def __init__(self, request: Request, skipped: Sequence[str], project: str | None) -> None:
         assert request.state_folder
         if not request.cwd:
             raise Refused("--copy: the working folder has been removed; start in the project")
@@ -31,7 +31,7 @@ class Copy:
         entry = users.look_up(request.user) if request.user and os.geteuid() == 0 else None
         self._owner = (entry.pw_uid, entry.pw_gid) if entry and entry.pw_uid else None
         self._holder = keeping.holder_of(self._state_folder, request.run_id, bool(self._owner))
-        self.places = making.places_in(self._holder, making.originals(request, rules))
+        self.places = making.places_in(self._holder, making.originals(request.cwd, rules, project))
         hidden = [rule.path for rule in rules.rules if rule.access == HIDE]
         unwanted = [*hidden, *map(recording.without_links_above, skipped)]
         self._left_out = [p for p in unwanted if any(is_within(p, top) for top in self.places)]
@@ -98,7 +98,13 @@ class Copy:
     def _protected(self) -> list[str]:
         """The real paths that `apply` holds back. Git's own it finds by itself."""
         request = self._request
-        writable = request._replace(write=(*request.write, *self.places))
+        # Only a copy opens the folders above the working one, where agents look for settings too.
+        here, project = os.path.realpath(request.cwd), next(iter(self.places))
+        own = making.relative_paths(map(os.path.normpath, request.protect), request.cwd)
+        above = [f"{up}/{name}" for up in parents(here) if is_within(up, project) for name in own]
+        writable = request._replace(
+            write=(*request.write, *self.places), protect=(*request.protect, *above)
+        )
         rules = [rule for rule in _rules_so_far(writable).rules if rule.soft]
         paths = [path for rule in rules for path in (rule.path, *rule.links)]
         paths += (os.path.realpath(os.path.join(request.cwd, p)) for p in request.installation)

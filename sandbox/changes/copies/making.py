@@ -16,25 +16,25 @@ from sandbox.changes.manifest import Entry, Manifest
 from sandbox.changes.restore import restore
 from sandbox.changes.scan import Progress, scan
 from sandbox.changes.store import Store
-from sandbox_platform.contract import Refused, Request
+from sandbox_platform.contract import Refused
 from sandbox_platform.posix import gitfolders, pathrules
-from sandbox_platform.posix.pathrules import HIDE, FileRules, is_within, parents
+from sandbox_platform.posix.pathrules import HIDE, FileRules, is_within
 
 LONGEST_POINTER = 8192
 
 
-def originals(request: Request, rules: FileRules) -> list[str]:
-    """The real paths to copy: the project, and then its git folder if that lies elsewhere."""
-    here = os.path.realpath(request.cwd)
-    home = os.path.realpath(os.path.expanduser("~"))
-    for top in (here, *parents(here)):
-        if top != here and (is_within(home, top) or rules.access(top) == HIDE):
-            break  # such as a repository of dotfiles, which is not this project's
-        if repository := gitfolders.find(top):
-            folder = repository.folder
-            is_apart = folder and not is_within(folder, top) and rules.access(folder) != HIDE
-            return [top, folder] if folder and is_apart else [top]
-    return [here]
+def originals(cwd: str, rules: FileRules, project: str | None) -> list[str]:
+    """The real paths to copy: the project, and then its git folder if that lies elsewhere.
+
+    `project` is given if the plan of a private home has chosen it.
+    """
+    here = os.path.realpath(cwd)
+    top = project or gitfolders.project_around(here, [os.path.realpath(os.path.expanduser("~"))])
+    top = here if rules.access(top) == HIDE else top
+    folder = repository.folder if (repository := gitfolders.find(top)) else None
+    if folder and not is_within(folder, top) and rules.access(folder) != HIDE:
+        return [top, folder]
+    return [top]
 
 
 def places_in(holder: str, tops: Sequence[str]) -> dict[str, str]:

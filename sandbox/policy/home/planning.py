@@ -89,9 +89,12 @@ class Planner:
         self._show_command(program)
         caches = self._show_caches()
         copies, edits, logins, shared = self._agents_state()
+        project = self._project_if_unseen([*given.write, *write], named)
+        if given.copy:  # all of it is copied, and a rule for it holds for the copy
+            write, project = [*write, *project], []
         own = Policy(
             write=[*write, self.path, *shared],
-            read=[*self._project_if_unseen([*given.write, *write], named), *self._outermost()],
+            read=[*project, *self._outermost()],
             hide=[*self._hidden, self._homes],
             env=[*self._variables(profiles, caches), *self._from_sections("env")],
         )
