@@ -72,7 +72,9 @@ def test_two_runs_that_commit_on_one_branch_are_merged_through_another(project):
 
 
 def test_the_users_own_work_in_git_is_kept_or_is_a_conflict(project):
+    outside(project, "touch .git/index.lock")  # as an editor's git does, just then
     run = in_copy(project, commit("c"))
+    os.unlink(project.folder / ".git/index.lock")
     outside(
         project, "git switch -qc mine; echo mine >a; git add a; git update-index --index-version 4"
     )
@@ -182,6 +184,37 @@ def test_git_lfs_pushes_its_objects_and_they_come_back(each_seal):
     apply(cli, in_copy(cli, script, "--write", remote))
     assert [path.read_text() for path in remote.glob("lfs/objects/*/*/*")] == ["c.bin\n"]
     assert outside(cli, "git remote rm origin; rm c.bin; git checkout -q .; cat c.bin") == "c.bin\n"
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [
+        "git clone -q --depth 1 file://$PWD c",
+        "git clone -q --shared . c",
+        "git config uploadpack.allowFilter 1; git clone --sparse --filter=blob:none file://$PWD c",
+        "git clone -q . c; git -C c update-index --split-index",
+    ],
+    ids=["shallow", "shared", "partial", "split"],
+)
+def test_commits_come_back_to_a_clone_that_lacks_objects(project, clone):
+    outside(project, f"{commit('d')}; {clone}")
+    run = in_copy(project, f"{commit('e')}; git rev-parse HEAD", cwd=project.folder / "c")
+    if notices := apply(project, run)["notices"]:
+        assert "split" in clone and "git reset" in notices[0]
+        git(project, "-C c reset -q")
+    assert outside(project, "cd c; git rev-parse HEAD; git status -s") == run.out
+    assert_sound(project, "c")
+
+
+def test_only_files_come_back_to_a_repository_of_another_format(project):
+    outside(
+        project, f"git init -q --object-format=sha256 c; cd c; {commit('d')}; git pack-refs --all"
+    )
+    here = project.folder / "c"
+    assert apply(project, in_copy(project, "touch e", cwd=here))["files"] == [f"{here}/e"]
+    run = in_copy(project, commit("f"), cwd=here)
+    assert "uses git's sha256 format; name the files" in project("apply", run.id).err
+    assert apply(project, run, "c/f")["files"] == [f"{here}/f"]
 
 
 def test_a_new_repository_comes_without_what_runs_code(project):

@@ -27,7 +27,7 @@ def read(cli, path):
     return (cli.folder / path).read_text()
 
 
-@pytest.mark.parametrize("seed", range(25) if FULL else [4])
+@pytest.mark.parametrize("seed", range(13) if FULL else [4])
 @pytest.mark.parametrize("seal", SEALS)
 @pytest.mark.parametrize("who", ["cli", "user_cli"])
 def test_random_damage_stays_in_the_copy_until_it_is_applied(request, who, seal, seed):

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from sandbox.library import changes as library
 from support import FULL
 from support.copies import REPOSITORY, assert_sound, copies, in_copy
@@ -59,6 +61,7 @@ def apply_in_child(run_id, killed_at=None):
     return None if os.waitpid(pid, 0)[1] == signal.SIGKILL else int(said)
 
 
+@pytest.mark.timeout(1800 if FULL else 120)
 def test_apply_killed_at_random_moments(cli, monkeypatch):
     monkeypatch.setenv("SANDBOX_STATE_DIR", str(cli.state))
     outside(at_home(cli), f"mkdir d; echo e >d/e; {REPOSITORY} git branch old; git pack-refs --all")

@@ -8,6 +8,7 @@ hold both where they are and when they are mounted on the originals.
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterable, Sequence
 
 from sandbox.changes import manifest
@@ -59,7 +60,7 @@ def make(
         original = scan(store, top, skipped, progress=progress)
         unread += [os.path.join(top, path) for path in original.unstored]
         edits: dict[str, Entry | None] = dict.fromkeys(original.unstored)
-        edits |= _relative_pointers(store, original.manifest, top, places)
+        edits |= _adjustments(store, original.manifest, top, list(places))
         os.makedirs(os.path.dirname(copy), exist_ok=True)
         wanted = manifest.edited(store, original.manifest, edits)
         nothing = manifest.save(store, None)
@@ -82,13 +83,20 @@ def pointer_target(reader: manifest.Reader, path: str, top: str) -> str | None:
     return os.path.normpath(os.path.join(folder, text.removeprefix("gitdir: ")))
 
 
-def _relative_pointers(
-    store: Store, original: Manifest, top: str, tops: Iterable[str]
-) -> dict[str, Entry]:
-    """A worktree names its git folder by its whole path, which would be the original's."""
-    reader, edits = manifest.Reader(store, original), {}
+def _adjustments(
+    store: Store, original: Manifest, top: str, tops: Sequence[str]
+) -> dict[str, Entry | None]:
+    """Where the copy has to differ from the original in order to work."""
+    reader = manifest.Reader(store, original)
+    edits: dict[str, Entry | None] = {}
     for path, entry in manifest.entries(store, manifest.top_of(store, original)):
-        if path.rpartition("/")[2] == ".git" and (named := pointer_target(reader, path, top)):
+        is_in_git = top != tops[0] or "/.git/" in f"/{path}"
+        if not (entry.is_file or entry.is_folder or entry.is_link or stat.S_ISFIFO(entry.mode)):
+            edits[path] = None  # a socket or a device
+        elif is_in_git and entry.is_file and path.endswith(".lock"):
+            edits[path] = None  # an editor's git holds it for a moment, and would hold it for ever
+        elif path.rpartition("/")[2] == ".git" and (named := pointer_target(reader, path, top)):
+            # A worktree names its git folder by its whole path, which would be the original's.
             target = pathrules.follow(named)[0]
             if any(is_within(target, each) for each in tops):
                 way = os.path.relpath(target, os.path.join(top, os.path.dirname(path)))

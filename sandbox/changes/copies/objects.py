@@ -49,11 +49,15 @@ class Transfer:
     """For `with`. Objects are named in hex."""
 
     def __init__(
-        self, real_folder: str, copied_objects: Callable[[], AbstractContextManager[str]]
+        self,
+        real_folder: str,
+        copied_objects: Callable[[], AbstractContextManager[str]],
+        is_partial: bool,
     ) -> None:
         """`copied_objects` is called for their folder only if one of them is needed."""
         self._real: Any = DiskObjectStore(f"{real_folder}/objects")
         self._copied_objects = copied_objects
+        self._is_partial = is_partial  # a clone that fetches files only when it needs them
         self._resources = ExitStack()
         self._copied: Any = None
         self._needed: dict[bytes, None] = {}
@@ -133,6 +137,7 @@ class Transfer:
                 named = [found.object[1]]
             elif isinstance(found, Tree):
                 named = [each.sha for each in found.iteritems() if each.mode != GITLINK]
+                named = [each for each in named if not self._is_partial or each in self._copied]
             else:
                 named = []
             if all(len(bytes.fromhex(each.decode())) == 20 for each in named):

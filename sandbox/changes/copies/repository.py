@@ -21,7 +21,7 @@ from sandbox.changes import manifest
 from sandbox.changes.copies import gitindex, keeping
 from sandbox.changes.copies.objects import GITLINK, Transfer, Unusable
 from sandbox.changes.copies.sorting import LARGEST_GIT_FILE, Sorting
-from sandbox.changes.manifest import Entry, Reader, join
+from sandbox.changes.manifest import Entry, Reader, Selection, join
 from sandbox.changes.store import Store
 from sandbox.errors import SandboxError
 from sandbox.text import count
@@ -35,6 +35,7 @@ _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", 
 _SYMBOLIC, _NOTHING = b"ref: ", b"0" * 40
 _OBJECT_NAME = re.compile(rb"[0-9a-f]{40}")
 _OTHER_FORMAT = re.compile(rb"(?im)^\s*(?:objectformat\s*=\s*(sha256)|refstorage\s*=\s*(reftable))")
+_PARTIAL_CLONE = re.compile(rb"(?im)^\s*(promisor\s*=\s*true|partialclone\s*=)")
 _STASH_ENTRY = re.compile(rb"(?m)^[0-9a-f]{40} ([0-9a-f]{40}) [^\t\n]*\t?(.*)$")
 
 Refs = dict[str, bytes]
@@ -48,12 +49,13 @@ class Carry:
     ) -> None:
         self._store, self._path, self._run_id = store, path, run_id
         self._before, self._after, self._present = sorting.before, sorting.after, present
+        assert sorting.folder.after
+        self._states = sorting.folder.before, sorting.folder.after
         self._top = sorting.folder.path
         self._real = os.path.normpath(f"{self._top}/{path}")
         self._project = project
-        if not manifest.is_folder(folder := present.entry(path)):
+        if not (folder := present.entry(path)) or not folder.is_folder:
             raise SandboxError(f"the repository {self._real} has gone; name the files to apply")
-        assert folder
         self._folder = folder
         self._checkouts = [
             each
@@ -61,7 +63,8 @@ class Carry:
             if repository == path and is_within(self._work_tree(each) or "", project)
         ]
         self._copied = os.path.normpath(f"{sorting.folder.copy}/{path}/objects")
-        self._transfer = Transfer(self._real, self._copied_objects)
+        is_partial = bool(_PARTIAL_CLONE.search(self._read(self._before, "config")))
+        self._transfer = Transfer(self._real, self._copied_objects, is_partial)
         self._was, self._now, self._here = map(self._refs, (self._before, self._after, present))
         self._unpacked: set[str] = set()
         self.objects: dict[str, Entry | None] = {}  # the edits that must be made first
@@ -99,13 +102,12 @@ class Carry:
                 raise SandboxError(f"git is at work: {self._top}/{lock} exists; try again")
 
     def _check_other_format(self, name: str) -> None:
-        for part in ("refs", "reftable", "packed-refs", "HEAD"):
-            was, now = (each.entry(join(self._path, part)) for each in (self._before, self._after))
-            if (was and was.content) != (now and now.content):
-                raise SandboxError(
-                    f"commits cannot be brought to {self._real}, which uses git's {name} format; "
-                    "name the files to apply"
-                )
+        parts = [join(self._path, part) for part in ("refs", "reftable", "packed-refs", "HEAD")]
+        if any(manifest.differences(self._store, *self._states, Selection(parts))):
+            raise SandboxError(
+                f"commits cannot be brought to {self._real}, which uses git's {name} format; "
+                "name the files to apply"
+            )
 
     # Reading
 
@@ -294,7 +296,9 @@ class Carry:
         try:
             was, now, here = map(gitindex.parse, files)
         except ValueError as error:
-            self.notices.append(f"git's index was left alone, as {error}; run `git reset`")
+            old_tip = _resolve(self._head(self._before, checkout), self._was)
+            way_out = "; `git reset` makes it match the commits" * (self._tip(checkout) != old_tip)
+            self.notices.append(f"git's index was left alone, as {error}{way_out}")
             return
         changed, restaged = False, []
         for name in sorted(was.keys() | now.keys()):
