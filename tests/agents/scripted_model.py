@@ -9,6 +9,9 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
+from support import model_replies
+from support.model_replies import Bill
+
 SHELL_TOOLS = ("Bash", "bash", "exec_command", "shell_command", "run_shell_command")
 _RESULT_MARKS = ('"tool_result"', '"function_call_output"', '"functionResponse"', '"tool_call_id"')
 
@@ -17,6 +20,7 @@ class Model:
     def __init__(self, command):
         self.command = command
         self.requests = []  # of each: host, path, the credential shown, and the body
+        self.bills = []  # what each reply has stated of its tokens; None if it was not asked to
         self.finishes = threading.Event()  # while it is clear, "done" is held back
         self.finishes.set()
         self._servers = []
@@ -41,6 +45,15 @@ class Model:
         for server in self._servers:
             server.shutdown()
             server.server_close()
+
+    def bill_for(self, path, request):
+        """As OpenAI does, it tells the usage of a streamed chat only on request."""
+        is_streamed_chat = path.endswith("/completions") and request.get("stream")
+        is_told = not is_streamed_chat or request.get("stream_options", {}).get("include_usage")
+        size = len(json.dumps(request))
+        bill = Bill("mock", 200 + size % 500, 20 + size % 50, cached=100, thought=5)
+        self.bills.append(told := bill if is_told else None)
+        return told
 
     def call_for(self, body):
         """The tool call that answers this request, or None for plain text."""
@@ -95,7 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif fixed is not None:
             self._send(200, "application/json", json.dumps(fixed))
         elif api and body:
-            self._send(200, *api(model.call_for(body), json.loads(body)))
+            call, request = model.call_for(body), json.loads(body)
+            self._send(200, *api(call, request, model.bill_for(path, request)))
         else:
             self._send(426 if "Upgrade" in self.headers else 404, "application/json", "{}")
 
@@ -120,13 +134,13 @@ def _stream(events):
     return "text/event-stream", "".join(map(frame, events))
 
 
-def _anthropic(call, request):
+def _anthropic(call, request, bill):
     if call:
         block = {"type": "tool_use", "id": "toolu_1", "name": call[0], "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(call[1])}
     else:
         block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "done"}
-    usage = {"input_tokens": 1, "output_tokens": 1}
+    usage = model_replies.anthropic_usage(bill) | {"output_tokens": 1}
     message = {"id": "msg_1", "type": "message", "role": "assistant", "content": []}
     stop = {"stop_reason": "tool_use" if call else "end_turn"}
     return _stream(
@@ -135,20 +149,20 @@ def _anthropic(call, request):
             {"type": "content_block_start", "index": 0, "content_block": block},
             {"type": "content_block_delta", "index": 0, "delta": delta},
             {"type": "content_block_stop", "index": 0},
-            {"type": "message_delta", "delta": stop, "usage": usage},
+            {"type": "message_delta", "delta": stop, "usage": {"output_tokens": bill.written}},
             {"type": "message_stop"},
         ]
     )
 
 
-def _responses(call, request):
+def _responses(call, request, bill):
     if call:
         item = {"type": "function_call", "call_id": "call_1", "name": call[0]}
         item["arguments"] = json.dumps(call[1])
     else:
         item = {"type": "message", "role": "assistant", "id": "msg_1"}
         item["content"] = [{"type": "output_text", "text": "done"}]
-    usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
+    usage = model_replies.responses_usage(bill)
     item |= {"id": "item_1", "status": "completed"}
     created = {"id": "resp_1", "created_at": 1, "model": "mock"}
     return _stream(
@@ -161,15 +175,16 @@ def _responses(call, request):
     )
 
 
-def _gemini(call, request):
+def _gemini(call, request, bill):
     part = {"functionCall": {"name": call[0], "args": call[1]}} if call else {"text": "done"}
     reply = {
-        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]
+        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+        "usageMetadata": model_replies.gemini_usage(bill),
     }
     return _stream([{"response": reply} if "request" in request else reply])  # with a login
 
 
-def _chat(call, request):
+def _chat(call, request, bill):
     message = {"role": "assistant", "content": "done"}
     if call:
         function = {"name": call[0], "arguments": json.dumps(call[1])}
@@ -177,9 +192,10 @@ def _chat(call, request):
         message = {"role": "assistant", "tool_calls": calls}
     choice = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}
     reply = {"id": "chat_1", "created": 1, "model": "mock"}
+    billed = reply | {"choices": [], "usage": bill and model_replies.chat_usage(bill)}
     if request.get("stream"):
-        return _stream([reply | {"choices": [choice | {"delta": message}]}])
-    return "application/json", json.dumps(reply | {"choices": [choice | {"message": message}]})
+        return _stream([reply | {"choices": [choice | {"delta": message}]}, *[billed] * bool(bill)])
+    return "application/json", json.dumps(billed | {"choices": [choice | {"message": message}]})
 
 
 _APIS = {

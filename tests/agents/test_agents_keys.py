@@ -10,6 +10,7 @@ import recipes
 import releases
 
 from support import LIFE, PYTHON
+from support.model_replies import counted, totals
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(240)]
 
@@ -49,6 +50,22 @@ def test_the_model_sees_the_key_and_the_run_cannot_find_it(errands, user_cli, ag
     assert not [each for each in done.report["network"]["failed"] if each["host"] in island.NAMES]
     written = [each for each in errand.home.rglob("*") if each.is_file()]
     assert not any(key.encode() in each.read_bytes() for each in [*written, done.report_path])
+    tokens, bills = done.report["usage"]["tokens"], errand.model.bills
+    assert counted(tokens) == totals(list(filter(None, bills)))
+    assert (tokens["replies"], tokens["uncounted"]) == (len(bills), bills.count(None))
+    print(f"{agent}: {tokens}")
+
+
+@pytest.mark.parametrize("agent", releases.CHOSEN)
+def test_a_budget_ends_the_agent(errands, user_cli, agent):
+    errand = errands(agent, user_cli, ending="hang")
+    if agent == "aider":  # it runs its command before it asks the model
+        errand.model.command = "true"
+    recipe = errand.with_key(on_loopback=False)
+    done = errand.start(recipe, "--max-tokens", 100, subcommand="agent").finish(timeout=LIFE)
+    assert (done.returncode, done.report["limit"]) == (123, "tokens"), done.out + done.err
+    assert done.report["cleanup"]["verdict"] == "clean"
+    assert 1 <= len(errand.model.bills) <= 2  # some ask for a title at the same time
 
 
 def test_the_search_finds_a_key_that_is_inside(errands, user_cli):
