@@ -54,7 +54,7 @@ def test_the_doctor_finds_just_what_the_host_allows(request, account):
     checks = {
         (each["kind"], each["name"]): each for each in json.loads(cli("doctor", "--json").out)
     }
-    del checks["records", "state folder"]
+    checks = {key: check for key, check in checks.items() if key[0] not in ("records", "verdict")}
     reasons = {trial: cli.why_not(*options) for trial, options in TRIALS.items()}
     works = {trial for trial, check in checks.items() if check["works"]}
     assert checks.keys() <= reasons.keys()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import select
+import shutil
 import socket
 import sys
 import tempfile
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple
 import click
 
 import sandbox
-from sandbox.cli.display import json_option, print_json, print_table
+from sandbox.cli.display import json_option, print_json, print_lines, print_table
+from sandbox.policy import profiles
 from sandbox.report.model import EXIT_FAILED
 from sandbox.state import folder as state_folder
 from sandbox_platform import host
@@ -41,7 +43,8 @@ class Check(NamedTuple):
 def doctor(as_json: bool) -> int:
     """Try each backend, seal, limit and confinement, and say what works here.
 
-    For what does not work it gives the reason and the fix. Exits 0 if a default run works.
+    For what does not work it gives the reason and the fix. It ends with a verdict and the next
+    step. Exits 0 if a default run works.
     """
     checks = [_check_state_folder()]
     with tempfile.TemporaryDirectory(prefix="sandbox-doctor-") as folder:
@@ -50,10 +53,12 @@ def doctor(as_json: bool) -> int:
         with socket.create_server(("127.0.0.1", 0)) as server:
             trials = _trials(work, server.getsockname()[1])
             checks += [_try(kind, name, options) for kind, name, options in trials]
+    verdict = _verdict_on(checks, list(filter(shutil.which, profiles.agents())))
     if as_json:
-        print_json([check._asdict() for check in checks])
+        print_json([check._asdict() for check in [*checks, verdict]])
     else:
         _print(checks)
+        print_lines(["", f"Verdict: {verdict.detail}", f"Next: {verdict.fix}"])
     return 0 if checks[1].works else EXIT_FAILED
 
 
@@ -98,7 +103,7 @@ def _try(kind: str, name: str, options: dict[str, Any]) -> Check:
 
 
 def _refused(kind: str, name: str, error: sandbox.SandboxError) -> Check:
-    entries = []
+    entries, failed = [], None
     if isinstance(error, sandbox.NotStartedError) and not error.result.seal:
         failed = "seal" if error.result.backend else "backend"
         entries = [each for each in error.result.passed_over if each["kind"] == failed]
@@ -106,7 +111,9 @@ def _refused(kind: str, name: str, error: sandbox.SandboxError) -> Check:
         each["reason"] if each["name"] == name else f"{each['name']}: {each['reason']}"
         for each in entries
     ]
-    fix = next((each["fix"] for each in entries if each["fix"]), None)
+    # A backend needs all that the next one needs, so the last one's want comes first.
+    ordered = reversed(entries) if failed == "backend" else entries
+    fix = next((each["fix"] for each in ordered if each["fix"]), None)
     return Check(kind, name, False, "; ".join(reasons) or str(error), [], fix)
 
 
@@ -117,7 +124,8 @@ def _how(kind: str, name: str, report: dict[str, Any]) -> str:
         route = f", through {report['backend_route']}" if report["backend_route"] else ""
         return f"proof: {report['cleanup']['evidence']}{route}"
     if kind == "seal" and report["open_ways"]:
-        return f"open: {', '.join(report['open_ways'])}"
+        ways = ", ".join(report["open_ways"])
+        return "open: " + ways.replace(os.environ["SANDBOX_STATE_DIR"], "the state folder")
     return str(
         report["enforcement"].get({"seal": "seal", "network": "allow_host"}.get(kind, name), "")
     )
@@ -135,12 +143,42 @@ def _check_state_folder() -> Check:
     return Check("records", "state folder", True, path, [])
 
 
+def _verdict_on(checks: list[Check], agents: list[str]) -> Check:
+    """What the findings come to. Its `fix` is the next step, and `agents` are those installed."""
+    found = {(check.kind, check.name): check for check in checks}
+    run, records = found["run", "default"], found["records", "state folder"]
+
+    def verdict(name: str, detail: str, step: str | None) -> Check:
+        step = step or "use another host; the lines above say what this one lacks"
+        return Check("verdict", name, name == "ready", detail, [], step)
+
+    if not run.works:
+        return verdict("unusable", f"no run can start here: {run.detail}", run.fix)
+    if lacking := [each for each in checks if each.kind == "confinement" and not each.works]:
+        flags = " or ".join(f"--{each.name.replace('_', '-')}" for each in lacking)
+        detail = f"deadlines work here, but an agent cannot be confined: no run can have {flags}."
+        return verdict("limited", detail, next((each.fix for each in lacking if each.fix), None))
+    if not records.works:
+        detail = "runs can be confined here, but they leave no record, and so no checkpoint."
+        return verdict("limited", detail, records.fix)
+    seal = next((each.name for each in checks if each.kind == "seal" and each.works), "default")
+    detail = f"ready. A run can be confined, under the {seal} seal, and ended at its deadline."
+    if seal == "landlock":
+        detail += " That seal cannot keep a path read-only inside a writable folder."
+    if absent := [each.name for each in checks if each.kind == "limit" and not each.works]:
+        detail += f" No run can have --{' or --'.join(absent)}."
+    if agents:
+        return verdict("ready", detail, f"in a project's folder, run `sandbox agent {agents[0]}`")
+    return verdict("ready", detail, "install an agent; `sandbox profiles` lists the known ones")
+
+
 def _print(checks: list[Check]) -> None:
     rows, told = [], set()
     for check in checks:
         rows.append((check.kind, check.name, "yes" if check.works else "NO", check.detail))
         rows += [("", "", "", f"notice: {text}") for text in check.notices if text not in told]
         told.update(check.notices)
-        if check.fix:
+        if check.fix and check.fix not in told:
             rows.append(("", "", "", f"to fix: {check.fix}"))
+            told.add(check.fix)
     print_table(rows)

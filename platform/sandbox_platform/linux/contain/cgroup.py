@@ -14,12 +14,12 @@ import signal as signals
 from typing import Any, Self
 
 from sandbox_platform.contract import Member, Request, RunLocation, Unavailable
+from sandbox_platform.linux.contain import advice
 from sandbox_platform.linux.contain.census import Census
 from sandbox_platform.linux.contain.subreaper import SubreaperBackend
 from sandbox_platform.linux.sys import cgroupfs, libc, procfs
 from sandbox_platform.linux.sys.cgroupfs import Cgroup
 
-_DELEGATE = "run under `systemd-run --user --scope -p Delegate=yes`, or as root"
 _RAISE_QUOTA = "run fewer at once, or raise cgroup.max.descendants or cgroup.max.depth above it"
 _CROWD = 100  # processes and threads
 _FREEZING_LIMIT = 0.5  # a process in a kernel call does not freeze until that returns
@@ -43,9 +43,10 @@ class CgroupBackend(SubreaperBackend):
     @classmethod
     def create_in(cls, parent: str, request: Request) -> Self:
         """Make the run's cgroups in `parent`, which is at or above our own cgroup."""
+        advise = advice.for_cpus if request.cpus else advice.for_a_cgroup
         # To move a process takes write access here, as well as to the destination.
         if not os.access(f"{parent}/cgroup.procs", os.W_OK, effective_ids=True):
-            raise Unavailable(f"the cgroup {parent} is not writable", _DELEGATE)
+            raise Unavailable(f"the cgroup {parent} is not writable", advise(parent))
         path = f"{parent}/sandbox-{request.run_id}"
         request.claim({"cgroup": path})
         backend = None
@@ -59,7 +60,7 @@ class CgroupBackend(SubreaperBackend):
             if backend:
                 backend.release()
             reason = f"cannot make a cgroup in {parent}: {error.strerror}"
-            fix = _RAISE_QUOTA if error.errno == errno.EAGAIN else _DELEGATE
+            fix = _RAISE_QUOTA if error.errno == errno.EAGAIN else advise(parent)
             raise Unavailable(reason, fix, error.errno) from None
         return backend
 

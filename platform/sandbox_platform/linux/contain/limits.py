@@ -9,6 +9,7 @@ from functools import partial
 
 from sandbox_platform.contract import Backend, Part, Peer, Request, Service, Unavailable
 from sandbox_platform.contract.messages import End
+from sandbox_platform.linux.contain import advice
 from sandbox_platform.linux.contain.cgroup import CgroupBackend
 from sandbox_platform.linux.sys import procfs
 from sandbox_platform.linux.sys.cgroupfs import Cgroup, parse_counters
@@ -16,9 +17,6 @@ from sandbox_platform.scan.sampling import Sampler, Use, limit_reason
 
 _CPU_PERIOD = 100_000  # microseconds; the kernel takes no quota below 1000
 _OOM_SCORE = 500  # as if each process were larger by half of all memory
-_DELEGATE_CPU = (
-    "use systemd with unified cgroups, as root or with Delegate=cpu in a drop-in for user@.service"
-)
 
 
 def enforce(backend: Backend, request: Request) -> None:
@@ -29,7 +27,8 @@ def enforce(backend: Backend, request: Request) -> None:
         fix = None if request.backend == "auto" else "use --backend auto, or leave --cpus out"
         raise Unavailable("it has no cgroup, which --cpus needs", fix)
     if request.cpus and box and not box.has("cpu.max"):
-        raise Unavailable("its cgroup lacks the cpu controller, which --cpus needs", _DELEGATE_CPU)
+        reason = "its cgroup lacks the cpu controller, which --cpus needs"
+        raise Unavailable(reason, advice.for_cpus(box.path))
     memory = request.memory if "memory" in controllers else None
     pids = request.pids if "pids" in controllers else None
     if box and (memory or pids or request.cpus):

@@ -31,10 +31,18 @@ def own_path() -> str:
             visible = ".." not in f"{mount.root}/{own}/{inside}".split("/")
             if visible and os.path.exists(f"{path}/cgroup.controllers"):
                 return path
-    raise Unavailable(
-        "no cgroup v2 mount shows this process's cgroup",
-        "boot with systemd.unified_cgroup_hierarchy=1",
-    )
+    raise Unavailable("no cgroup v2 mount shows this process's cgroup", how_to_unify())
+
+
+def systemd_runs() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def how_to_unify() -> str:
+    """What would give this host cgroup v2, with all the controllers."""
+    if systemd_runs():
+        return "boot with systemd.unified_cgroup_hierarchy=1"
+    return "use a host that mounts cgroup v2 alone"
 
 
 def is_cgroup(fd: int) -> bool:

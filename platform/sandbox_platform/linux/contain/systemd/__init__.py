@@ -50,7 +50,7 @@ def _find_bus(environ: dict[str, str]) -> str:
 
     DBUS_SESSION_BUS_ADDRESS is no guide: it may name a bus that no manager is on.
     """
-    if not os.path.isdir("/run/systemd/system"):
+    if not cgroupfs.systemd_runs():
         raise Unavailable("systemd does not run this host")
     if (uid := os.geteuid()) == 0:
         return "/run/dbus/system_bus_socket"
