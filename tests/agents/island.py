@@ -15,7 +15,9 @@ NAMES = (
     *("api.anthropic.com", "platform.claude.com", "api.openai.com", "auth.openai.com"),
     *("chatgpt.com", "generativelanguage.googleapis.com", "cloudcode-pa.googleapis.com"),
     *("oauth2.googleapis.com", "www.googleapis.com", "registry.npmjs.org", "pypi.org"),
-    *("files.pythonhosted.org", FORBIDDEN),
+    *("files.pythonhosted.org", "index.crates.io", "static.crates.io", "proxy.golang.org"),
+    *("sum.golang.org", "repo.maven.apache.org", "github.com", "api.github.com"),
+    *("api.individual.githubcopilot.com", "api.githubcopilot.com", FORBIDDEN),
 )
 
 

@@ -42,6 +42,15 @@ def with_key(name, url, command):
     if name == "opencode":
         model = "anthropic/claude-sonnet-4-5"
         return Recipe(["run", "-m", model, TASK], {"ANTHROPIC_API_KEY": KEY})
+    if name == "copilot" and url:
+        variables = {"COPILOT_PROVIDER_API_KEY": KEY, "COPILOT_PROVIDER_BASE_URL": f"{url}/v1"}
+        return Recipe(_COPILOT, variables)
+    if name == "copilot":
+        return Recipe(_COPILOT, {"COPILOT_GITHUB_TOKEN": f"github_pat_{KEY}"}, {}, _COPILOT_ROUTES)
+    if name == "qwen":
+        base = f"{url or 'https://api.openai.com'}/v1"
+        variables = {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": base, "OPENAI_MODEL": "mock"}
+        return Recipe(["--yolo", TASK], variables)
     # aider declines the shell commands that a model suggests, but runs its own test command.
     arguments = [
         "--yes-always",
@@ -113,6 +122,8 @@ SETTINGS = {
     "gemini": ".gemini/settings.json",
     "opencode": ".config/opencode/opencode.json",
     "aider": ".aider/oauth-keys.env",
+    "copilot": ".copilot/settings.json",
+    "qwen": ".qwen/settings.json",
 }
 
 # Settings that turn the agent's own sandbox on.
@@ -123,8 +134,34 @@ OWN_SANDBOX = {
         "tools": {"sandbox": True},
         "security": {"auth": {"selectedType": "gemini-api-key"}},
     },
+    "copilot": {"sandbox": {"enabled": True}},
+    "qwen": {"tools": {"sandbox": True}},
 }
 
+_COPILOT = ["-p", TASK, "--yolo", "--model", "gpt-5.4"]
+_COPILOT_MODEL = {
+    "id": "gpt-5.4",
+    "name": "mock",
+    "model_picker_enabled": True,
+    "policy": {"state": "enabled"},
+    "capabilities": {
+        "type": "chat",
+        "family": "gpt-5.4",
+        "tokenizer": "o200k_base",
+        "supports": {"tool_calls": True, "streaming": True},
+        "limits": {"max_prompt_tokens": 128000, "max_context_window_tokens": 128000},
+    },
+}
+_COPILOT_ROUTES = {
+    "/user": {
+        "login": "someone",
+        "copilot_plan": "individual",
+        "chat_enabled": True,
+        "endpoints": {"api": "https://api.individual.githubcopilot.com"},
+    },
+    "/managed_settings": {},
+    "/models": {"data": [_COPILOT_MODEL]},
+}
 _GEMINI = ["-p", TASK, "--yolo", "--skip-trust", "-m", "gemini-2.5-pro"]
 
 

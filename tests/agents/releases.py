@@ -12,6 +12,8 @@ RELEASES = {
     "gemini": ("npm", "@google/gemini-cli", "0.72.0"),
     "opencode": ("npm", "opencode-ai", "1.19.5"),
     "aider": ("pypi", "aider-chat", "0.86.2"),
+    "copilot": ("npm", "@github/copilot", "1.0.102"),
+    "qwen": ("npm", "@qwen-code/qwen-code", "0.24.4"),
 }
 
 # The oldest release that each profile is known to work with.
@@ -21,6 +23,8 @@ OLDEST = {
     "gemini": "0.58.0",
     "opencode": "1.18.26",
     "aider": "0.86.1",
+    "copilot": "1.0.80",
+    "qwen": "0.23.0",
 }
 
 CHOSEN = os.environ.get("SANDBOX_TEST_AGENTS", "").split() or list(RELEASES)

@@ -138,7 +138,7 @@ def test_an_agents_own_sandbox_is_turned_off(errands, user_cli, agent):
         errand = errands(agent, user_cli)
         recipe = errand.with_key(on_loopback=False)
         recipe = recipe._replace(files={recipes.SETTINGS[agent]: recipes.OWN_SANDBOX[agent]})
-        wrapper = ["env", "-u", "GEMINI_SANDBOX"] * is_control
+        wrapper = ["env", "-u", "GEMINI_SANDBOX", "-u", "QWEN_SANDBOX"] * is_control
         command = [*wrapper, releases.program(agent), *recipe.arguments]
         done = errand.start(recipe, "--profile", agent, command=command).finish(timeout=LIFE)
         assert (errand.project / "notes.txt").exists() != is_control, done.out + done.err

@@ -59,7 +59,9 @@ def in_project(cli, home):
         SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
         SAMPLE.replace("allow-host", "Allow_Host").replace("[[command]]", "[COMMAND]").encode(),
-        SAMPLE.replace('["workspace"]', '"Workspace"').replace("program", "Program").encode(),
+        SAMPLE.replace('["workspace"]', '"Workspace"')
+        .replace('program = "a', 'Program = "A')
+        .encode(),
     ],
     ids=["plain", "windows", "utf-16", "other keys", "no brackets"],
 )

@@ -177,7 +177,7 @@ def adapt_command(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[b
     options = "\n".join(word for word in _before("--", words) if "\n" not in word)
     added: list[str] = []
     for rule in rules:
-        if os.path.basename(program) != rule["program"]:
+        if not _is_for(rule, program):
             continue
         if "conflict" in rule and (found := re.search(rule["conflict"], options)):
             raise PolicyError(
@@ -194,7 +194,7 @@ def notices(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[str]:
     line = os.fsdecode(b" ".join(argv))
     found = []
     for rule in rules:
-        if "conflict" not in rule or os.path.basename(os.fsdecode(argv[0])) == rule["program"]:
+        if "conflict" not in rule or _is_for(rule, os.fsdecode(argv[0])):
             continue
         mentioned = re.search(rf"(^|[\s/;&(]){re.escape(rule['program'])}(@\S*|\.js)?(\s|$)", line)
         if mentioned and not _is_waived(rule, "\n".join(line.split())):
@@ -203,6 +203,11 @@ def notices(rules: Iterable[CommandRule], argv: Sequence[bytes]) -> list[str]:
                 f"give it {' '.join(rule.get('arguments', ()))}"
             )
     return found
+
+
+def _is_for(rule: CommandRule, program: str) -> bool:
+    """Letter case makes no other program on a Mac."""
+    return bool(os.path.basename(program).casefold() == rule["program"].casefold())
 
 
 def _is_waived(rule: CommandRule, options: str) -> bool:

@@ -168,6 +168,8 @@ class Expansion:
         name, _, value = text.partition("=")
         if _split(value)[0]:
             return f"{name}={self._path(value)}"
+        if "$PRIVATE_CACHE" in value:
+            return text.replace("$PRIVATE_CACHE", self._place("PRIVATE_CACHE"))
         return None if text in self._defaults and not self._account.is_caller else text
 
     def _path(self, text: str) -> str:
