@@ -41,4 +41,4 @@ $(VENV)/.dev: $(VENV)/.installed
 	@touch $@
 
 -include vagrant/vm.mk tests/hosts/hosts.mk tests/agents/agents.mk benchmarks/bench.mk tests/fuzz/fuzz.mk
--include tests/adapters/adapters.mk
+-include tests/adapters/adapters.mk tests/tools/tools.mk

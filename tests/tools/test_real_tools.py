@@ -1,0 +1,99 @@
+"""Everyday work with real tools, by an ordinary user whose toolchains are in the home."""
+
+import base64
+import json
+
+import pytest
+import toolchains
+from desk import SECRET
+from projects import PASSED, PROJECTS
+
+pytestmark = [pytest.mark.agents, pytest.mark.timeout(600)]
+
+each_tool = pytest.mark.parametrize(
+    "tool", [name for name in toolchains.CHOSEN if name in PROJECTS]
+)
+each_seal = pytest.mark.parametrize("seal", ["namespaces", "landlock"])
+each_command = pytest.mark.parametrize("command", ["agent", "run"])
+
+COMMIT = "echo done > notes.txt; git add -A; git commit -m 'do the work'"
+
+
+def begin(desk_for, tool):
+    project = PROJECTS[tool]()
+    desk = desk_for(tool, project.files)
+    if tool == "make":
+        desk.outside("pre-commit install")
+    return project, desk
+
+
+def check_work(desk, project, done, seal):
+    assert done.returncode == 0 and PASSED in done.out, done.out
+    assert list(desk.project.glob(project.built))
+    assert desk.outside("git log -1 --format='%an: %s'") == "Some One: do the work\n"
+    assert desk.outside("git status --porcelain") == ""
+    (run,) = json.loads(desk.sandbox("ps", "--all", "--json").out)
+    assert run["seal"] == seal
+    if ".pre-commit-config.yaml" in project.files:
+        assert done.out.count("the hook has run") == 2
+
+
+def spoil(*folders):
+    """A script that writes to every file in these folders that lets it."""
+    append = "sh -c 'for file; do echo spoilt >> \"$file\"; done' sh"
+    return f"find -L {' '.join(folders)} -type f -exec {append} {{}} + 2>/dev/null || true"
+
+
+@each_seal
+@each_tool
+def test_work_needs_no_flag(desk_for, requests, tool, seal):
+    """What was fetched outside serves offline, and stays as it was."""
+    project, desk = begin(desk_for, tool)
+    desk.outside(f"{project.fetch}\ngit add -A; git commit -qm fetch --allow-empty")
+    desk.outside(f"git clean -qxfd -e '{project.kept}'")
+    fetched, cache = desk.contents(project.cache), str(desk.home / project.cache)
+    assert fetched
+    requests.clear()
+    done = desk.agent(seal, "\n".join([project.work, COMMIT, spoil(cache, f"~/{project.cache}")]))
+    check_work(desk, project, done, seal)
+    assert requests == []
+    assert desk.contents(project.cache) == fetched
+    desk.outside(f"chmod -R u+w {cache}; {spoil(cache)}")
+    assert desk.contents(project.cache) != fetched
+
+
+@each_seal
+@each_command
+@each_tool
+def test_a_profile_opens_the_registry(desk_for, requests, tool, command, seal):
+    project, desk = begin(desk_for, tool)
+    script = "\n".join([project.fetch, project.work, COMMIT])
+    if (tool, command) == ("make", "run"):  # no profile moves its cache
+        script = f"export PRE_COMMIT_HOME=$GH_CONFIG_DIR/../pre-commit\n{script}"
+    before = desk.contents(project.cache)
+    done = getattr(desk, command)(seal, script, "--profile", project.profile)
+    check_work(desk, project, done, seal)
+    assert requests and not any(credential for _, credential in requests)
+    assert desk.contents(project.cache) == before
+
+
+@each_seal
+@each_command
+@pytest.mark.parametrize("tool", {"gh"} & set(toolchains.CHOSEN))
+def test_github_is_shown_only_the_token_that_is_given(desk_for, requests, tool, command, seal):
+    desk = desk_for(tool, {"README": ""})
+    desk.outside("git config --global credential.helper store")
+    desk.outside(f"echo https://someone:{SECRET}@github.com > ~/.git-credentials")
+    start, token = getattr(desk, command), {"GH_TOKEN": "given"}
+    clone = "git clone git@github.com:example/{0} {0}"
+
+    done = start(seal, clone.format("hooks"), "--profile", "github", **token)
+    assert (desk.project / "hooks/stamp").exists(), done.out
+    done = start(seal, clone.format("private"), "--profile", "github", **token)
+    assert done.returncode and not any(credential for _, credential in requests)
+
+    script = clone.format("private") + "; gh api repos/example/private --jq .stargazers_count"
+    done = start(seal, script, "--profile", "github", "--env", "GH_TOKEN", **token)
+    assert (desk.project / "private/stamp").exists() and "42" in done.out.split(), done.out
+    basic = base64.b64encode(b"x-access-token:given").decode()
+    assert {credential for _, credential in requests} == {None, f"Basic {basic}", "token given"}
