@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from sandbox.home import gitsettings, logins, settings, store
+from sandbox.home import caches, gitsettings, logins, settings, store
 from sandbox.home.folder import HomeFolder, read_users_file
 from sandbox.policy.home.layout import Home
-from sandbox_platform.contract import Part, Peer, Refused, Request, Service
+from sandbox_platform.contract import Part, Peer, Refused, Service
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import users
 from sandbox_platform.posix.pathrules import listed, parents
@@ -18,26 +18,34 @@ _LOGIN_INTERVAL = 1.0  # seconds for which one side may go on using a token that
 
 
 class PrivateHome(Part):
-    """Made before the seal, whose rules need the home to exist."""
+    """Made before anything looks at the file rules, which need the home to exist."""
 
-    def __init__(self, home: Home, request: Request, tell: Callable[[str], object]) -> None:
+    def __init__(self, home: Home, user: str | None, tell: Callable[[str], object]) -> None:
         """`tell` takes a notice of something that weakens nothing. Raises `Refused`."""
         super().__init__()
         self._home = home
-        self._user = request.user
-        self._cwd = request.cwd
+        self._user = user
         self._tell = tell
-        self._tenancy: store.Tenancy | None = None
+        self.has_signing_key = True  # as far as the user's settings name one
         kept = "removed with the run" if home.is_temporary else "kept for this project"
         self.enforcement["private_home"] = f"{home.path}, {kept}"
+        with self._refusing():
+            self._tenancy: store.Tenancy | None = store.Tenancy(home.path)
+
+    def furnish(self, cwd: str) -> None:
+        """`cwd` is where the command starts, which an agent has to trust. Raises `Refused`."""
+        assert self._tenancy
+        self._cwd = cwd
+        with self._refusing(), store.changing(self._tenancy.path) as (folder, ledger):
+            self._furnish(folder, ledger, self._tenancy.is_alone())
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
             with _acting_as(self._user):
-                self._tenancy = store.Tenancy(home.path)
-                with store.changing(self._tenancy.path) as (folder, ledger):
-                    self._furnish(folder, ledger, self._tenancy.is_alone())
+                yield
         except OSError as error:
-            self.release()
-            what = f"cannot make the private home {home.path}"
+            what = f"cannot make the private home {self._home.path}"
             raise Refused.of(error, what, "set XDG_DATA_HOME to a writable folder") from None
 
     def before_launch(self) -> list[Service]:
@@ -90,7 +98,8 @@ class PrivateHome(Part):
         logins.lend(ledger, {own: real for own, real in home.logins.items() if self._is_free(own)})
         logins.exchange(folder, ledger, mends=True)
         if self._is_free(".config/git/config"):
-            gitsettings.furnish(folder, home, signs=False)
+            self.has_signing_key = gitsettings.furnish(folder, home) or ".gitconfig" in links
+        caches.refresh(folder, ledger, home, self._cwd)
 
     def _is_beneath_a_link(self, own: str) -> bool:
         return any(above[1:] in self._home.links for above in parents(f"/{own}"))

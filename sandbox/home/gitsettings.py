@@ -42,12 +42,15 @@ class Setting(NamedTuple):
     value: str
 
 
-def furnish(folder: HomeFolder, home: Home, signs: bool) -> list[Setting]:
-    """Write the private home's settings, and return all of the user's.
+def furnish(folder: HomeFolder, home: Home) -> bool:
+    """Write the private home's settings. Returns whether the run has been given a signing key.
 
     They go in git's second file, which leaves ~/.gitconfig to the run.
     """
     settings = [each for path in home.git_settings for each in _read(path, home, 0)]
+    keys = [_expand(each.value, home) for each in settings if each.key == "user.signingkey"]
+    opened = home.links.values()
+    signs = ".gnupg" in home.links or any(is_within(key, at) for key in keys[-1:] for at in opened)
     wanted = f"{_HARMLESS}|{_SIGNING}" if signs else _HARMLESS
     kept = [_with_real_home(each, home) for each in settings if re.fullmatch(wanted, each.key)]
     folder.write(f"{_FOLDER}/config", os.fsencode("".join(map(_format, kept))))
@@ -58,7 +61,7 @@ def furnish(folder: HomeFolder, home: Home, signs: bool) -> list[Setting]:
         paths += (_expand(each.value, home) for each in settings if each.key == key)
         if paths and (data := read_users_file(paths[-1], home.writable)) is not None:
             folder.write(f"{_FOLDER}/{name}", data)
-    return settings
+    return signs
 
 
 def parse(text: str) -> Iterator[Setting]:
@@ -74,11 +77,6 @@ def parse(text: str) -> Iterator[Setting]:
         elif found["name"]:
             value = "true" if found["value"] is None else _unquoted(found["value"])
             yield Setting(f"{section}.{found['name'].lower()}", value)
-
-
-def is_on(settings: list[Setting], key: str) -> bool:
-    values = [each.value.lower() for each in settings if each.key == key]
-    return bool(values) and values[-1] not in ("", "0", "false", "no", "off")
 
 
 def _unquoted(value: str) -> str:

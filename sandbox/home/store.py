@@ -48,6 +48,8 @@ class Tenancy:
             if not os.fstat(self._lock).st_nlink:
                 return False
             os.utime(self._lock)
+            if not os.path.lexists(home := f"{self.path}/home"):
+                os.makedirs(home, 0o700, exist_ok=True)
             undo.pop_all()
         return True
 

@@ -40,6 +40,7 @@ _LONGEST_IDLE = 2.0  # after a pause, the time that it would save no longer matt
 def main(requests: int) -> None:
     """Where `supervisor.bootstrap` enters: load all that keepers need, and serve requests."""
     for name in (
+        "sandbox.changes.git_hints",
         "sandbox.changes.protection",
         "sandbox.gateway.program",  # for a run whose gateway stays a fork
         "sandbox.home.furnishing",

@@ -37,6 +37,7 @@ def preload(policy: Policy | None = None) -> None:
     host.preload_for_client(has_file_rules or bool(policy and policy.strict))
     if has_file_rules:
         __import__("sandbox.changes.protection")
+        __import__("sandbox.changes.git_hints")
     if policy and (policy.checkpoint or policy.copy):
         __import__("sandbox.changes.recording")
     if policy is None or policy.net == "none" or policy.allow_host:

@@ -80,10 +80,12 @@ def after_verify(location: RunLocation, final: Report, pace: Pace) -> None:
 
         restored = recording.finish(location, final, pace)
     if "protected" in location and final["outcome"] != "not_started":
-        from sandbox.changes import protection  # loaded before the launch, for the survey
+        from sandbox.changes import git_hints, protection  # loaded before the launch
 
         if alert := protection.changes(location, restored=restored):
             report.add_notice(final, well_formed(alert), is_alert=True)
+        for hint in git_hints.hints(location, final):
+            report.add_notice(final, well_formed(hint))
 
 
 def no_record(folder: str | None, error: OSError) -> str:

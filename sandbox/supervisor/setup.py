@@ -43,6 +43,7 @@ from sandbox_platform.posix.loop import Loop
 
 if TYPE_CHECKING:
     from sandbox.changes.copies.confining import Copy
+    from sandbox.home.furnishing import PrivateHome
     from sandbox.supervisor.gateway_link import GatewayLink
     from sandbox.supervisor.inspection import InspectionLayer
 
@@ -92,6 +93,7 @@ class Setup:
         self._helpers = helpers
         self._parts: list[Part] = []
         self._init_pid: int | None = None
+        self._home: PrivateHome | None = None
         self.inspection: InspectionLayer | None = None
         self._copy: Copy | None = None
         self.gateway: GatewayLink | None = None
@@ -100,6 +102,11 @@ class Setup:
     def run(self) -> PreparedRun:
         """Raises `Refused`, `Interrupted`, `OSError` or `ImportError`."""
         request = self._make_request()
+        if home := self._launch.sandbox.home:
+            from sandbox.home.furnishing import PrivateHome
+
+            self._home = PrivateHome(home, request.user, self._record.notice)
+            self._hold(self._home)
         checkpoint = None
         if self._policy.checkpoint or self._policy.copy:
             from sandbox.supervisor.checkpoint import CheckpointPart
@@ -116,12 +123,8 @@ class Setup:
             _prepare_to_stay_open()
         if self._launch.watches_output:
             self._interpose_relay()
-        if home := self._launch.sandbox.home:
-            from sandbox.home.furnishing import PrivateHome
-
-            # An agent has to trust the folder that it starts in.
-            seen = self._copy.elsewhere(request) if self._copy else request
-            self._hold(PrivateHome(home, seen, self._record.notice))
+        if self._home:
+            self._home.furnish((self._copy.elsewhere(request) if self._copy else request).cwd)
         create = partial(host.create_backend, request=request)
         backend = self._first_that_works("backend", host.BACKENDS, create)
         self._hold(backend, *backend.limits)
@@ -359,10 +362,14 @@ class Setup:
         has_some = request.protect or request.write  # git's come unasked
         if self._launch.sandbox.dry_run or not has_some:
             return {}
-        from sandbox.changes import protection
+        from sandbox.changes import git_hints, protection
 
-        request = self._copy.in_place(request) if self._copy else request
-        return protection.survey(request, self._launch.sandbox.bookkeeping)
+        sandbox = self._launch.sandbox
+        if self._copy:  # in which git works in full
+            return protection.survey(self._copy.in_place(request), sandbox.bookkeeping)
+        home = sandbox.home.real if sandbox.home else sandbox.caller_environ.get("HOME", "")
+        git = git_hints.survey(request, home, bool(self._home and not self._home.has_signing_key))
+        return git | protection.survey(request, sandbox.bookkeeping)
 
     def _write_down(self, prepared: PreparedRun, protected: RunLocation) -> None:
         backend = prepared.backend

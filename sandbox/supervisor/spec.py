@@ -67,7 +67,7 @@ class SandboxSpec(NamedTuple):
     inherited: Inherited
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
     command_rules: list[dict[str, Any]]  # the profiles' `[[command]]` sections
-    background_hosts: list[str]  # denials of these are reported, but not told
+    background_hosts: list[str]  # denials of these are told apart from the rest
     home: Home | None = None  # the private one
     notices: list[str] | None = None  # from the making of the policy
     stays_open: bool = False  # it takes further commands

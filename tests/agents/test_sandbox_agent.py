@@ -56,7 +56,7 @@ def test_an_agents_edit_is_shown_and_undone(errands, user_cli, agent, seal):
     assert len(denials) == 1 and "--allow-host" in denials[0], done.err  # the task's own
     assert done.report["alerts"] == []
 
-    assert "+++ b/notes.txt\n@@ -0,0 +1 @@\n+edited\n" in in_project(errand, "diff")
+    assert "+++ b/notes.txt\n@@ -0,0 +1,1 @@\n+edited\n" in in_project(errand, "diff")
     in_project(errand, "undo")
     assert (errand.project / "notes.txt").read_text() == ""
     assert sorted(path.name for path in errand.project.iterdir()) == [

@@ -162,12 +162,13 @@ def test_toml_settings_trust_this_project_and_name_no_other(text):
     assert result == {key: value for key, value in before.items() if key != "projects"}
 
 
-def test_background_traffic_is_reported_but_not_told(one_house):
+def test_background_traffic_is_told_apart(one_house):
     profile = 'allow-host = ["model.example.test"]\nbackground = ["stats.example.test"]'
     one_house.put({".config/sandbox/profiles/acme.toml": profile})
     script = "for host in stats real; do curl -s https://$host.example.test || true; done"
     done = one_house.agent(script=script, name="acme")
-    assert "real.example.test" in done.err and "stats.example.test" not in done.err
+    assert "--allow-host real.example.test" in done.err and "denied stats" not in done.err
+    assert "calls them by itself: stats.example.test\n" in done.err
     denied = {each["host"]: each.get("background") for each in done.report["network"]["denied"]}
     assert denied == {"stats.example.test": True, "real.example.test": None}
 

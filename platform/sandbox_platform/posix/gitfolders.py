@@ -18,6 +18,10 @@ class Repository:
         self.folder = folder  # holds objects and refs; None if `pointer` is not to be believed
         self.pointer = pointer  # the .git file of a worktree or a submodule
 
+    def worktrees(self) -> list[str]:
+        """The folders, within its own, that hold the HEAD of each further worktree."""
+        return _subfolders(f"{self.folder}/worktrees") if self.folder else []
+
     def sensitive(self) -> list[str]:
         """Hooks, settings, and the files that say where to look for those."""
         found = [self.pointer] if self.pointer else []

@@ -204,6 +204,8 @@ def denial_lines(network: Network) -> list[str]:
     if len(lines) > _LINES_SHOWN + 1:
         rest = len(lines) - _LINES_SHOWN
         lines[_LINES_SHOWN:] = [f"and {rest} more hosts, which the report lists under `network`"]
+    if own := dict.fromkeys(each["host"] for each in network["denied"] if each.get("background")):
+        lines.append(f"kept shut, as the agent calls them by itself: {', '.join(own)}")
     return lines
 
 

@@ -1,0 +1,32 @@
+"""How a private home uses the real one's caches. `make tools-test` has real tools."""
+
+import base64
+import hashlib
+import json
+
+CRATES = ".cargo/registry/cache/index"
+
+
+def test_a_cache_can_be_read_and_added_to_but_not_poisoned(house):
+    digest = hashlib.sha512(b"npm").digest()
+    name = digest.hex()
+    tarball = f".npm/_cacache/content-v2/sha512/{name[:2]}/{name[2:4]}/{name[4:]}"
+    lock = json.dumps({"integrity": f"sha512-{base64.b64encode(digest).decode()}"})
+    cached = {f"{CRATES}/a.crate": "cargo", tarball: "npm", ".cache/uv/archive-v0/x/a.py": "uv"}
+    signs = {"Cargo.toml": "", "pyproject.toml": "", "package-lock.json": lock}
+    house.put(cached | {f"src/my project/{name}": text for name, text in signs.items()})
+    script = f"""cd; cat {" ".join(cached)}; touch {CRATES}/own.crate
+        for file in {" ".join(cached)}; do echo poison >$file || true; done"""
+    assert house.run("--private-home", script=script).out == "cargonpmuv"
+    assert {name: (house.home / name).read_text() for name in cached} == cached
+
+
+def test_the_links_follow_the_real_cache(one_house):
+    house = one_house
+    house.put({f"{CRATES}/a.crate": "", "src/my project/Cargo.toml": ""})
+    script = f"touch ~/{CRATES}/own.crate; ls ~/{CRATES}"
+    assert house.run("--private-home", script=script).out == "a.crate\nown.crate\n"
+    house.outside(f"cd ~/{CRATES}; mv a.crate b.crate")
+    assert house.run("--private-home", script=script).out == "b.crate\nown.crate\n"
+    house.outside("rm -r ~/.cargo")
+    assert house.run("--private-home", script=script).out == "own.crate\n"
