@@ -11,11 +11,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import peers_libraries
+
 import sandbox
 
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / "build/peers"
 PYTHON_PEERS = HOME / "python"
+# These are compiled for one version of Python, and the guest's is not ours.
+COMPILED_PEERS = str(HOME / "python{}")
+GUEST_PYTHON = "3.13"
+OUR_PYTHON = "{}.{}".format(*sys.version_info)
 SRT = HOME / "npm/node_modules/@anthropic-ai/sandbox-runtime"
 IN_GUEST = os.environ.get("SANDBOX_TEST_GUEST") == "1" and Path("/etc/sandbox-test-guest").exists()
 SLOWDOWN = float(os.environ.get("SANDBOX_TEST_SLOWDOWN", "1"))
@@ -24,7 +30,9 @@ SLOWDOWN = float(os.environ.get("SANDBOX_TEST_SLOWDOWN", "1"))
 class Contender(NamedTuple):
     key: str
     title: str
-    wrapper: str = ""  # words, with the placeholders of `sandbox audit`
+    wrapper: str = (
+        ""  # words, with the placeholders of `sandbox audit`; of a library, only for that
+    )
     call: Callable[[list[str], int], int] | None = None  # or a library: command, timeout -> code
     version: str = ""  # a command that prints it
     guest_only: str = ""  # why
@@ -32,7 +40,7 @@ class Contender(NamedTuple):
 
     def argv(self, timeout: object = "{timeout}", folder: object = "{folder}") -> list[str]:
         places = {"python": sys.executable, "bin": Path(sys.executable).parent, "home": HOME}
-        places |= {"srt": SRT, "timeout": timeout, "folder": folder}
+        places |= {"srt": SRT, "timeout": timeout, "folder": folder, "root": ROOT}
         return [word.format(**places) for word in self.wrapper.split()]
 
     def run(self, command: list[str], timeout: int, folder: Path) -> int:
@@ -115,6 +123,20 @@ CONTENDERS = (
         version="{python} -c print(__import__('processkit').__version__)",
     ),
     Contender("processkit-library", "ProcessKit (library)", call=_processkit),
+    *(
+        Contender(
+            call.__name__,
+            f"{package} (library)",
+            "{python} {root}/benchmarks/peers_libraries.py " + call.__name__ + " {timeout}",
+            call=call,
+            version="{python} -c "
+            + f"print(__import__('importlib.metadata').metadata.version('{package}'))",
+        )
+        for package, call in {
+            "sandlock": peers_libraries.sandlock,
+            "nono-py": peers_libraries.nono,
+        }.items()
+    ),
     Contender(
         "srt",
         "sandbox-runtime + timeout",
@@ -129,8 +151,9 @@ def enter_environment() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.pop("GITHUB_ACTIONS", None)
     os.environ["PATH"] = f"{HOME}/tools:{os.environ['PATH']}"
-    os.environ["PYTHONPATH"] = str(PYTHON_PEERS)
-    sys.path.append(str(PYTHON_PEERS))
+    folders = [str(PYTHON_PEERS), COMPILED_PEERS.format(OUR_PYTHON)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(folders)
+    sys.path += folders
     sys.dont_write_bytecode = False
 
 
@@ -143,9 +166,13 @@ def install() -> None:
         "filesystem": {"denyRead": [], "allowWrite": ["/var/tmp"], "denyWrite": []},
     }
     (HOME / "srt.json").write_text(json.dumps(settings))
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target"]
     if not PYTHON_PEERS.exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", PYTHON_PEERS]
-        _try(*pip, "benchexec", "processkit-py")
+        _try(*pip, PYTHON_PEERS, "benchexec", "processkit-py")
+    for version in {OUR_PYTHON, GUEST_PYTHON}:
+        if not os.path.exists(folder := COMPILED_PEERS.format(version)):
+            options = ["--python-version", version, "--only-binary=:all:"]
+            _try(*pip, folder, *options, "sandlock", "nono-py")
     # sandbox-runtime needs these, and the guest has not all of them. Without micromamba, the
     # system's are used.
     if shutil.which("micromamba") and not (HOME / "conda").exists():

@@ -98,7 +98,7 @@ def main(results: str, *only: str) -> None:
             for each in contenders:
                 figures[each.key] |= {f"end_{size}": reason for size in SIZES}
         for each in contenders:
-            if IN_GUEST and not each.call:
+            if IN_GUEST and each.wrapper:
                 start_up = figures[each.key]["start_up"]
                 note(figures, each.key, "audit", partial(measure.audit, each, work, start_up))
         Path(results).write_text(json.dumps({"machine": machine(), "figures": figures}, indent=1))
