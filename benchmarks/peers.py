@@ -129,6 +129,7 @@ CONTENDERS = (
             f"{package} (library)",
             "{python} {root}/benchmarks/peers_libraries.py " + call.__name__ + " {timeout}",
             call=call,
+            clock_from_launch=True,
             version="{python} -c "
             + f"print(__import__('importlib.metadata').metadata.version('{package}'))",
         )

@@ -43,7 +43,7 @@ def measure_costs(contenders: list[Contender], folder: Path, figures: Figures) -
     for each in contenders:
         if each.guest_only or each.key == "sandbox" or not IN_GUEST:
             note(figures, each.key, "rate", partial(measure.runs_per_second, each, folder))
-            runs = 5 if IN_GUEST else 20
+            runs = 5 if IN_GUEST or each.key == "nono" else 20  # it cannot fork in many threads
             note(figures, each.key, "memory", partial(measure.memory_per_run, each, folder, runs))
 
 
