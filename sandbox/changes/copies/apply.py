@@ -8,7 +8,7 @@ it is no conflict, so after a kill the same apply finishes the job.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sandbox.changes import checkpoints, manifest
@@ -251,18 +251,19 @@ class _Step:
 
     def missed(self) -> list[str]:
         """What was to come and cannot: it is too large, or a path that is held is in its way."""
-        return list(self._left(self._target, self._selection))
+        return self._left(self._target, self._selection)
 
-    def _left(self, target: Manifest, selection: Selection) -> Iterator[str]:
+    def _left(self, target: Manifest, selection: Selection) -> list[str]:
         """The run's changes that the real folder will lack."""
-        wanted = Reader(self._store, self._with_files)
-        for path, _, new in manifest.differences(
-            self._store, self.folder.before, target, selection
-        ):
-            found = wanted.entry(path)
-            is_kept_for_others = new is None and is_folder(found)
-            if not are_alike(found, new) and not is_kept_for_others:
-                yield path
+        lacking = {
+            path
+            for path, found, new in manifest.differences(
+                self._store, self._with_files, target, selection
+            )
+            if new or not is_folder(found)  # a folder may be kept for what others have put in it
+        }
+        changes = manifest.differences(self._store, self.folder.before, target, selection)
+        return [change.path for change in changes if change.path in lacking] if lacking else []
 
 
 def _write(store: Store, steps: Sequence[_Step], progress: Progress | None) -> None:

@@ -126,7 +126,7 @@ class Carry:
     def _refs(self, reader: Reader) -> Refs:
         refs: Refs = {}
         try:
-            packed = io.BytesIO(self._read(reader, "packed-refs"))
+            packed = io.BytesIO(re.sub(rb"\A#.*\n", b"", self._read(reader, "packed-refs")))
             refs = {os.fsdecode(name): sha for sha, name, _ in read_packed_refs_with_peeled(packed)}
         except PackedRefsException:
             if not _OTHER_FORMAT.search(self._read(self._before, "config")):
