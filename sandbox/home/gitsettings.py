@@ -15,7 +15,8 @@ from sandbox.home.folder import HomeFolder, read_users_file
 from sandbox.policy.home.layout import Home
 from sandbox_platform.posix.pathrules import is_within
 
-_HARMLESS = r"""(?x)
+# Compiled here, so that the fork server does it once for all its keepers.
+_HARMLESS = re.compile(r"""(?x)
     (user|author|committer)\.(name|email) | user\.useconfigonly | init\.defaultbranch
     | core\.(autocrlf|eol|safecrlf|quotepath|whitespace|abbrev|commentchar|precomposeunicode)
     | (advice|apply|color|column|fetch|log|pull|rebase|rerere|stash|status)\.[^.]+
@@ -23,17 +24,17 @@ _HARMLESS = r"""(?x)
     | diff\.(algorithm|renames|colormoved) | merge\.(conflictstyle|ff|log)
     | commit\.(verbose|cleanup) | format\.signoff | safe\.directory
     | filter\.lfs\.(clean|smudge|process|required)
-"""
-_SIGNING = r"user\.signingkey|gpg\.format|(commit|tag)\.gpgsign"
+""")
+_SIGNING = re.compile(r"user\.signingkey|gpg\.format|(commit|tag)\.gpgsign")
 _COPIED = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
 _DEEPEST_INCLUDE = 10
 _FOLDER = ".config/git"
 
-_TOKEN = r"""(?x) \s* (?:
+_TOKEN = re.compile(r"""(?x) \s* (?:
     [#;].* | \[ (?P<section>[\w.-]+) (?: \s+ "(?P<subsection>(?:[^"\\\n]|\\.)*)" )? \]
     | (?P<name>[A-Za-z][\w-]*) [ \t]* (?: = (?P<value>(?: "(?:[^"\\\n]|\\[\s\S])*" | \\[\s\S]
                                                        | [^"\\#;\n] )*) )?
-)"""
+)""")
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b", "\n": ""}
 
 
@@ -51,8 +52,11 @@ def furnish(folder: HomeFolder, home: Home) -> bool:
     keys = [_expand(each.value, home) for each in settings if each.key == "user.signingkey"]
     opened = home.links.values()
     signs = ".gnupg" in home.links or any(is_within(key, at) for key in keys[-1:] for at in opened)
-    wanted = f"{_HARMLESS}|{_SIGNING}" if signs else _HARMLESS
-    kept = [_with_real_home(each, home) for each in settings if re.fullmatch(wanted, each.key)]
+    kept = [
+        _with_real_home(each, home)
+        for each in settings
+        if _HARMLESS.fullmatch(each.key) or (signs and _SIGNING.fullmatch(each.key))
+    ]
     folder.write(f"{_FOLDER}/config", os.fsencode("".join(map(_format, kept))))
     if ".gitconfig" not in home.links and folder.read(".gitconfig") is None:
         folder.write(".gitconfig", b"")
@@ -67,8 +71,8 @@ def furnish(folder: HomeFolder, home: Home) -> bool:
 def parse(text: str) -> Iterator[Setting]:
     """As far as the text is well formed."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
-    section, at, token = "", 0, re.compile(_TOKEN)
-    while found := token.match(text, at):
+    section, at = "", 0
+    while found := _TOKEN.match(text, at):
         at = found.end()
         if found["section"]:
             section = found["section"].lower()
