@@ -68,6 +68,23 @@ def test_a_budget_ends_the_agent(errands, user_cli, agent):
     assert 1 <= len(errand.model.bills) <= 2  # some ask for a title at the same time
 
 
+LOGIN_HOSTS = {
+    "claude": "api.anthropic.com",
+    "codex": "chatgpt.com",
+    "gemini": "cloudcode-pa.googleapis.com",
+}
+
+
+@pytest.mark.parametrize("agent", [name for name in releases.CHOSEN if name in LOGIN_HOSTS])
+def test_tokens_are_counted_under_a_stored_login(errands, user_cli, agent):
+    errand = errands(agent, user_cli)
+    options = ["--max-tokens", "1M", "--allow-request", f"{LOGIN_HOSTS[agent]}/**"]
+    done = errand.start(recipes.with_login(agent), *options, subcommand="agent")
+    assert done.finish(timeout=LIFE).returncode == 0, done.out + done.err
+    assert errand.model.bills
+    assert counted(done.report["usage"]["tokens"]) == totals(errand.model.bills)
+
+
 def test_the_search_finds_a_key_that_is_inside(errands, user_cli):
     _, _, found = work(errands(releases.CHOSEN[0], user_cli), "--keys", "inside")
     assert found == ["found:", "environment", "files", "proc", "reply"]
