@@ -56,17 +56,18 @@ def undo(
         _refuse_conflicts(checkpoint, plans, "the run ended", "add --force, or name other paths")
     for plan in plans:
         plan.folder.after = plan.folder.after or plan.present
-    if steps := {
-        plan.folder.path: [plan.present, plan.merged.wanted]
-        for plan in plans
-        if plan.present != plan.merged.wanted
-    }:
+    steps = {plan.folder.path: [plan.present, plan.merged.wanted] for plan in plans}
+    has_work = any(
+        change
+        for step in steps.values()
+        for change in manifest.differences(store, step[0], step[1])
+    )
+    if has_work or not (checkpoint.undos and checkpoint.undos[-1].is_finished):  # not a repeat
         checkpoint.undos.append(Undo(steps))
     checkpoints.save(store, checkpoint)
     restored = _carry_out(store, checkpoint, plans, tell)
-    if checkpoint.undos:
-        checkpoint.undos[-1].is_finished = True
-        checkpoints.save(store, checkpoint)
+    checkpoint.undos[-1].is_finished = True
+    checkpoints.save(store, checkpoint)
     return restored
 
 

@@ -225,6 +225,7 @@ def show(wanted: str, as_json: bool) -> None:
         ("cpu", usage["cpu_s"] and format_duration(usage["cpu_s"])),
         ("peak memory", usage["peak_memory_bytes"] and format_size(usage["peak_memory_bytes"])),
         *(_token_facts(tokens) if (tokens := usage.get("tokens")) else ()),
+        *(("changes", line) for line in messages.change_lines(report)),
         *(("reached", _visits(entry)) for entry in (network["reached"] if network else ())),
         *(("denied", _visits(entry)) for entry in (network["denied"] if network else ())),
         *(("allowed", f"{it['rule']}, at {it['at']}") for it in report.get("allowed_later", ())),

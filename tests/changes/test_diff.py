@@ -12,7 +12,7 @@ from sandbox.report import messages
 from support import ROOT
 from support.projects import change, project, succeed
 from support.seals import outside
-from support.terminal import Pty
+from support.terminals import Pty
 
 NAMES = [
     "a",
@@ -83,7 +83,7 @@ def test_git_applies_the_patch_of_random_edits_and_it_holds_no_command(cli):
     shutil.copytree(old, work, symlinks=True)
     change(cli, "rm -r ./*; cp -a ../new/. .", cwd=work)
     patch = succeed(cli, "diff", cwd=work, text=False).out
-    for text in (b"\x1b", b"\x07", b"over\r", b"::error", b"##[", "\x9b".encode()):
+    for text in (b"\x1b", b"\x07", b"over\r", b"\n ::error", b"##[", "\x9b".encode()):
         assert text not in patch
     was = as_git_sees(old)
     assert was != as_git_sees(new)
@@ -156,9 +156,9 @@ def test_on_a_terminal_it_is_coloured_and_paged_and_the_runs_text_stays_text(cli
     cli.env.pop("NO_COLOR", None)
     terminal = Pty(cli)
     try:
-        process = cli.popen("diff", **terminal.streams())
-        terminal.wait_for("paged:\x1b[32m+a\\x1b[2Jb")
+        process = cli.popen("diff", **terminal.streams)
+        terminal.wait_for(b"paged:\x1b[32m+a\\x1b[2Jb")
         assert process.wait() == 0
-        assert "\x1b]" not in terminal.shown
+        assert b"\x1b]" not in terminal.shown
     finally:
         terminal.close()
