@@ -1,8 +1,9 @@
 """Checkpoints of 50,000 files and 1 GB, beside `cp -a`, `find` and nono-py; then of 500,000 files.
 
-    python benchmarks/checkpoints.py [speed|growth]
+    python benchmarks/checkpoints.py [speed|growth] [--cpu]
 
-Each figure is the median of three rounds, on a warm cache.
+Each figure is the median of three rounds, on a warm cache. `--cpu` counts CPU time, for a machine
+that is busy.
 """
 
 import os
@@ -25,7 +26,10 @@ from sandbox.changes.store import Store
 NONO = Path(__file__).resolve().parents[1] / "build/peers/nono"
 ROUNDS = 3
 EDITS = 20
-clock = time.perf_counter
+
+
+def clock():
+    return sum(os.times()[:4]) if "--cpu" in sys.argv else time.perf_counter()
 
 
 def grow(top, files, mean_size):
@@ -149,6 +153,6 @@ def growth(place):
 
 if __name__ == "__main__":
     for part in (growth, speed):  # the peak of a child starts from that of its parent
-        if sys.argv[1:] in ([], [part.__name__]):
+        if part.__name__ in sys.argv or not {"speed", "growth"} & {*sys.argv}:
             with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
                 part(Path(folder).resolve())

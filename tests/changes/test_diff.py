@@ -144,7 +144,8 @@ def test_a_run_that_changes_nothing_is_told(cli):
 def test_a_wrecked_repository_does_not_stop_the_comparison(cli):
     outside(project(cli), "git gc -q")
     script = """cd .git; for f in objects/pack/* index packed-refs; do rm -f $f; echo junk >$f; done
-        mkfifo refs/heads/pipe; ln -s /dev/zero refs/heads/zero; printf '%040d' 1 >refs/heads/main"""
+        mkfifo refs/heads/pipe; ln -s /dev/zero refs/heads/zero
+        printf '%040d' 1 >refs/heads/main"""
     assert "sandbox: branch main rewound" in change(cli, script).said
     succeed(cli, "undo")
     assert outside(cli, "git fsck 2>&1; git log -1 --format=%s") == "unpushed\n"
