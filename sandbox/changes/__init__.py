@@ -9,5 +9,12 @@ The engine knows nothing of runs:
     merge      three manifests -> the one that is wanted, and the conflicts
     restore    a manifest -> the real folder
 
-`checkpoints` is what the store remembers of each run, and the other modules build on that.
+`checkpoints` is what the store remembers of each run, and the other modules build on that:
+
+    recording     a checkpoint before the launch, and its completion after verification
+    putting_back  protected paths that the seal could not guard; `protection` only tells of them
+    summary, git  the report's `changes`
+    overview      what a diff lists and what it sums up; `patch` writes it
+    undo          undo, redo, and going back to a checkpoint
+    pruning       the store's bounds
 """
