@@ -2,8 +2,8 @@
 
     python benchmarks/checkpoints.py [speed|growth] [--cpu]
 
-Each figure is the median of three rounds, on a warm cache. `--cpu` counts CPU time, for a machine
-that is busy.
+Each figure is the median of three rounds, on a warm cache. `--cpu` counts the CPU time of one
+round instead, for a machine that is busy.
 """
 
 import os
@@ -24,12 +24,18 @@ from sandbox.changes.scan import scan
 from sandbox.changes.store import Store
 
 NONO = Path(__file__).resolve().parents[1] / "build/peers/nono"
-ROUNDS = 3
+ROUNDS = 1 if "--cpu" in sys.argv else 3
 EDITS = 20
 
 
 def clock():
     return sum(os.times()[:4]) if "--cpu" in sys.argv else time.perf_counter()
+
+
+def flush():
+    """So that one contender's writes do not slow the next."""
+    if "--cpu" not in sys.argv:
+        os.sync()
 
 
 def grow(top, files, mean_size):
@@ -41,7 +47,7 @@ def grow(top, files, mean_size):
             folder.mkdir(parents=True)
         size = 400 * mean_size if number % 1000 == 999 else rng.expovariate(1 / 0.6 / mean_size)
         (folder / f"file-{number}.txt").write_bytes(rng.randbytes(int(size)))
-    os.sync()
+    flush()
 
 
 def edit(top):
@@ -97,7 +103,7 @@ def whole_run(top, state, *options):
 
 def speed(place):
     if not NONO.exists():
-        install = ["pip", "install", "--quiet", "--no-deps", "--target", NONO, "nono-py==0.16.0"]
+        install = ["pip", "install", "--quiet", "--target", NONO, "nono-py==0.16.0"]
         subprocess.run([sys.executable, "-m", *install], stdout=sys.stderr)
     sys.path.append(str(NONO))
     contenders = {"ours": ours} | ({"nono": nono} if NONO.exists() else {})
@@ -106,7 +112,7 @@ def speed(place):
 
     def clear():
         shutil.rmtree(spare)
-        os.sync()
+        flush()
 
     for _ in range(ROUNDS):
         times["cp -a"].append(timed(command("cp", "-a", top, spare)))
@@ -115,7 +121,7 @@ def speed(place):
         for name, make in contenders.items():
             first, later, compare = make(top, spare)
             times[name, "first"].append(timed(first))
-            os.sync()
+            flush()
             times[name, "later"].append(timed(later))
             edit(top)
             times[name, "closing"].append(timed(compare))
