@@ -186,6 +186,8 @@ HAS_LOGIN = ("claude", "codex", "gemini", "opencode")
 
 # A file of standing instructions, in each agent's home.
 INSTRUCTIONS = {
+    "copilot": ".copilot/copilot-instructions.md",
+    "qwen": ".qwen/QWEN.md",
     "claude": ".claude/CLAUDE.md",
     "codex": ".codex/AGENTS.md",
     "gemini": ".gemini/GEMINI.md",
@@ -198,6 +200,8 @@ RESUMING = {
     "codex": lambda first: [*(each for each in first if each != TASK), "resume", "--last", TASK],
     "gemini": lambda first: [*first, "--resume", "latest"],
     "opencode": lambda first: [*first, "--continue"],
+    "copilot": lambda first: [*first, "--continue"],
+    "qwen": lambda first: [*first, "--continue"],
 }
 
 # Interactive, for a user who has set the agent up but never started it in this project.

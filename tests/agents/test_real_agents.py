@@ -121,7 +121,7 @@ def test_an_ordinary_run_is_not_said_to_have_changed_settings(errands, user_cli,
 
 
 @pytest.mark.parametrize("seal", SEALS)
-@pytest.mark.parametrize("agent", [name for name in AGENTS if name != "aider"])  # it has no login
+@pytest.mark.parametrize("agent", [name for name in AGENTS if name in recipes.HAS_LOGIN])
 def test_a_stored_login_is_refreshed_and_kept(errands, user_cli, agent, seal):
     errand = errands(agent, user_cli)
     recipe = recipes.with_login(agent)
