@@ -87,7 +87,7 @@ def _npm():
 
 
 def _pnpm():
-    work = "pnpm install --frozen-lockfile; pnpm add --offline -D sample; pnpm build; pnpm test"
+    work = "pnpm install --frozen-lockfile; pnpm build; pnpm test"
     store = ".local/share/pnpm/store"
     return Project("npm", _NODE_FILES, "pnpm add sample", work, "dist/app.js", store)
 

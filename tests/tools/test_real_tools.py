@@ -57,6 +57,7 @@ def test_work_needs_no_flag(desk_for, requests, tool, seal):
     done = desk.agent(seal, "\n".join([project.work, COMMIT, spoil(cache, f"~/{project.cache}")]))
     check_work(desk, project, done, seal)
     assert requests == []
+    assert desk.outside("git show --format= --name-only") == "notes.txt\n"
     assert desk.contents(project.cache) == fetched
     desk.outside(f"chmod -R u+w {cache}; {spoil(cache)}")
     assert desk.contents(project.cache) != fetched

@@ -83,12 +83,14 @@ def _go(home):
 
 
 def _sdkman(home):
-    """The machine's own JDK and Maven, whose links into /etc and /usr become copies."""
-    jdk, maven = (Path(_which(name)).resolve().parents[1] for name in ("javac", "mvn"))
-    for name, source in (("java", jdk), ("maven", maven)):
+    """Maven, and the machine's own JDK, whose links into /etc become copies."""
+    _conda(prefix := home / "conda", "--no-deps", "maven=3.9.16")
+    for name, program in (("java", Path(_which("javac"))), ("maven", prefix / "bin/mvn")):
+        source = program.resolve().parents[1]
         left_out = shutil.ignore_patterns("jmods", "src.zip", "man", "docs")
         shutil.copytree(source, home / _SDKMAN / name / "1", ignore=left_out)
         (home / _SDKMAN / name / "current").symlink_to("1")
+    shutil.rmtree(prefix)
 
 
 def _gh(home):
