@@ -183,7 +183,7 @@ class _Scan:
         except OSError as error:
             return self._unreadable(path, found, error)
         try:
-            content, size = self._store.add_file(fd, found.st_size)
+            content, size = self._store.add_file(fd, found.st_size, self._tell)
         finally:
             os.close(fd)
         return _entry(found, size, inode, content)
@@ -206,7 +206,7 @@ class _Scan:
         self._bytes_read += size
         if self._files_read > _UNMEASURED_FILES or self._bytes_read > _UNMEASURED_BYTES:
             self._check_size()
-        self._progress(max(self._entries, self._files_read), max(self._bytes, self._bytes_read))
+        self._tell(size)
         return True
 
     def _count(self, entries: int, size: int) -> None:
@@ -214,7 +214,11 @@ class _Scan:
         self._bytes += size
         if self._entries > MOST_ENTRIES or self._bytes > MOST_BYTES:
             self._check_size()
-        self._progress(max(self._entries, self._files_read), max(self._bytes, self._bytes_read))
+        self._tell(0)
+
+    def _tell(self, bytes_to_come: int) -> None:
+        size = max(self._bytes, self._bytes_read) - bytes_to_come
+        self._progress(max(self._entries, self._files_read), size)
 
     def _check_size(self) -> None:
         if not self._is_measured:

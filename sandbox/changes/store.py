@@ -15,7 +15,7 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 from typing import Self
@@ -144,8 +144,13 @@ class Store:
             self._write_waiting()
         return digest
 
-    def add_file(self, fd: int, size: int) -> tuple[bytes, int]:
-        """Add at most `size` bytes of an open file. Returns their digest and their number."""
+    def add_file(
+        self, fd: int, size: int, tell: Callable[[int], object] = lambda left: None
+    ) -> tuple[bytes, int]:
+        """Add at most `size` bytes of an open file. Returns their digest and their number.
+
+        For a large file, `tell` hears now and then how many are left.
+        """
         if size < LARGE:
             return self.add(data := os.read(fd, size)), len(data)
         with ExitStack() as undo:
@@ -154,6 +159,7 @@ class Store:
             for chunk in _chunks(pack.fd if is_clone else fd, size):
                 digest.update(chunk)
                 length += len(chunk)
+                tell(size - length)
                 if not is_clone:
                     write_all(pack.fd, chunk)
             pack.note(digest.digest(), length)

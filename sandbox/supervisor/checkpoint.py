@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -43,8 +44,8 @@ class CheckpointPart(Part):
             home = launch.sandbox.home
             self._make_copy(launch.policy.checkpoint_skip, home.project if home else None)
         elif self._is_dry:
-            recording.check(request, launch.policy.checkpoint_skip)
-        elif unread := recording.begin(request, launch.policy.checkpoint_skip, self._tell):
+            recording.check(request, _skips(launch))
+        elif unread := recording.begin(request, _skips(launch), self._tell):
             self.notices.append(f"the checkpoint lacks what cannot be read: {listed(unread)}")
 
     def _make_copy(self, skips: tuple[str, ...], project: str | None) -> None:
@@ -90,3 +91,11 @@ class CheckpointPart(Part):
             self._next_look = host.now() + _BETWEEN_LOOKS
             self._stop_if_ended()
             self._pace(words)
+
+
+def _skips(launch: Launch) -> list[str]:
+    """Our own log is none of the run's changes, and an undo must not take it away."""
+    skips, log = list(launch.policy.checkpoint_skip), launch.policy.log
+    if log and os.path.realpath(log).startswith(os.path.realpath(launch.sandbox.cwd) + "/"):
+        skips.append(os.path.realpath(log))
+    return skips

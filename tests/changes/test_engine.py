@@ -124,7 +124,7 @@ def test_a_later_scan_reads_and_stores_only_what_changed(store, folder, monkeypa
     wait_for(is_settled, "the files' times to lie in the past")
     assert 200_000 < stored() < 250_000
     sizes, add_file = [], store.add_file
-    monkeypatch.setattr(store, "add_file", lambda fd, n: sizes.append(n) or add_file(fd, n))
+    monkeypatch.setattr(store, "add_file", lambda *args: sizes.append(args[1]) or add_file(*args))
     write(folder, sub__new="123")
     record(store, folder)
     assert sizes == [3]

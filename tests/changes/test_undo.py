@@ -285,6 +285,25 @@ def test_a_folder_past_the_limit_is_refused_until_its_largest_part_is_skipped(cl
     assert outside(cli, "ls . data").split() == [".:", "data", "data:", "sparse", "unseen"]
 
 
+def test_a_long_recording_can_be_cancelled_and_leaves_nothing(cli):
+    with open(cli.folder / "sparse", "wb") as file:
+        file.truncate(9 << 30)
+    run = cli.start("--checkpoint", command=["touch", "started"])
+    wait_for(lambda: list(cli.state.glob("done/changes/packs/*")), "the recording to begin")
+    run.terminate()
+    assert run.finish().report["outcome"] == "cancelled"
+    assert os.listdir(cli.folder) == ["sparse"]
+    assert list(cli.state.glob("done/changes/packs/*")) == []
+
+
+def test_a_detached_run_has_its_changes_and_its_log_is_not_among_them(cli):
+    options = ["--detach", "--checkpoint", "--write", ".", "--log", "run.log"]
+    run_id = succeed(cli, "run", *options, "--", "sh", "-c", "echo said; touch a").out.strip()
+    assert json.loads(succeed(cli, "wait", "--json", run_id).out)["changes"]["added"] == 1
+    succeed(cli, "undo")
+    assert os.listdir(cli.folder) == ["run.log"]
+
+
 def test_slips_are_refused_with_their_cause(cli):
     assert "--checkpoint" in refused(cli, "undo")
     assert "not beneath" in refused(cli, "run", "--checkpoint", "--checkpoint-skip", "..", "true")
