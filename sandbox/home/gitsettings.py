@@ -15,17 +15,25 @@ from sandbox.home.folder import HomeFolder, read_users_file
 from sandbox.policy.home.layout import Home
 from sandbox_platform.posix.pathrules import is_within
 
-# Compiled here, so that the fork server does it once for all its keepers.
-_HARMLESS = re.compile(r"""(?x)
-    (user|author|committer)\.(name|email) | user\.useconfigonly | init\.defaultbranch
-    | core\.(autocrlf|eol|safecrlf|quotepath|whitespace|abbrev|commentchar|precomposeunicode)
-    | (advice|apply|color|column|fetch|log|pull|rebase|rerere|stash|status)\.[^.]+
-    | push\.(default|autosetupremote|followtags) | branch\.(sort|autosetup\w+) | tag\.sort
-    | diff\.(algorithm|renames|colormoved) | merge\.(conflictstyle|ff|log)
-    | commit\.(verbose|cleanup) | format\.signoff | safe\.directory
-    | filter\.lfs\.(clean|smudge|process|required)
-""")
-_SIGNING = re.compile(r"user\.signingkey|gpg\.format|(commit|tag)\.gpgsign")
+# A section, with its subsection if any -> the names in it, or * for all.
+_HARMLESS = {
+    **dict.fromkeys(("advice", "apply", "color", "column", "fetch", "log", "pull"), "*"),
+    **dict.fromkeys(("rebase", "rerere", "stash", "status"), "*"),
+    **dict.fromkeys(("author", "committer"), "name email"),
+    "branch": "sort autosetupmerge autosetuprebase",
+    "commit": "verbose cleanup",
+    "core": "autocrlf eol safecrlf quotepath whitespace abbrev commentchar precomposeunicode",
+    "diff": "algorithm renames colormoved",
+    "filter.lfs": "clean smudge process required",
+    "format": "signoff",
+    "init": "defaultbranch",
+    "merge": "conflictstyle ff log",
+    "push": "default autosetupremote followtags",
+    "safe": "directory",
+    "tag": "sort",
+    "user": "name email useconfigonly",
+}
+_SIGNING = ("user.signingkey", "gpg.format", "commit.gpgsign", "tag.gpgsign")
 _COPIED = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
 _DEEPEST_INCLUDE = 10
 _FOLDER = ".config/git"
@@ -52,11 +60,8 @@ def furnish(folder: HomeFolder, home: Home) -> bool:
     keys = [_expand(each.value, home) for each in settings if each.key == "user.signingkey"]
     opened = home.links.values()
     signs = ".gnupg" in home.links or any(is_within(key, at) for key in keys[-1:] for at in opened)
-    kept = [
-        _with_real_home(each, home)
-        for each in settings
-        if _HARMLESS.fullmatch(each.key) or (signs and _SIGNING.fullmatch(each.key))
-    ]
+    wanted = (each for each in settings if _is_harmless(each) or (signs and each.key in _SIGNING))
+    kept = [_with_real_home(each, home) for each in wanted]
     folder.write(f"{_FOLDER}/config", os.fsencode("".join(map(_format, kept))))
     if ".gitconfig" not in home.links and folder.read(".gitconfig") is None:
         folder.write(".gitconfig", b"")
@@ -81,6 +86,11 @@ def parse(text: str) -> Iterator[Setting]:
         elif found["name"]:
             value = "true" if found["value"] is None else _unquoted(found["value"])
             yield Setting(f"{section}.{found['name'].lower()}", value)
+
+
+def _is_harmless(setting: Setting) -> bool:
+    section, _, name = setting.key.rpartition(".")
+    return not {name, "*"}.isdisjoint(_HARMLESS.get(section, "").split())
 
 
 def _unquoted(value: str) -> str:

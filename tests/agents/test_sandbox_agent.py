@@ -1,6 +1,7 @@
 """Real agents under `sandbox agent`, with no flag of ours and none that lets them act unasked."""
 
 import contextlib
+import pwd
 import subprocess
 
 import pytest
@@ -128,3 +129,19 @@ def test_the_work_in_an_agents_own_worktree_stays(errands, user_cli, agent, seal
         in_project(errand, "-C", left.parent, "log", "--format=%s", program=["git"])
         == "work\nstart\n"
     )
+
+
+def test_root_works_in_another_users_home_with_that_users_rights(errands, cli, folder):
+    errand = errands(AGENTS[0], cli)
+    entry = pwd.struct_passwd(("agent", "x", 54321, 54321, "", str(errand.home), "/bin/sh"))
+    with open("/etc/passwd") as accounts:
+        (folder / "passwd").write_text(accounts.read() + ":".join(map(str, entry)) + "\n")
+    subprocess.run(["mount", "--bind", folder / "passwd", "/etc/passwd"], check=True)
+    (roots := folder / "roots").write_text("[user]\nname = root's own\n")
+    roots.chmod(0o600)
+    (errand.home / ".gitconfig").symlink_to(roots)
+    recipe = plain(errand.with_key(on_loopback=False))
+    errand.check(work(errand, recipe, "--user", "agent", owner=entry))
+    assert {path.lstat().st_uid for path in errand.home.rglob("*")} == {entry.pw_uid}
+    (copied,) = errand.home.glob(".local/share/sandbox/homes/*/home/.config/git/config")
+    assert copied.read_text() == ""

@@ -93,6 +93,15 @@ def test_a_profile_finds_the_agents_folder_through_sudo(on_runner, folder):
 
 
 @pytest.mark.rough
+def test_an_agent_gets_a_private_home_and_a_checkpoint_through_sudo(on_runner, folder):
+    command = "sh -c 'touch ~/own made; ! ls /home/runner/own'"
+    done = on_runner({"command": command, "agent": "true", "profile": "codex"})
+    assert done["returncode"] == 0, done["log"]
+    with open(done["outputs"]["report"]) as file:
+        assert json.load(file)["changes"]["added"] == 1
+
+
+@pytest.mark.rough
 def test_a_cancellation_passes_through_sudo_and_stray_options_get_no_root(on_runner):
     stray = "sh -c 'trap \"\" TERM; echo I am $(id -un); echo started; sleep 55'"
     done = on_runner({"command": "unused", "options": f"--grace 50 {stray}"}, "cancel")
@@ -106,6 +115,7 @@ def test_a_cancellation_passes_through_sudo_and_stray_options_get_no_root(on_run
     ("inputs", "message"),
     [
         ({"command": " "}, "`command` is empty"),
+        ({"command": "exec", "agent": "codex"}, "`agent` is true or false"),
         ({"command": "echo it's"}, "No closing quotation"),
         ({"command": "true", "options": "--user=root"}, "cannot hold --user"),
         ({"command": "true", "working-directory": "none\n::notice::x"}, "No such file"),

@@ -12,11 +12,12 @@ from typing import Any
 from sandbox.errors import PolicyError
 from sandbox.policy.home import toolchains
 from sandbox.policy.home.layout import TEMPORARY, Home, homes_folder
+from sandbox.policy.home.resolver import Resolver
 from sandbox.policy.options import Policy
 from sandbox.policy.user import RunUser
 from sandbox.text import quoted
 from sandbox_platform.posix import gitfolders, variables
-from sandbox_platform.posix.pathrules import follow, is_within
+from sandbox_platform.posix.pathrules import is_within, parents
 
 # A profile's path -> where it is in the real home, and where within the private one.
 Locate = Callable[[str], tuple[str, str]]
@@ -40,6 +41,7 @@ class Planner:
             raise PolicyError(f"{self._flag} needs a working folder, and that has been removed")
         if not account.home:
             raise PolicyError(f"{self._flag} cannot tell where the real home is; set HOME")
+        self._paths = Resolver()
         self._cwd = cwd
         self._callers = environ
         # Another user has none of the caller's folders.
@@ -48,8 +50,8 @@ class Planner:
         self._hidden = _real_homes(account, environ)
         self._homes = homes_folder(self._real, self._environ)
         if asked.temporary_home and not _could_make(self._homes, account):  # as `nobody` cannot
-            self._homes = os.path.realpath(environ.get("TMPDIR") or "/tmp")
-        self._project = gitfolders.project_around(os.path.realpath(cwd), self._hidden)
+            self._homes = self._paths.real(environ.get("TMPDIR") or "/tmp")
+        self._project = gitfolders.project_around(self._paths.real(cwd), self._hidden)
         name = TEMPORARY + os.urandom(6).hex() if asked.temporary_home else _name(self._project)
         self.path = os.path.join(self._homes, name, "home")
         self._sections: list[tuple[dict[str, Any], Locate]] = []
@@ -74,16 +76,16 @@ class Planner:
         """
         profiles = self._hiding_nothing_in_the_project(profiles)
         given = profiles | self._asked
-        named = set(map(os.path.realpath, (*given.write, *given.read, *given.hide)))
-        here = os.path.realpath(self._cwd)
+        named = set(map(self._paths.real, (*given.write, *given.read, *given.hide)))
+        here = self._paths.real(self._cwd)
         if here not in named and any(is_within(home, here) for home in self._hidden):
             raise PolicyError(
                 f"{self._flag} hides the home folder, which {quoted(self._cwd)} holds; "
                 "start in a project's folder"
             )
         write = [] if given.write or here in named else [self._cwd]
-        self._writable = [self._project, *map(os.path.realpath, (*given.write, self._homes))]
-        self._shut = list(map(os.path.realpath, given.hide))
+        self._writable = [self._project, *map(self._paths.real, (*given.write, self._homes))]
+        self._shut = list(map(self._paths.real, given.hide))
         self._link_what_is_opened(given)
         self._show_toolchains()
         self._show_command(program)
@@ -114,7 +116,7 @@ class Planner:
             git_settings=[path for path in self._git_settings() if not self._is_shut(path)],
         )
         # A profile that opens the real home has the last word on it, as the user's rules have.
-        opened = Policy(read=[p for p in profiles.read if os.path.realpath(p) in self._hidden])
+        opened = Policy(read=[p for p in profiles.read if self._paths.real(p) in self._hidden])
         return [profiles, own, opened, self._asked, Policy(env=moved or None)], home
 
     # File rules
@@ -124,28 +126,28 @@ class Planner:
         kept = [
             path
             for path in profiles.hide
-            if is_within(path, self._cwd) or not is_within(os.path.realpath(path), self._project)
+            if is_within(path, self._cwd) or not is_within(self._paths.real(path), self._project)
         ]
         return Policy(**profiles.given | {"hide": kept})
 
     def _project_if_unseen(self, write: Sequence[str], named: set[str]) -> list[str]:
-        is_writable = any(is_within(self._project, os.path.realpath(path)) for path in write)
+        is_writable = any(is_within(self._project, self._paths.real(path)) for path in write)
         is_hidden = any(is_within(self._project, home) for home in self._hidden)
         is_ruled = self._project in named or self._is_shut(self._project)
         return [self._project] if is_hidden and not (is_writable or is_ruled) else []
 
     def _is_shut(self, path: str) -> bool:
         """Whether a rule other than that for the whole home hides it."""
-        real = os.path.realpath(path)
+        real = self._paths.real(path)
         return any(is_within(real, each) and each not in self._hidden for each in self._shut)
 
     def _is_trusted(self, path: str) -> bool:
         """Whether no run of this project could have chosen where it leads."""
-        links = follow(path)[1]
+        links = self._paths.follow(path)[1]
         return not any(is_within(link, place) for link in links for place in self._writable)
 
     def _may_show(self, path: str) -> bool:
-        real = os.path.realpath(path)
+        real = self._paths.real(path)
         is_all = any(is_within(home, real) for home in self._hidden)
         is_writable = any(is_within(real, place) for place in self._writable)
         return not (is_all or is_writable or self._is_shut(real)) and self._is_trusted(path)
@@ -158,13 +160,13 @@ class Planner:
 
     def _outermost(self) -> Iterator[str]:
         """What has to be named of all that is shown. A link has to be, to be there at all."""
-        found = {path: follow(path) for path in dict.fromkeys(self._shown)}
+        found = {path: self._paths.follow(path) for path in dict.fromkeys(self._shown)}
         reals = {real for real, _ in found.values()}
+        hidden = {*self._hidden, *self._shut}
 
         def is_unseen(path: str) -> bool:
-            above = os.path.dirname(path)
-            is_hidden = any(is_within(path, each) for each in (*self._hidden, *self._shut))
-            return is_hidden and not any(is_within(above, real) for real in reals)
+            above = list(parents(path))
+            return not hidden.isdisjoint((path, *above)) and reals.isdisjoint(above)
 
         for path, (real, links) in found.items():
             if any(map(is_unseen, (real, *links))):
@@ -173,7 +175,7 @@ class Planner:
     def _link_what_is_opened(self, given: Policy) -> None:
         """A program looks for `--read ~/.npmrc` beneath HOME."""
         for path in map(os.path.normpath, (*given.read, *given.write)):
-            is_project = is_within(os.path.realpath(path), self._project)
+            is_project = is_within(self._paths.real(path), self._project)
             if is_within(path, self._real) and path != self._real and not is_project:
                 self._links[os.path.relpath(path, self._real)] = path
 
@@ -191,7 +193,8 @@ class Planner:
         for name in toolchains.INSTALLATION_VARIABLES:
             path += f":{environ[name]}/bin" if name in environ else ""
         for home in self._hidden:
-            for each in dict.fromkeys(toolchains.programs(path, home, self._may_show)):
+            programs = toolchains.Programs(home, self._paths, self._may_show)
+            for each in dict.fromkeys(programs.on(path)):
                 self._show(each)
         for name in toolchains.CERTIFICATE_VARIABLES:
             if os.path.isabs(environ.get(name, "")):
@@ -203,7 +206,7 @@ class Planner:
         files = (os.path.join(self._cwd, folder, name) for folder in folders)
         if file := next(filter(os.path.isfile, files), None):
             for home in self._hidden:
-                for path in toolchains.program(file, home, self._is_trusted):
+                for path in toolchains.Programs(home, self._paths, self._is_trusted).one(file):
                     self._show_despite_profiles(path)
 
     def _search_path(self) -> str:
@@ -224,7 +227,7 @@ class Planner:
         return {
             f"{os.path.relpath(folder, self._real)}/outside.pth": f"{folder}\n"
             for folder in _matches(self._real, ".local/lib/python*/site-packages")
-            if any(is_within(os.path.realpath(folder), each) for each in self._shown)
+            if any(is_within(self._paths.real(folder), each) for each in self._shown)
         }
 
     def _variables(self, profiles: Policy, caches: Mapping[str, str]) -> list[str]:
@@ -294,16 +297,16 @@ class Planner:
 
     def _is_agents_own(self, path: str) -> bool:
         """A profile hides each agent's folder, so only a rule for where it leads counts."""
-        real = os.path.realpath(path)
-        named = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        refused = [*map(os.path.realpath, self._asked.hide)]
+        real = self._paths.real(path)
+        named = os.path.join(self._paths.real(os.path.dirname(path)), os.path.basename(path))
+        refused = [*map(self._paths.real, self._asked.hide)]
         refused += (each for each in self._shut if not is_within(named, each))
         is_refused = any(is_within(real, each) for each in refused if each not in self._hidden)
         is_all = any(is_within(home, real) for home in self._hidden)
         return not (is_refused or is_all) and self._is_trusted(path)
 
     def _show_despite_profiles(self, path: str) -> None:
-        is_writable = any(is_within(os.path.realpath(path), each) for each in self._writable)
+        is_writable = any(is_within(self._paths.real(path), each) for each in self._writable)
         if os.path.exists(path) and not is_writable and self._is_agents_own(path):
             self._shown.append(path)
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from sandbox.policy.home.resolver import Resolver
 from sandbox_platform.posix.pathrules import is_within
 
 
@@ -77,52 +78,56 @@ _PARTS = ("lib", "lib64", "libexec", "include", "install/global")
 _MOST_LINKS_DEEP = 4
 
 
-def programs(path: str, home: str, may_show: Callable[[str], bool]) -> Iterator[str]:
-    """The folders of `path` that lie in the real `home`, and all that their programs need."""
-    for folder in dict.fromkeys(filter(os.path.isabs, path.split(":"))):
-        real = os.path.realpath(folder)
-        if is_within(real, home) and os.path.isdir(real) and may_show(folder):
-            # Its other files may be anything, if it is not a folder for programs alone.
-            is_for_programs = os.path.basename(real) in (*_PROGRAM_FOLDERS, ".bin", "shims")
-            entries = _entries(folder)
-            if is_for_programs:
-                yield folder
-                yield from _around(real, home)
-            for entry in entries:
-                if entry.is_symlink() or not is_for_programs:
-                    yield from program(entry.path, home, may_show, beside=real * is_for_programs)
+class Programs:
+    """Finds the paths in one `home`, a real path, that programs need."""
+
+    def __init__(self, home: str, paths: Resolver, may_show: Callable[[str], bool]) -> None:
+        self._home = home
+        self._paths = paths
+        self._may_show = may_show
+
+    def on(self, search_path: str) -> Iterator[str]:
+        for folder in dict.fromkeys(filter(os.path.isabs, search_path.split(":"))):
+            real = self._paths.real(folder)
+            if not (is_within(real, self._home) and os.path.isdir(real)):
+                continue
+            if os.path.basename(real) in (*_PROGRAM_FOLDERS, ".bin", "shims"):
+                if self._may_show(folder):
+                    yield folder
+                    yield from _around(real, self._home)
+                    for entry in filter(os.DirEntry.is_symlink, _entries(folder)):
+                        yield from self.one(entry.path, beside=real)
+            elif self._may_show(folder):  # its other files may be anything
+                for entry in _entries(folder):
+                    yield from self.one(entry.path)
+
+    def one(self, file: str, beside: str = "", depth: int = 0) -> Iterator[str]:
+        """A program, and its installation. Nothing if it is in `beside`, which is shown already."""
+        folder = os.path.dirname(real := self._paths.real(file))
+        if folder == beside or not (os.path.isfile(real) and os.access(real, os.X_OK)):
+            return
+        if not self._may_show(file):
+            return
+        yield file
+        if not is_within(real, self._home):
+            return
+        above, found, _ = real.partition("/node_modules/")
+        if found:
+            yield f"{above}/node_modules"
+        elif os.path.basename(folder) in _PROGRAM_FOLDERS:
+            yield from _around(folder, self._home)
+            is_venv = os.path.exists(f"{os.path.dirname(folder)}/pyvenv.cfg")
+            if is_venv and depth < _MOST_LINKS_DEEP:
+                yield from self.one(f"{folder}/python", folder, depth + 1)
 
 
-def program(
-    file: str, home: str, may_show: Callable[[str], bool], beside: str = "", depth: int = 0
-) -> Iterator[str]:
-    """A program, and its installation. Nothing if that is the folder `beside`, which is shown."""
-    real = os.path.realpath(file)
-    folder = os.path.dirname(real)
-    if folder == beside or not (os.path.isfile(real) and os.access(real, os.X_OK)):
-        return
-    if not may_show(file):
-        return
-    yield file
-    if not is_within(real, home):
-        return
-    above, found, _ = real.partition("/node_modules/")
-    if found:
-        yield f"{above}/node_modules"
-    elif os.path.basename(folder) in _PROGRAM_FOLDERS:
-        yield from _around(folder, home)
-        is_venv = os.path.exists(f"{os.path.dirname(folder)}/pyvenv.cfg")
-        if is_venv and depth < _MOST_LINKS_DEEP:
-            yield from program(f"{folder}/python", home, may_show, folder, depth + 1)
-
-
-def is_installation(folder: str) -> bool:
+def _is_installation(folder: str) -> bool:
     return any(os.path.exists(f"{folder}/{sign}") for sign in _SIGNS)
 
 
 def _around(programs_folder: str, home: str) -> Iterator[str]:
     above = os.path.dirname(programs_folder)
-    if os.path.basename(above) == "node_modules" or (above != home and is_installation(above)):
+    if os.path.basename(above) == "node_modules" or (above != home and _is_installation(above)):
         yield above
     elif above != home:
         yield from filter(os.path.isdir, (f"{above}/{part}" for part in _PARTS))
