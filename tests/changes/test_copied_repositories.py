@@ -12,6 +12,7 @@ from sandbox.changes.copies import gitindex
 from support import damage
 from support.copies import REPOSITORY, apply, assert_sound, git, in_copy
 from support.homes import Household
+from support.marks import only_when_full, when_full
 from support.seals import SEALS, at_home, outside, seal_with
 
 STATE = "git log --all --format=%H%d; git status -sb; git stash list --format=%H%gs"
@@ -24,7 +25,7 @@ def project(user_cli):
     return user_cli
 
 
-@pytest.fixture(params=SEALS)
+@pytest.fixture(params=["landlock", *when_full("namespaces")])
 def each_seal(request, project):
     return seal_with(project, request.param)
 
@@ -71,6 +72,7 @@ def test_two_runs_that_commit_on_one_branch_are_merged_through_another(project):
     assert_sound(project)
 
 
+@only_when_full
 def test_the_users_own_work_in_git_is_kept_or_is_a_conflict(project):
     outside(project, "touch .git/index.lock")  # as an editor's git does, just then
     run = in_copy(project, commit("c"))
@@ -102,7 +104,9 @@ def test_push_u_works_and_settings_and_hooks_come_only_when_named(each_seal):
     assert not (cli.folder / ".git/hooks/pre-commit").exists()
 
 
-@pytest.mark.parametrize("start", ["main/src", "linked", "linked/src", "bare.git/inner"])
+@pytest.mark.parametrize(
+    "start", ["linked/src", *when_full("main/src", "linked", "bare.git/inner")]
+)
 def test_a_subfolder_or_a_worktree_has_all_of_git(each_seal, start):
     cli = each_seal
     outside(
@@ -124,7 +128,7 @@ def test_a_subfolder_or_a_worktree_has_all_of_git(each_seal, start):
 
 
 @pytest.mark.parametrize("seal", SEALS)
-@pytest.mark.parametrize("start", ["src", "../linked/src"])
+@pytest.mark.parametrize("start", ["../linked/src", *when_full("src")])
 def test_an_agent_with_a_private_home_has_the_whole_copy(user_cli, seal, start):
     house = Household(user_cli, seal)
     house.put({".gitconfig": "[user]\nname = test\nemail = test@example.com\n"})
@@ -141,12 +145,14 @@ def test_an_agent_with_a_private_home_has_the_whole_copy(user_cli, seal, start):
     assert house.outside("grep -rl evil .. || :", cwd=here) == ""
 
 
+@only_when_full
 def test_a_branch_of_another_worktree_is_not_moved_unasked(project):
     outside(project, "git worktree add -q ~/linked")
     run = in_copy(project, f"{commit('c')}; git update-ref refs/heads/linked HEAD")
     assert "branch linked is checked out in" in project("apply", run.id).err
 
 
+@only_when_full
 def test_a_worktree_that_the_run_made_comes_back_as_its_branch(each_seal):
     run = in_copy(each_seal, f"git worktree add -q .trees/side; cd .trees/side; {commit('c')}")
     assert apply(each_seal, run)["held_back"] == [f"{each_seal.folder}/.trees/side"]
@@ -196,6 +202,7 @@ def test_git_lfs_pushes_its_objects_and_they_come_back(each_seal):
     ],
     ids=["shallow", "shared", "partial", "split"],
 )
+@only_when_full
 def test_commits_come_back_to_a_clone_that_lacks_objects(project, clone):
     outside(project, f"{commit('d')}; {clone}")
     run = in_copy(project, f"{commit('e')}; git rev-parse HEAD", cwd=project.folder / "c")
@@ -206,6 +213,7 @@ def test_commits_come_back_to_a_clone_that_lacks_objects(project, clone):
     assert_sound(project, "c")
 
 
+@only_when_full
 def test_only_files_come_back_to_a_repository_of_another_format(project):
     outside(
         project, f"git init -q --object-format=sha256 c; cd c; {commit('d')}; git pack-refs --all"
@@ -241,10 +249,12 @@ def test_the_real_repository_outlives_a_run_that_deletes_everything(project):
     ("harm", "cause"),
     [
         ("cp -f $(place HEAD:a) $(place HEAD:c)", "is not what its name says"),
-        ("rm -f $(place HEAD:c)", "is missing or damaged"),
-        ("p=$(place HEAD:c); rm -f $p; mkfifo $p", "is not a plain file"),
-        ("git rev-parse HEAD:a >.git/refs/heads/other", "branch other names no commit"),
-        (": >.git/refs/heads/main", "branch main is damaged"),
+        *when_full(
+            ("rm -f $(place HEAD:c)", "is missing or damaged"),
+            ("p=$(place HEAD:c); rm -f $p; mkfifo $p", "is not a plain file"),
+            ("git rev-parse HEAD:a >.git/refs/heads/other", "branch other names no commit"),
+            (": >.git/refs/heads/main", "branch main is damaged"),
+        ),
     ],
 )
 def test_damaged_objects_do_not_reach_the_repository(project, harm, cause):

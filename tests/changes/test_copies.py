@@ -10,6 +10,7 @@ import pytest
 
 from support import FULL, PYTHON, damage, wait_for
 from support.copies import REPOSITORY, apply, copies, in_copy
+from support.marks import only_when_full
 from support.seals import SEALS, at_home, outside, seal_with, shell
 
 
@@ -64,6 +65,7 @@ def test_the_original_cannot_be_written_by_any_way(each_seal):
     assert f"`sandbox apply {run.id}`" in run.said[-1]
 
 
+@only_when_full
 def test_a_writable_folder_above_does_not_open_the_original(each_seal):
     cli = each_seal
     outside(cli, "mkdir -p above/project; echo a >above/project/a")
@@ -85,6 +87,7 @@ def test_a_hidden_path_is_left_out_and_stays(each_seal):
     assert ".env changed here too" in cli("apply", run.id, ".env").err
 
 
+@only_when_full
 def test_a_run_that_hides_something_cannot_read_it_in_another_copy(each_seal):
     cli = each_seal
     outside(cli, "echo KEY >.env")
@@ -126,6 +129,7 @@ def test_protected_paths_come_back_only_when_named(each_seal):
     assert read(cli, ".claude/settings") == "new\n"
 
 
+@pytest.mark.parametrize("each_seal", SEALS if FULL else ["landlock"], indirect=True)
 def test_only_a_path_outside_the_copy_is_put_back(each_seal):
     cli = each_seal
     outside(cli, "mkdir ~/own; echo old >~/own/settings; echo old >settings")
@@ -156,6 +160,7 @@ def test_a_path_that_was_put_back_can_be_applied_by_name(user):
     assert read(cli, "guarded") == "new\n"
 
 
+@pytest.mark.parametrize("each_seal", SEALS if FULL else ["landlock"], indirect=True)
 def test_a_notice_names_what_points_to_the_original(each_seal):
     cli = each_seal
     site = ".venv/lib/python3/site-packages"
@@ -184,6 +189,7 @@ def test_only_a_copy_that_holds_work_is_kept_and_gc_leaves_that(user):
     assert copies(user) == []
 
 
+@only_when_full
 def test_a_live_run_is_left_alone_and_a_killed_one_can_be_applied(user):
     started = user.start("--copy", "--timeout", "50", command=["sh", "-c", "echo a >a; sleep 45"])
     wait_for(lambda: list(user.state.glob("copies/*/work/a")), "the run to write")
@@ -212,6 +218,7 @@ def test_a_live_run_is_left_alone_and_a_killed_one_can_be_applied(user):
         (["--seal", "off"], "need a seal"),
     ],
 )
+@only_when_full
 def test_what_cannot_be_copied_is_refused(user, options, cause):
     outside(user, "touch a")
     done = user.run("--copy", *options, command=["true"])
@@ -220,6 +227,7 @@ def test_what_cannot_be_copied_is_refused(user, options, cause):
 
 
 @pytest.mark.parametrize("seal", SEALS)
+@only_when_full
 def test_root_gives_the_copy_to_the_user_that_it_names(as_root, cli, user, seal):
     outside(user, REPOSITORY)
     cli = seal_with(at_home(cli), seal)
@@ -231,6 +239,7 @@ def test_root_gives_the_copy_to_the_user_that_it_names(as_root, cli, user, seal)
     assert not os.path.exists(f"/var/tmp/sandbox-copy-{run.id}")
 
 
+@pytest.mark.parametrize("each_seal", SEALS if FULL else ["landlock"], indirect=True)
 def test_the_library_applies_and_discards(each_seal):
     source = f"""
 import os, sandbox

@@ -75,7 +75,7 @@ def test_apply_killed_at_random_moments(cli, monkeypatch):
 
     kills = half_done = 0
     moments = random.Random(13).sample(range(1, calls), calls - 1)
-    while kills < (200 if FULL else 10):
+    while kills < (200 if FULL else 6):
         outside(cli, f"cd /; rm -rf {cli.folder} {cli.state}; tar xpPf {saved}")
         if apply_in_child(run.id, killed_at=moments.pop()) is not None:
             continue

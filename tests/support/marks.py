@@ -14,3 +14,9 @@ needs_host_or_root_shape = pytest.mark.skipif(
 def when_full(*cases):
     """Parameters that only SANDBOX_TEST_FULL has time for."""
     return list(cases) if FULL else []
+
+
+def only_when_full(test):
+    """A test that only SANDBOX_TEST_FULL has time for."""
+    test.__test__ = FULL
+    return test
