@@ -66,6 +66,17 @@ def test_an_agents_edit_is_shown_and_undone(errands, user_cli, agent, seal):
 
 
 @pytest.mark.parametrize("seal", SEALS)
+@pytest.mark.parametrize("agent", AGENTS)
+def test_an_agents_work_in_a_copy_is_applied(errands, user_cli, agent, seal):
+    errand = errands(agent, user_cli)
+    errand.model.command = "echo edited >made.txt"
+    done = work(errand, plain(errand.with_key(on_loopback=False)), "--copy", "--seal", seal)
+    assert not (errand.project / "made.txt").exists()
+    in_project(errand, "apply", done.report["id"])
+    assert (errand.project / "made.txt").read_text() == "edited\n"
+
+
+@pytest.mark.parametrize("seal", SEALS)
 @pytest.mark.parametrize("agent", [name for name in AGENTS if name in recipes.RESUMING])
 def test_a_login_instructions_and_a_conversation_carry_over(errands, user_cli, agent, seal):
     """The second run resumes the first. It does so with the login that the first refreshed."""
