@@ -224,10 +224,11 @@ def _collect_copies(runs: Runs, removes: bool, dry_run: bool) -> list[Waiting]:
 
 
 def _about_copy(copy: Waiting, dry_run: bool) -> str:
-    what = f"the unapplied copy of {copy['project']}"
+    place = f"of {copy['project']}" if copy["project"] else f"in {copy['copy']}"
+    what = f"the unapplied copy {place}"
     if copy["removed"]:
         return f"run {copy['id']}: {'would remove' if dry_run else 'removed'} {what}"
-    return f"run {copy['id']}: kept {what}; `sandbox discard` or --copies removes it"
+    return f"run {copy['id']}: kept {what}; --copies removes it"
 
 
 def _prune_checkpoints(state_folder: str, dry_run: bool) -> int:

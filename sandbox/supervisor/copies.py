@@ -23,7 +23,7 @@ class Waiting(TypedDict):
     """A copy that holds work which has not been applied."""
 
     id: str
-    project: str
+    project: str | None
     copy: str
     removed: bool
 
@@ -79,12 +79,17 @@ def collect(store: Store, runs: Runs, removes: bool, dry_run: bool) -> list[Wait
     with undo.one_at_a_time(store):
         if not dry_run:
             keeping.remove_unwanted(store, runs.is_locked)
-        found: list[Waiting] = []
-        every, unsettled = checkpoints.every(store), runs.open_ids()
-        for run in every:
-            if run.mode == "copy" and run.is_pinned and run.id not in unsettled:
-                if removes and not dry_run:
-                    keeping.remove(store, run.id)
+        # A copy outlasts a store that has been removed, which then knows nothing of it.
+        found: dict[str, Waiting] = {
+            run_id: {"id": run_id, "project": None, "copy": well_formed(path), "removed": removes}
+            for run_id, path in keeping.on_disk(store.state_folder).items()
+        }
+        for run in checkpoints.every(store):
+            if run.mode == "copy" and run.is_pinned:
                 project, copy = map(well_formed, (run.folders[0].path, run.folders[0].written_path))
-                found.append({"id": run.id, "project": project, "copy": copy, "removed": removes})
-    return found
+                found[run.id] = {"id": run.id, "project": project, "copy": copy, "removed": removes}
+        for run_id in runs.open_ids():
+            found.pop(run_id, None)
+        for run_id in found if removes and not dry_run else ():
+            keeping.remove(store, run_id)
+    return list(found.values())

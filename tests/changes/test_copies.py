@@ -185,8 +185,16 @@ def test_only_a_copy_that_holds_work_is_kept_and_gc_leaves_that(user):
     assert user("gc", "--copies", "--dry-run").returncode == 0
     assert copies(user) == [kept.id]
     assert "a" in apply(user, kept, "a")["files"][0]
+    shutil.rmtree(user.state / "done/changes")
+    assert f"kept the unapplied copy in {user.state}/copies/{kept.id}" in user("gc").out
     assert user("gc", "--copies").returncode == 0
     assert copies(user) == []
+
+
+def test_a_file_too_large_to_record_keeps_its_copy(user):
+    applied = apply(user, in_copy(user, "truncate -s 2G huge; touch small"))
+    assert (applied["not_applied"], os.listdir(user.folder)) == ([f"{user.folder}/huge"], ["small"])
+    assert os.path.getsize(f"{applied['copy']}/huge") == 2 << 30
 
 
 @only_when_full
@@ -255,6 +263,9 @@ except sandbox.ConflictError as error:
 two.discard()
 with sandbox.Sandbox(copy=True, seal={each_seal.seal!r}) as box:
     box.write_file("b", b"b")
+    point = box.checkpoint()
+    box.run(["rm", "b"], check=True)
+    box.restore(point)
     box.run(["cp", "b", "c"], check=True)
 box.result.apply("c")
 """

@@ -46,6 +46,13 @@ def _mark(state_folder: str, run_id: str) -> str:
     return holder_of(state_folder, run_id) + _UNWANTED
 
 
+def on_disk(state_folder: str) -> dict[str, str]:
+    """Each run's folder of copies, but for the unwanted ones."""
+    names = set(os.listdir(f"{state_folder}/{COPIES_FOLDER}"))
+    wanted = (name for name in sorted(names) if name.isalnum() and name + _UNWANTED not in names)
+    return {name: holder_of(state_folder, name) for name in wanted}
+
+
 def last_apply(store: Store, run_id: str) -> Checkpoint | None:
     applies = [each for each in checkpoints.every(store) if each.details.get("applied") == run_id]
     return applies[-1] if applies else None
