@@ -112,6 +112,16 @@ def test_settings_apply_and_other_projects_stay_unknown(house):
     assert (house.home / ".claude/skills/one/SKILL.md").read_text() == "skill"
 
 
+def test_an_agent_may_be_installed_in_its_own_folder(house):
+    release = ".codex/packages/1"
+    script = f"#!/bin/sh\ncat {house.home}/{release}/data\n"
+    house.put({f"{release}/codex": script, f"{release}/data": "ran"})
+    house.put({".local/bin/codex": f"-> {house.home}/{release}/codex"})
+    house.env["PATH"] = f"{house.home}/.local/bin:{house.env['PATH']}"
+    done = house.sandbox("agent", "--seal", house.seal, "codex")
+    assert done.out == "ran", done.err
+
+
 def test_a_variable_names_the_folder_that_settings_come_from(one_house):
     one_house.put({"moved/AGENTS.md": "mine", "moved/sessions/a": ""})
     one_house.env["CODEX_HOME"] = f"{one_house.home}/moved"

@@ -117,6 +117,12 @@ def test_programs_come_with_their_installations_read_only(house):
     assert house.run(PRIVATE, script=script).out == "npm black rustc mine\n"
 
 
+def test_a_login_shell_finds_programs_behind_a_link_out_of_the_home(one_house):
+    one_house.put({"../store/bin/tool": "#!/bin/sh\necho found\n", ".nix-profile": "-> ../store"})
+    one_house.env["PATH"] += f":{one_house.home}/.nix-profile/bin"
+    assert one_house.run(PRIVATE, script="bash -lc tool").out.endswith("found\n")
+
+
 def test_a_command_that_is_not_on_path_can_be_run(house):
     house.put({"tools/go": "#!/bin/sh\necho went\n"})
     done = house.sandbox("run", "--seal", house.seal, PRIVATE, house.home / "tools/go")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -111,7 +112,7 @@ class Planner:
             copies=copies,
             edits=edits,
             logins=logins,
-            texts=self._texts | self._user_packages(),
+            texts=self._texts | self._user_packages() | self._login_scripts(),
             caches=caches,
             git_settings=[path for path in self._git_settings() if not self._is_shut(path)],
         )
@@ -230,6 +231,13 @@ class Planner:
             if any(is_within(self._paths.real(folder), each) for each in self._shown)
         }
 
+    def _login_scripts(self) -> dict[str, str]:
+        """Agents start login shells, in which the system's scripts reset or reorder PATH."""
+        path = self._search_path()
+        return (
+            dict.fromkeys((".profile", ".zprofile"), f"PATH={shlex.quote(path)}\n") if path else {}
+        )
+
     def _variables(self, profiles: Policy, caches: Mapping[str, str]) -> list[str]:
         is_set = {*self._callers, *(item.partition("=")[0] for item in profiles.env if "=" in item)}
         values = {name: self._within(at) for name, at in toolchains.MOVED.items() if name in is_set}
@@ -279,6 +287,8 @@ class Planner:
                     for name in _visible_names(real):
                         self._show_despite_profiles(target := f"{real}/{name}")
                         self._links.setdefault(f"{own}/{name}", target)
+            for real, _ in self._located(section.get("read", ()), locate):
+                self._show_despite_profiles(real)
             logins |= {own: real for real, own in self._located(section.get("login", ()), locate)}
             for real, own in self._located(section.get("shared", ()), locate):
                 shared.append(real)

@@ -33,6 +33,7 @@ MANAGERS = (
     Place("ASDF_DATA_DIR", ".asdf"),
     Place("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python/*"),
     Place("", ".local/share/mise/installs/*"),
+    Place("", ".local/share/pnpm/global"),
     Place("", ".cache/node/corepack/v1/*"),
     Place("", ".cache/ms-playwright/*"),
     Place("", ".tool-versions"),
@@ -88,10 +89,11 @@ class Programs:
 
     def on(self, search_path: str) -> Iterator[str]:
         for folder in dict.fromkeys(filter(os.path.isabs, search_path.split(":"))):
-            real = self._paths.real(folder)
-            if not (is_within(real, self._home) and os.path.isdir(real)):
-                continue
-            if os.path.basename(real) in (*_PROGRAM_FOLDERS, ".bin", "shims"):
+            real, links = self._paths.follow(folder)
+            if not is_within(real, self._home):
+                if any(is_within(link, self._home) for link in links):  # as ~/.nix-profile is
+                    yield folder
+            elif os.path.basename(real) in (*_PROGRAM_FOLDERS, ".bin", "shims"):
                 if self._may_show(folder):
                     yield folder
                     yield from _around(real, self._home)

@@ -153,6 +153,7 @@ ADDITIONS: dict[str, Parser] = {
     "background": list_of(text),
     "home": record(
         settings=list_of(lambda value: path(value, wildcard=True)),
+        read=list_of(path),
         login=list_of(path),
         shared=list_of(path),
         env=list_of(text),
