@@ -16,9 +16,10 @@ from sandbox_platform.posix import gitfolders, pathrules
 from sandbox_platform.posix.pathrules import is_within, listed
 
 _CLOCK_LAG = 20_000_000  # nanoseconds by which a file's times may trail the clock
-_LARGEST = 32 << 20
-_MOST_BRANCHES = 10_000
-_SIGNS = r"(?ims)^\s*\[commit\][^\[]*?^\s*gpgsign\s*(=\s*(true|yes|on|1)\s*)?$"
+# A run may have made any of these files huge, to hold up its report.
+_LARGEST_TEXT, _LARGEST_INDEX, _LONGEST_LOG_LINE = 1 << 20, 32 << 20, 1000
+_MOST_BRANCHES, _MOST_SUBMODULES = 5000, 100
+_SIGNS = r"(?im)\[commit\][^\[]*?^[ \t]*+gpgsign[ \t]*+(=[ \t]*+(true|yes|on|1)\b|\r?$)"
 _CHANGES_FILES = r"\t(checkout|merge|pull|rebase|reset|cherry-pick)\b"
 
 
@@ -68,8 +69,14 @@ class _Traces:
             way_out = "it works with --copy, or with --write .git/config"
             if branches := self._branches_without_upstream():
                 yield f"git could not save an upstream for {listed(branches)}; {way_out}"
-            names = re.findall(r'(?m)^\s*\[submodule "(.*)"\]', _text(f"{self._top}/.gitmodules"))
-            names = [name for name in names if f'[submodule "{name}"]' not in self._config]
+            names = re.findall(
+                r'\[submodule "([^"\n]{1,255})"\]', _text(f"{self._top}/.gitmodules")
+            )
+            names = [
+                name
+                for name in names[:_MOST_SUBMODULES]
+                if f'[submodule "{name}"]' not in self._config
+            ]
             if names and (self._has_failed or self._final.get("changes")):
                 yield (
                     f"git cannot set up the submodule {listed(names)} in a run; do that first, "
@@ -115,7 +122,7 @@ class _Traces:
         were_read_only = seal != "landlock" and "put_back" not in self._final["enforcement"]
         are_stale = were_read_only or (changes and changes["put_back"])
         if names and are_stale and re.search(_CHANGES_FILES, self._moves):
-            index = _text(f"{self._folder}/index")
+            index = _text(f"{self._folder}/index", most=_LARGEST_INDEX)
             if tracked := [each for each in names if re.search(f"{re.escape(each)}[/\0]", index)]:
                 paths = listed([f"{self._top}/{name}" for name in tracked])
                 yield (
@@ -145,6 +152,11 @@ class _Traces:
         except OSError:
             return False
 
+    def _is_made_from_a_remote(self, log: str) -> bool:
+        made = re.search(r" (\d{1,12}) \S+\tbranch: Created from (?:refs/remotes/)?([^/\n]+)/", log)
+        is_new = made and int(made[1]) >= self._began // 10**9
+        return bool(made and is_new and f'[remote "{made[2]}"]' in self._config)
+
     def _branches_without_upstream(self) -> list[str]:
         """Those that the run has pushed, or made from a remote's."""
         found = set()
@@ -153,10 +165,11 @@ class _Traces:
             if isinstance(entry, OSError) or not self._is_new(entry.path):
                 continue
             kind, _, name = os.path.relpath(entry.path, top).partition("/")
-            log = _text(entry.path)
-            if kind == "remotes" and log.endswith("\tupdate by push\n"):
+            first = _text(entry.path, most=_LONGEST_LOG_LINE)
+            last = _text(entry.path, max(0, _size(entry.path) - _LONGEST_LOG_LINE))
+            if kind == "remotes" and last.endswith("\tupdate by push\n"):
                 found.add(name.partition("/")[2])
-            elif kind == "heads" and "\tbranch: Created from refs/remotes/" in log[:1000]:
+            elif kind == "heads" and self._is_made_from_a_remote(first):
                 found.add(name)
         return sorted(
             name
@@ -172,12 +185,12 @@ def _size(path: str) -> int:
         return 0
 
 
-def _text(path: str, start: int = 0) -> str:
+def _text(path: str, start: int = 0, most: int = _LARGEST_TEXT) -> str:
     """Empty unless it can be read at once: it may be a FIFO."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            return os.fsdecode(os.pread(fd, min(os.fstat(fd).st_size, _LARGEST), start))
+            return os.fsdecode(os.pread(fd, min(os.fstat(fd).st_size, most), start))
         finally:
             os.close(fd)
     except OSError:

@@ -100,6 +100,8 @@ def test_an_upstream_that_cannot_be_saved_gets_a_hint_and_works_in_a_copy(house)
     assert "could not save an upstream for a; it works with --copy" in hints(done)
     done = house.start("--profile", "workspace", script=script("b")).finish()
     assert (done.out == "origin\n") != ("upstream for b" in hints(done))
+    done = house.agent(script="git checkout -qb tracking origin/a || true")
+    assert "upstream for tracking;" in hints(done)
     done = house.agent("--copy", script=script("c"))
     assert done.out == "origin\n" and "upstream" not in hints(done)
 
