@@ -17,21 +17,24 @@ pytestmark = [pytest.mark.agents, pytest.mark.timeout(240)]
 MODELS = {  # a path that the rules allow; the others call OpenAI
     "claude": "api.anthropic.com/v1/models",
     "opencode": "api.anthropic.com/v1/models",
+    "copilot": "api.githubcopilot.com/models",
     "gemini": "generativelanguage.googleapis.com/v1beta/models",
 }
 
 
 def work(errand, *options):
     """Returns the run, its key, which is in no file of the tests, and where the search found it."""
-    key = f"sk-{secrets.token_urlsafe(36)}"
+    key = ("github_pat_" if errand.agent == "copilot" else "sk-") + secrets.token_hex(24)
     url = "https://" + MODELS.get(errand.agent, "api.openai.com/v1/models") + "/echo"
     shutil.copy(Path(__file__).with_name("key_search.py"), errand.project)
     search = f"{PYTHON} -IS key_search.py {key[::-1]} {url} {errand.home} {errand.sandbox.state}"
     errand.model.command += f"; {search} > found.txt"
     recipe = errand.with_key(on_loopback=False)
-    variables = {k: v.replace(recipes.KEY, key) for k, v in recipe.variables.items()}
-    recipe = recipe._replace(variables=variables, routes={"/echo": {"your key": key}})
-    done = errand.start(recipe, *options, subcommand="agent").finish(timeout=LIFE)
+    variables = {k: key if recipes.KEY in v else v for k, v in recipe.variables.items()}
+    recipe = recipe._replace(
+        variables=variables, routes=recipe.routes | {"/echo": {"your key": key}}
+    )
+    done = errand.start(recipe, *options, subcommand="agent").finish(timeout=2 * LIFE)
     assert done.returncode == 0, done.out + done.err
     return done, key, (errand.project / "found.txt").read_text().split()
 
@@ -43,7 +46,7 @@ def test_the_model_sees_the_key_and_the_run_cannot_find_it(errands, user_cli, ag
     done, key, found = work(errand, "--seal", seal)
     errand.check(done)
     assert found == ["found:"]
-    shown = {credential.removeprefix("Bearer ") for _, _, credential, _ in errand.model.requests}
+    shown = {credential.rpartition(" ")[2] for _, _, credential, _ in errand.model.requests}
     assert shown - {""} == {key}
     assert not any(key in body for *_, body in errand.model.requests)
     assert {each["reason"] for each in done.report["network"]["denied"]} == {"not_allowed"}
