@@ -68,9 +68,16 @@ MIRRORS = {
 }
 
 
-def refresh(folder: HomeFolder, ledger: Ledger, home: Home, cwd: str) -> None:
-    """It takes a few `stat` calls unless a cache or the project's list of dependencies changed."""
+def refresh(
+    folder: HomeFolder, ledger: Ledger, home: Home, cwd: str, is_free: Callable[[str], bool]
+) -> None:
+    """It takes a few `stat` calls unless a cache or the project's list of dependencies changed.
+
+    `is_free` is false for a path at which the user has put the real folder.
+    """
     for tool, mirror in MIRRORS.items():
+        if not is_free(mirror.own):
+            continue
         cache = home.caches.get(tool, "")
         signs = [f"{top}/{name}" for top in sorted({home.project, cwd}) for name in mirror.signs]
         signs = list(filter(os.path.isfile, signs)) if cache else []

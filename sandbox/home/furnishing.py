@@ -99,7 +99,7 @@ class PrivateHome(Part):
         logins.exchange(folder, ledger, mends=True)
         if self._is_free(".config/git/config"):
             self.has_signing_key = gitsettings.furnish(folder, home) or ".gitconfig" in links
-        caches.refresh(folder, ledger, home, self._cwd)
+        caches.refresh(folder, ledger, home, self._cwd, self._is_free)
 
     def _is_beneath_a_link(self, own: str) -> bool:
         return any(above[1:] in self._home.links for above in parents(f"/{own}"))

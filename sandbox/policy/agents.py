@@ -93,7 +93,7 @@ def fit_for_git(effective: Policy, asked: Policy, cwd: str, homes: Sequence[str]
     """Let git do in the project what it does anywhere.
 
     It has to change agents' settings that are checked in, and trips over placeholders, so those are
-    put back instead of guarded. And from a subfolder it commits into a folder above.
+    put back instead of guarded. And from a subfolder or a worktree it commits elsewhere.
     """
     if effective.given.get("copy") or cwd not in effective.write:
         return effective
@@ -104,9 +104,11 @@ def fit_for_git(effective: Policy, asked: Policy, cwd: str, homes: Sequence[str]
         given["put_back"] = [*loose, *effective.put_back]
     here = os.path.realpath(cwd)
     top = gitfolders.project_around(here, list(map(os.path.realpath, homes)))
-    if top != here and (found := gitfolders.find(top)) and (folder := found.folder):
+    if (found := gitfolders.find(top)) and (folder := found.folder) and not is_within(folder, here):
+        # A rule for that folder stands, but not a wide one that the project is an exception to.
         ruled = map(os.path.realpath, (*asked.read, *asked.hide))
-        is_ruled = any(is_within(folder, each) and is_within(each, top) for each in ruled)
+        above = os.path.dirname(top)
+        is_ruled = any(is_within(folder, each) and not is_within(above, each) for each in ruled)
         if not (is_ruled or os.path.islink(f"{top}/.git")):  # an earlier run may have made the link
             given["write"] = [*effective.write, folder]
     return Policy(**given)

@@ -30,3 +30,10 @@ def test_the_links_follow_the_real_cache(one_house):
     assert house.run("--private-home", script=script).out == "b.crate\nown.crate\n"
     house.outside("rm -r ~/.cargo")
     assert house.run("--private-home", script=script).out == "own.crate\n"
+
+
+def test_a_cache_that_is_opened_is_used_itself(one_house):
+    one_house.put({f"{CRATES}/a.crate": "", "src/my project/Cargo.toml": ""})
+    options = ("--private-home", "--write", ".", "--write", "~/.cargo")
+    one_house.run(*options, script="touch ~/.cargo/new")
+    assert (one_house.home / ".cargo/new").exists()

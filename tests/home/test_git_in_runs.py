@@ -57,6 +57,13 @@ def test_a_commit_from_a_subfolder_is_made_and_can_be_undone(house):
     assert house.outside("git log --format=%s") == "start\n"
 
 
+def test_a_worktree_outside_the_home_can_commit_into_it(one_house):
+    apart = one_house.home.with_name("apart")
+    started(one_house).outside(f"git worktree add -q {apart}")
+    one_house.agent(script="git commit -q --allow-empty -m work", cwd=apart)
+    assert one_house.outside("git log -1 --format=%s apart") == "work\n"
+
+
 def test_a_link_in_the_place_of_git_opens_no_other_repository(one_house):
     house = started(one_house)
     house.outside("mv .git ~/other.git; ln -s ~/other.git .git")
