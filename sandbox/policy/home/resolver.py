@@ -18,14 +18,16 @@ class Resolver:
     def follow(self, path: str) -> tuple[str, list[str]]:
         """As `pathrules.follow`."""
         if path not in self._known:
-            folder, _, name = path.rpartition("/")
-            is_plain = folder and name not in ("", ".", "..") and path.count("/") < _DEEPEST
-            if not is_plain or os.path.islink(path):
-                self._known[path] = pathrules.follow(path)
-            else:
-                real, links = self.follow(folder)
-                self._known[path] = f"{real.rstrip('/')}/{name}", links
+            self._known[path] = self._from_its_folder(path) or pathrules.follow(path)
         return self._known[path]
 
     def real(self, path: str) -> str:
         return self.follow(path)[0]
+
+    def _from_its_folder(self, path: str) -> tuple[str, list[str]] | None:
+        """None unless its last part is a plain name."""
+        folder, _, name = path.rpartition("/")
+        if not folder or name in ("", ".", "..") or path.count("/") > _DEEPEST:
+            return None
+        above, links = self.follow(folder)
+        return None if os.path.islink(real := f"{above.rstrip('/')}/{name}") else (real, links)
