@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from sandbox.gateway.traffic import Traffic, not_allowed
 from sandbox_platform.contract.gateway import QUERY_LIMIT
+from sandbox_platform.contract.messages import Network
 from sandbox_platform.posix import hostrules
 
 _PATIENCE = 10.0
@@ -20,7 +21,7 @@ _NOT_A_PLAIN_QUERY, _AUTHORITATIVE_REPLY, _WANTS_RECURSION, _NO_SUCH_NAME = 0xF8
 
 
 class NoNames:
-    """A `NameServer` that knows no name."""
+    """A `NameServer` that knows no name. It is also the `Tally` of a run without a gateway."""
 
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
@@ -45,6 +46,12 @@ class NoNames:
             self._traffic.denied(name, None, not_allowed(name, None))
         flags = bytes([_AUTHORITATIVE_REPLY | packet[2] & _WANTS_RECURSION, _NO_SUCH_NAME])
         return packet[:2] + flags + _ONE_QUESTION + bytes(6) + packet[_HEADER_SIZE : at + 5]
+
+    def count_denial(self, host: str, port: int) -> None:
+        self._traffic.denied(host, port, not_allowed(host, port))
+
+    def account(self) -> Network:
+        return self._traffic.account()
 
     def serve_stream(self, client: socket.socket) -> None:
         answer_stream(client, self.answer)

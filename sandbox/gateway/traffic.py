@@ -22,7 +22,7 @@ class Denied(Exception):
         super().__init__(detail or "it is not among the allowed hosts")
         self.reason = reason
         self.detail = detail
-        self.allow = allow
+        self.allow = allow and hostrules.as_advice(allow)
 
 
 def not_allowed(host: str, port: int | None) -> Denied:

@@ -1,8 +1,10 @@
 """The keeper's helper processes, which do whatever could block and can always be killed."""
 
 import os
+import select
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -76,9 +78,26 @@ class Services:
         self._on_message = on_message
         self._on_failure = on_failure
         self._running: dict[Channel, _Running] = {}
+        self._on_demand: list[Service] = []
         self._finishing = False
 
     def start(self, service: Service) -> None:
+        if not service.is_on_demand:
+            self._spawn(service)
+            return
+        self._on_demand.append(service)
+        for fd in service.fds:
+            self._loop.on_readable(fd, partial(self._stop_waiting, service, is_wanted=True))
+
+    def _stop_waiting(self, service: Service, is_wanted: bool) -> None:
+        self._on_demand.remove(service)
+        for fd in service.fds:
+            self._loop.on_readable(fd, None)
+        if is_wanted:
+            with suppress(OSError):  # the run does not depend on it
+                self._spawn(service)
+
+    def _spawn(self, service: Service) -> None:
         ours, theirs = Channel.pair()
         pid = self._helpers.spawn(service.name, service.serve, theirs, service.fds)
         self.adopt(service.name, ours, pid, service.drains, service.holds_output)
@@ -93,6 +112,11 @@ class Services:
     def finish(self) -> None:
         """Tell them that the tree is gone."""
         self._finishing = True
+        for service in self._on_demand.copy():
+            poller = select.poll()
+            for fd in service.fds:
+                poller.register(fd, select.POLLIN)
+            self._stop_waiting(service, is_wanted=bool(poller.poll(0)))
         for channel in self._running:
             channel.send(Finish())
 
@@ -121,6 +145,8 @@ class Services:
 
     def kill(self) -> None:
         self._finishing = True
+        for waiting in self._on_demand.copy():
+            self._stop_waiting(waiting, is_wanted=False)
         for service in self._running.values():
             self._helpers.kill(service.pid)
 

@@ -43,6 +43,7 @@ from sandbox_platform.posix.loop import Loop
 
 if TYPE_CHECKING:
     from sandbox.changes.copies.confining import Copy
+    from sandbox.gateway.nameless import NoNames
     from sandbox.home.furnishing import PrivateHome
     from sandbox.supervisor.gateway_link import GatewayLink
     from sandbox.supervisor.inspection import InspectionLayer
@@ -294,6 +295,7 @@ class Setup:
             installation=tuple(sandbox.installation),
             claim=record.claim,
             scratch=make_scratch,
+            new_tally=_new_tally,
             **{name: getattr(policy, name) for name in Request._fields if hasattr(policy, name)},
         )
 
@@ -389,6 +391,13 @@ class Setup:
                 **protected,
             }
         )
+
+
+def _new_tally(route: str) -> "NoNames":
+    from sandbox.gateway.nameless import NoNames
+    from sandbox.gateway.traffic import Traffic
+
+    return NoNames(Traffic(route))
 
 
 def _prepare_to_stay_open() -> None:

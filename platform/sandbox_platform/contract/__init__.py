@@ -3,10 +3,13 @@
 import errno
 import os
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from sandbox_platform.contract.causes import PASSING, shortage_advice
 from sandbox_platform.contract.messages import Message, Network, PassedOver
+
+if TYPE_CHECKING:
+    from sandbox_platform.contract.gateway import Tally
 
 RUN_ID_VARIABLE = "SANDBOX_RUN_ID"
 COMMAND_ID_VARIABLE = "SANDBOX_COMMAND_ID"  # for a command in an open sandbox
@@ -96,6 +99,7 @@ class Request(NamedTuple):
     offered: tuple[str, ...] = ()  # folders in `scratch` that the run must be able to read
     # For --copy: real paths, each with its copy. A seal that can mount lays the copy on it.
     copies: tuple[tuple[str, str], ...] = ()
+    new_tally: "Callable[[str], Tally] | None" = None  # for a route that needs no gateway
 
     @property
     def confines_files(self) -> bool:
@@ -182,6 +186,7 @@ class Service(NamedTuple):
     # After a normal exit it may take until the deadline to finish. Then it is sent `GiveUp`.
     drains: bool = False
     holds_output: bool = False  # what it drains is the command's output
+    is_on_demand: bool = False  # it starts only once one of `fds` is readable, so keep them open
 
 
 class Part:

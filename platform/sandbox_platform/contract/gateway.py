@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from socket import socket
 from typing import Any, Protocol
 
+from sandbox_platform.contract.messages import Network
+
 PROXY_ROUTE = "proxy"  # it needs no front end: the gateway is an HTTP proxy on each of its sockets
 
 # Stand-ins come from a range that is set aside for benchmarks, and so is on no real network.
@@ -41,6 +43,13 @@ class NameServer(Protocol):
 
     def serve_stream(self, client: socket) -> None:
         """A `Handler` for DNS over TCP."""
+
+
+class Tally(NameServer, Protocol):
+    """For a run without a gateway: knows no name, and counts what is denied."""
+
+    def count_denial(self, host: str, port: int) -> None: ...
+    def account(self) -> Network: ...
 
 
 class Gateway(Protocol):

@@ -43,6 +43,10 @@ def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
+def is_loopback(address: str) -> bool:
+    return address == "::1" or address.startswith("127.")
+
+
 def as_name(text: str) -> str | None:
     """The one spelling of an ASCII host name. None if it is not one."""
     name = text.lower().removesuffix(".")
@@ -96,6 +100,15 @@ def normalise(rule: str) -> str:
         return spell(*_parse(rule.strip()))
     except ValueError as error:
         raise ValueError(f"{rule[:60]!a} is not a host: {error}") from None
+
+
+def as_advice(rule: str) -> str | None:
+    """The rule to offer for a denied HOST[:PORT]. None if `--allow-host` would refuse it."""
+    try:
+        host, port = split(rule)
+        return normalise(join(LOCALHOST if host in ("0.0.0.0", "::") else host, port))
+    except ValueError:
+        return None
 
 
 def _parse(rule: str) -> tuple[str, int | None]:

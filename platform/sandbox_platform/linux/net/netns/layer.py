@@ -3,6 +3,8 @@
 keeper    listens on the published ports; has `setup` fit the namespace out
 init      replaces the resolver's files; then, in a thread, makes sockets for the gateway
 gateway   stays outside, and holds sockets of both networks
+
+A run that needs no gateway gets a helper that counts its denials, once there is one to count.
 """
 
 from __future__ import annotations
@@ -13,13 +15,16 @@ import struct
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Handover, Layer, Request, Unavailable
+from sandbox_platform.contract import Handover, Layer, Request, Service, Unavailable
 from sandbox_platform.linux.net import filters, resolver
+from sandbox_platform.linux.net.netns import attempts
 from sandbox_platform.linux.sys import seccomp
 from sandbox_platform.posix import hostrules, variables
-from sandbox_platform.posix.channel import receive_packet, send_with_fds
+from sandbox_platform.posix.channel import packet_pair, receive_packet, send_with_fds
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.net.netns.setup import GatewaySockets
@@ -47,10 +52,15 @@ class NamespaceLayer(Layer):
         if request.publish:
             self.enforcement["publish"] = "the gateway forwards from the host's loopback"
         self._sockets: GatewaySockets | None = None
+        self._keeper_end, self._init_end = packet_pair()  # for the sockets of `attempts`
+        self._watchers: list[tuple[str, socket.socket]] = []
         if request.allow_host or request.publish:
             from sandbox_platform.linux.net.netns import setup
 
-            self._sockets = setup.GatewaySockets(request)
+            with ExitStack() as undo:
+                undo.callback(self.release)
+                self._sockets = setup.GatewaySockets(request)
+                undo.pop_all()
             self.gateway_route = "namespace"
 
     def adopt(self, init: int) -> None:
@@ -61,6 +71,9 @@ class NamespaceLayer(Layer):
         try:
             _bring_up_loopback()
             resolver.replace(self._folders)
+            for purpose, made in attempts.open_sockets(has_hosts=bool(self._request.allow_host)):
+                send_with_fds(self._init_end, purpose.encode(), [made.fileno()])
+            send_with_fds(self._init_end, b"done")
         except OSError as error:
             raise Unavailable.of(error, "cannot set up the run's network") from None
 
@@ -79,14 +92,33 @@ class NamespaceLayer(Layer):
 
     def hand_over(self) -> Handover:
         assert self._sockets
-        return self._sockets.hand_over()
+        watchers = [(purpose, each.fileno()) for purpose, each in self._collect_watchers()]
+        sockets = [*self._sockets.hand_over(), *watchers]
+        return Handover(sockets, {"published": self._request.publish})
+
+    def before_launch(self) -> list[Service]:
+        if self.gateway_route or not self._request.new_tally:
+            return []
+        watchers = self._collect_watchers()
+        serve = partial(attempts.look_on, self._request.new_tally("namespace"), watchers)
+        fds = [each.fileno() for _, each in watchers]
+        return [Service("denials", serve, fds, drains=True, is_on_demand=True)]
 
     def after_launch(self) -> None:
-        self.release()
+        if self.gateway_route:
+            self.release()
 
     def release(self) -> None:
+        for each in (self._keeper_end, self._init_end, *(each for _, each in self._watchers)):
+            each.close()
         if self._sockets:
             self._sockets.close()
+
+    def _collect_watchers(self) -> list[tuple[str, socket.socket]]:
+        """Init sent them before it forked the command's process, so this does not wait."""
+        while (packet := receive_packet(self._keeper_end))[1]:
+            self._watchers.append((packet[0].decode(), socket.socket(fileno=packet[1][0])))
+        return self._watchers
 
 
 def _bring_up_loopback() -> None:

@@ -15,10 +15,10 @@ from sandbox_platform.contract.gateway import (
     CONNECT_LIMIT,
     DNS_PORT,
     OWN_ADDRESS,
-    QUERY_LIMIT,
     Gateway,
     Sockets,
 )
+from sandbox_platform.linux.net.netns.attempts import Onlooker
 from sandbox_platform.linux.net.sockdiag import SOCK_DIAG, has_left
 from sandbox_platform.posix import hostrules
 from sandbox_platform.posix.channel import receive_packet, send_with_fds
@@ -33,8 +33,7 @@ def attach(gateway: Gateway, sockets: Sockets, settings: dict[str, Any]) -> None
     for purpose, each in sockets:
         if purpose == "published":
             gateway.listen(each, partial(_lead_in, gateway, inside))
-    if gateway.has_hosts:
-        _WayOut(gateway, inside).serve(sockets)
+    _WayOut(gateway, inside).serve(sockets, settings["published"])
 
 
 class _Inside:
@@ -79,33 +78,16 @@ class _WayOut:
         self._added = hostrules.Rules(())
         gateway.prepare_rule = self._prepare_rule
 
-    def serve(self, sockets: Sockets) -> None:
-        readers = {"dns": self._answer, "attempts": self._note_attempt}
+    def serve(self, sockets: Sockets, published: list[int]) -> None:
+        for each, read in Onlooker(self._names, self._count, published).readers(sockets):
+            self._gateway.watch(each, read)
         handlers = {"dns-stream": self._names.serve_stream, "allowed": self._lead_out}
         for purpose, each in sockets:
-            if purpose in readers:
-                each.setblocking(False)
-                self._gateway.watch(each, partial(readers[purpose], each))
-            elif purpose in handlers:
+            if purpose in handlers:
                 self._gateway.listen(each, handlers[purpose])
 
-    def _answer(self, server: socket.socket) -> None:
-        try:
-            query, arrival, _, client = server.recvmsg(QUERY_LIMIT, socket.CMSG_SPACE(12))
-            if reply := self._names.answer(query):
-                server.sendmsg([reply], arrival, 0, client)  # from the address that was asked
-        except OSError:
-            pass
-
-    def _note_attempt(self, watcher: socket.socket) -> None:
+    def _count(self, host: str, port: int) -> None:
         """Count a connection that the kernel has refused, since we do not listen there."""
-        try:
-            packet = watcher.recv(128)
-        except OSError:
-            return
-        host = self._names.host_at(hostrules.address_from(packet[16:20]))
-        segment = packet[4 * (packet[0] & 0xF) :]
-        port = int.from_bytes(segment[2:4])
         if host != OWN_ADDRESS and port != DNS_PORT and not self._gateway.rules.allows(host, port):
             self._gateway.count_denial(host, port)
 

@@ -15,10 +15,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from sandbox_platform.contract import Handover, Refused, Request
+from sandbox_platform.contract import Refused, Request
 from sandbox_platform.contract.causes import cannot_import, in_words
 from sandbox_platform.contract.gateway import DNS_PORT, OWN_ADDRESS
-from sandbox_platform.linux.sys import libc, socketfilter
+from sandbox_platform.linux.sys import libc
 from sandbox_platform.posix import forking, hostrules
 from sandbox_platform.posix.channel import packet_pair, receive_packet, send_with_fds
 
@@ -32,18 +32,6 @@ _PATIENCE = 60.0
 _LOOPBACK_INDEX = 1
 _IFA_F_NODAD = 2
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
-
-# Classic BPF over an IPv4 packet: keep the headers of a first SYN that is not for 127.0.0.0/8.
-_SYN_FILTER = (
-    (0x30, 0, 0, 16),  # A = the destination's first byte
-    (0x15, 5, 0, 127),
-    (0xB1, 0, 0, 0),  # X = the IP header's length
-    (0x50, 0, 0, 13),  # A = the TCP flags
-    (0x54, 0, 0, 0x12),  # SYN and ACK
-    (0x15, 0, 1, 0x02),
-    (0x06, 0, 0, 80),
-    (0x06, 0, 0, 0),
-)
 
 
 class GatewaySockets:
@@ -76,11 +64,11 @@ class GatewaySockets:
     def aim_at(self, init: int) -> None:
         self._spaces = namespaces_of(init)
 
-    def hand_over(self) -> Handover:
+    def hand_over(self) -> list[tuple[str, int]]:
         """All of them, once any namespace that it was aimed at is fitted out. Raises `Refused`."""
         if self._spaces:
             self._sockets += fit_out(self._spaces, self._rules.addresses())
-        return Handover([(purpose, each.fileno()) for purpose, each in self._sockets], {})
+        return [(purpose, each.fileno()) for purpose, each in self._sockets]
 
     def close(self) -> None:
         for each in (self.init_end, *(each for _, each in self._sockets)):
@@ -173,7 +161,6 @@ def _sockets(addresses: Addresses) -> Iterator[tuple[str, socket.socket]]:
     yield "dns", datagrams
     if ("127.0.0.1", DNS_PORT) not in addresses:
         yield "dns-stream", socket.create_server(("127.0.0.1", DNS_PORT))
-    yield "attempts", _watch_attempts()
     for address, port in addresses:
         if listener := listen_on(address, port):
             yield "allowed", listener
@@ -188,9 +175,3 @@ def listen_on(address: str, port: int) -> socket.socket | None:
         if address == "::1" and error.errno in _NO_IPV6:
             return None
         raise
-
-
-def _watch_attempts() -> socket.socket:
-    watcher = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP)
-    socketfilter.attach(watcher, _SYN_FILTER)
-    return watcher

@@ -41,10 +41,6 @@ def pack(family: int, address: str, port: int) -> bytes:
     return head + bytes(4) + socket.inet_pton(family, mapped) + bytes(4)
 
 
-def is_loopback(address: str) -> bool:
-    return address == "::1" or address.startswith("127.")
-
-
 def is_of_an_interface(address: str) -> bool:
     """Whether this machine has that address, which it has if a socket can be bound to it."""
     try:

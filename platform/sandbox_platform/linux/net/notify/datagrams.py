@@ -76,7 +76,7 @@ class _Given:
         bound = hostrules.as_address(self.copy.getsockname()[0]) or ""
         loopback = "::1" if ":" in like else "127.0.0.1"
         return addresses.pack(
-            self.copy.family, bound if addresses.is_loopback(bound) else loopback, port
+            self.copy.family, bound if hostrules.is_loopback(bound) else loopback, port
         )
 
     def send(self, data: bytes, to: bytes) -> None:
@@ -223,7 +223,7 @@ class Datagrams:
 
     def _is_the_runs(self, sender: _Given, address: str, port: int) -> bool:
         """Whether the run has a socket there, and nobody else one that might get the datagram."""
-        if not addresses.is_loopback(address):
+        if not hostrules.is_loopback(address):
             return False
         found = sockdiag.at_port(address, port, socket.IPPROTO_UDP)
         return bool(found) and all(
@@ -290,7 +290,7 @@ def _holds(given: _Given, pid: int) -> bool:
 
 def _reachable(sockaddr: bytes) -> tuple[str, int]:
     address, port = addresses.unpack(sockaddr)
-    if port != DNS_PORT and not addresses.is_loopback(address):
+    if port != DNS_PORT and not hostrules.is_loopback(address):
         raise failure(errno.ENETUNREACH)
     return address, port
 

@@ -86,7 +86,7 @@ class Router:
 
     def _servers_at(self, address: str, port: int) -> list[int] | None:
         """The listeners there. None for an address that leads out of the run."""
-        if not addresses.is_loopback(address):
+        if not hostrules.is_loopback(address):
             is_stand_in = address == PROXY[0] or self._names.host_at(address) != address
             if is_stand_in or self._gateway.rules.allows(address, port):
                 return None
