@@ -31,6 +31,7 @@ _COMMANDS = {
     "allow": "sandbox.cli.allow",
     **dict.fromkeys(("diff", "undo"), "sandbox.cli.changes"),
     **dict.fromkeys(("apply", "discard"), "sandbox.cli.copies"),
+    "why": "sandbox.cli.why",
     "doctor": "sandbox.cli.doctor",
     "audit": "sandbox.cli.audit",
 }
@@ -101,14 +102,18 @@ def _as_click_option(option: Option[Any], for_exec: bool = False) -> click.Optio
     )
 
 
-def _given(values: dict[str, object]) -> dict[str, object]:
+def run_options() -> list[click.Parameter]:
+    return [_as_click_option(option) for option in OPTIONS.values()]
+
+
+def given_options(values: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in values.items() if value not in (None, False, ())}
 
 
 @click.command(
     cls=GroupedHelp,
     context_settings={"allow_interspersed_args": False},
-    params=[_as_click_option(option) for option in OPTIONS.values()],
+    params=run_options(),
 )
 @click.option("--detach", is_flag=True, help="Print the run's id, and leave it in the background.")
 @click.option("--dry-run", is_flag=True, help="Show the policy and how it would be enforced here.")
@@ -133,7 +138,7 @@ def run(command: tuple[str, ...], detach: bool, dry_run: bool, **values: object)
       125   sandbox refused or failed
       126, 127   COMMAND cannot be executed, or was not found
     """
-    options = _given(values)
+    options = given_options(values)
     if dry_run:
         from sandbox.cli.dry_run import dry_run as show
 
@@ -172,14 +177,12 @@ def agent(context: click.Context, /, command: tuple[str, ...], **values: object)
     """
     from sandbox.cli.run import as_agent
 
-    policy = {name: value for name, value in _given(values).items() if name in OPTIONS}
+    policy = {name: value for name, value in given_options(values).items() if name in OPTIONS}
     options, words = as_agent(policy, command)
     context.invoke(run, **{**values, **options, "command": tuple(words)})
 
 
-@click.command(
-    "open", cls=GroupedHelp, params=[_as_click_option(option) for option in OPTIONS.values()]
-)
+@click.command("open", cls=GroupedHelp, params=run_options())
 @json_option
 @click.argument("command", nargs=-1, metavar="")
 def open_(command: tuple[str, ...], as_json: bool, **values: object) -> None:
@@ -198,7 +201,7 @@ def open_(command: tuple[str, ...], as_json: bool, **values: object) -> None:
 
     if command:
         refuse(f"`open` takes no command; give {quoted(command[0])} to `exec`, or `run --detach`")
-    detach(_given(values), None, as_json)
+    detach(given_options(values), None, as_json)
 
 
 class _OptionsAroundRun(click.Command):
@@ -235,7 +238,7 @@ def exec_(
 
     if not command:
         refuse("no command given; name the sandbox and then the command: sandbox exec RUN ls")
-    execute(wanted, _given(values), command, cwd, keeps=not no_keep)
+    execute(wanted, given_options(values), command, cwd, keeps=not no_keep)
 
 
 def main() -> None:

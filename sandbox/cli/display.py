@@ -30,9 +30,13 @@ def complain(text: str) -> None:
     tell([text])
 
 
-def print_json(value: object) -> None:
+def as_json_text(value: object) -> str:
     # JSON may spell any character as an escape; this one would be a command to a CI runner.
-    click.echo(json.dumps(value, indent=2).replace("##", "#\\u0023"))
+    return json.dumps(value, indent=2).replace("##", "#\\u0023")
+
+
+def print_json(value: object) -> None:
+    click.echo(as_json_text(value))
 
 
 def print_lines(lines: Iterable[str]) -> None:

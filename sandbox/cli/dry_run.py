@@ -6,39 +6,33 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from sandbox.cli.detach import with_deadline
-from sandbox.cli.foreground import Foreground
 from sandbox.cli.output import tell
-from sandbox.cli.run import gather
+from sandbox.cli.rehearsal import Rehearsal
+from sandbox.denials.view import FileView
 from sandbox.policy import environment, merge
-from sandbox.policy.options import HOME_OPTIONS, OPTIONS, Policy
+from sandbox.policy.options import OPTIONS, Policy
 from sandbox.report import messages
 from sandbox.report.model import EXIT_FAILED, Report, redacted
-from sandbox.supervisor.spec import Launch, current_folder
+from sandbox.supervisor.spec import Launch
 from sandbox.text import printable
 from sandbox.units import format_duration, format_size, signal_name
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE
 
 _FORMATS = {"DUR": format_duration, "SIZE": format_size, "SIG": signal_name}
 _ALWAYS_SHOWN = ("timeout", "grace", "signal", "net")
+_MOST_NAMED = 12
 _COLUMN = max(len(name) for name in OPTIONS) + 2
 
 
 def dry_run(options: Mapping[str, object], command: Sequence[str], detached: bool) -> None:
-    program = command[0] if command else ""
-    policy, missing, home, notices = merge.plan(
-        Policy(**options), current_folder(), os.environ, program
-    )
-    if home and not os.path.isdir(home.path):
-        missing[f"{home.path}/"] = ""
-    policy = with_deadline(policy) if detached else policy
-    merge.check_creation(policy, missing, os.environ)
+    rehearsal = Rehearsal(options, command, detached)
+    policy = rehearsal.policy
     argv = [os.fsencode(word) for word in command]
     rules = merge.command_rules(policy)
     argv = merge.adapt_command(rules, argv) if argv else argv
     with open(os.dup(1), "w", errors="backslashreplace") as stdout:  # the run silences ours
-        launch = gather(_what_can_be_tried(policy, missing), command or ["true"], dry_run=True)
-        report = Foreground(launch).run()
-        report["notices"] += notices
+        report, view = rehearsal.run()
+        launch = rehearsal.launch
         if advice := merge.notices(rules, argv) if argv else []:
             report["notices"] += advice
             if policy.strict and not report["exit_code"]:
@@ -49,7 +43,8 @@ def dry_run(options: Mapping[str, object], command: Sequence[str], detached: boo
         sections = {
             "Command": _command(argv, launch),
             "Policy": _options(policy, launch),
-            "Made at the start": missing,
+            "Made at the start": rehearsal.missing,
+            "Stays readable": _readable(view) if view else (),
             "On this host": _enforcement(report) if not report["exit_code"] else (),
         }
         for title, lines in sections.items():
@@ -60,14 +55,28 @@ def dry_run(options: Mapping[str, object], command: Sequence[str], detached: boo
     raise SystemExit(report["exit_code"])
 
 
-def _what_can_be_tried(policy: Policy, missing: Mapping[str, str]) -> dict[str, object]:
-    """The policy without what a real start would make first, and with nothing left to expand."""
-    expanded = ("profile", "policy", *HOME_OPTIONS)
-    given = {name: value for name, value in policy.given.items() if name not in expanded}
-    absent = {path.rstrip("/") for path in missing}
-    for name in given.keys() & {"write", "read"}:
-        given[name] = [path for path in given[name] if path not in absent]
-    return given | {"quiet": True}  # notices are part of the answer, on stdout
+def _readable(view: FileView) -> Iterator[str]:
+    """What a run can read is all that it can leak, and no list of rules shows that."""
+    if view.rule_for("/").access != HIDE:
+        yield from _rows("elsewhere", ["all that its user can read, unless a rule hides it"])
+    if view.rule_for(view.home).access == HIDE:
+        shown = [
+            rule.path for rule in view.rules_beneath(view.home) if rule.access in (READ, WRITE)
+        ]
+        outermost = [path for path in shown if view.is_covered(os.path.dirname(path))]
+        yield from _rows("in the home", sorted(outermost) or ["nothing"])
+        return
+    try:
+        entries = [os.path.join(view.home, name) for name in sorted(os.listdir(view.home))]
+    except OSError:
+        entries = []
+    names = [
+        os.path.basename(path) for path in entries if not view.is_covered(os.path.realpath(path))
+    ]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    if names:
+        advice = f"--private-home hides all of {view.home}"
+        yield from _rows("in the home", [", ".join(names[:_MOST_NAMED]) + more, advice])
 
 
 def _command(argv: Sequence[bytes], launch: Launch) -> list[str]:

@@ -80,6 +80,7 @@ class SandboxKeywords(_Shared, total=False):
     checkpoint_skip: Paths
     put_back: Paths
     copy: bool | None
+    explain: bool | None
     private_home: bool | None
     temporary_home: bool | None
     net: Literal["host", "none"] | None

@@ -36,6 +36,12 @@ def resolve(policy: Policy, cwd: str, environ: Mapping[str, str], program: str =
     return planned
 
 
+def flagged_paths(policy: Policy, cwd: str, environ: Mapping[str, str]) -> list[str]:
+    """The paths that the caller's own --read and --hide name, and no file's or profile's."""
+    named = (*policy.read, *policy.hide)
+    return [os.path.normpath(_absolute(path, policy.user, cwd, environ)) for path in named]
+
+
 def check_creation(policy: Policy, missing: Iterable[str], environ: Mapping[str, str]) -> None:
     """For a dry run: raise what `resolve` would over these paths, without making them."""
     for path in missing:

@@ -224,6 +224,8 @@ class Policy:
         "Keep a copy of the output here.")
     quiet = Option[bool](_switch, None, False,
         "Print only errors, leaks and alerts.")
+    explain = Option[bool](_switch, None, False,
+        "Watch the run, and end with the files that it was refused and the flags for them.")
     memory = Option[int | None](parse_size, "SIZE", None,
         "End the run if all its processes together need more memory: 200M, 2G.")
     cpus = Option[float | None](_number(float, 0.01, 100_000), "N", None,

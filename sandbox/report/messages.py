@@ -37,6 +37,8 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
         from sandbox_platform.posix.hostrules import denial_lines
 
         lines += denial_lines(report["network"])
+    if not quiet:
+        lines += _refusal_lines(report)
     failed = report["outcome"] in ("not_started", "abandoned") or is_unsound(cleanup)
     if (failed or not quiet) and (line := _closing_line(report)):
         lines.append(line)
@@ -49,6 +51,34 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
     if report["error"]:
         lines.append(report["error"])
     return [printable(line) for line in lines]
+
+
+def _refusal_lines(report: Report) -> list[str]:
+    """What --explain saw; without it, a hint for a failure that a profile's rules may explain."""
+    if (refused := report.get("refused")) is None:
+        has_failed = report["outcome"] == "exited" and report["command_exit"]["code"]
+        is_confined = report.get("profiles") and "write" in report["enforcement"]
+        if not has_failed or not is_confined or report.get("sandbox_id"):
+            return []
+        how = "`sandbox why PATH`" if report["seal"] == "seatbelt" else "--explain"
+        hint = f"hint: if it was refused a file, {how} names the rule and the flag"
+        is_homeless = "private_home" not in report["enforcement"]
+        return [hint + "; --private-home gives tools a home that they can write" * is_homeless]
+    lines = []
+    for entry in refused[:_MOST_SHOWN]:
+        several = f"{entry['count']} paths in " if entry["count"] > 1 else ""
+        first = f", after {entry['first']}" if entry["first"] else ""
+        way_out = " ".join(
+            filter(
+                None, (entry["allow"] and f"to allow it: {entry['allow']}{first}", entry["note"])
+            )
+        )
+        what = f"{entry['access']} {several}{entry['place']}"
+        lines.append(f"could not {what}, because of {entry['rule']}; {way_out}")
+    if len(refused) > _MOST_SHOWN:
+        lines.append(f"and {len(refused) - _MOST_SHOWN} more, which the report lists as `refused`")
+    has_run = report["outcome"] != "not_started"
+    return lines or ["no file rule refused the run anything"] * has_run
 
 
 def change_lines(report: Report) -> list[str]:

@@ -12,7 +12,15 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from sandbox.text import well_formed
 from sandbox.units import signal_name
-from sandbox_platform.contract.messages import Measured, Network, Output, PassedOver, Tokens, loader
+from sandbox_platform.contract.messages import (
+    Measured,
+    Network,
+    Output,
+    PassedOver,
+    Refusal,
+    Tokens,
+    loader,
+)
 
 VERSION = 1
 
@@ -152,6 +160,7 @@ class Report(TypedDict):
     output: Output | None
     network: Network | None
     changes: NotRequired[Changes | None]
+    refused: NotRequired[list[Refusal] | None]
     allowed_later: NotRequired[list[LaterRule]]
     error: str | None
     collected: NotRequired[Collection]
@@ -220,6 +229,7 @@ def draft(run_id: str, name: str | None, command: list[str]) -> Report:
         "output": None,
         "network": None,
         "changes": None,
+        "refused": None,
         "allowed_later": [],
         "error": None,
     }
@@ -281,6 +291,8 @@ def conclude(report: Report, ending: Ending, status: int | None, duration: float
 def add_measurements(report: Report, news: Measured) -> None:
     report["network"] = news.network or report["network"]
     report["output"] = news.output or report["output"]
+    if news.refused is not None:
+        report["refused"] = news.refused
     report["usage"]["tokens"] = news.tokens or report["usage"].get("tokens")
 
 

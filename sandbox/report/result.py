@@ -136,6 +136,7 @@ class Result(Generic[Output]):
     enforcement: dict[str, str] = field(default_factory=dict)
     output: dict[str, Any] | None = None
     network: dict[str, Any] | None = None
+    refused: list[dict[str, Any]] | None = None
     allowed_later: list[dict[str, Any]] = field(default_factory=list)
     given_command: list[str] = field(default_factory=list)
     cwd: str | None = None

@@ -131,6 +131,15 @@ class Commands:
             channel.push()
             self._drop(channel)
 
+    def not_started(self, command: CommandSpec, failure: protocol.ExecFailed) -> Ending:
+        reason, programs = failure.reason, self.prepared.programs
+        if programs and command.argv and failure.exit_code != EXIT_FAILED:
+            environ = self.spec.environ if command.environ is None else command.environ
+            reason = "; ".join(
+                filter(None, (reason, programs.hidden_folder(command.argv[0], environ)))
+            )
+        return Ending("not_started", failure.exit_code, reason)
+
     def _start_main(
         self, command: CommandSpec, runner: RunnerLink, on_launch: Callable[[], object]
     ) -> None:
@@ -142,8 +151,8 @@ class Commands:
             match message:
                 case protocol.Forked():
                     on_launch()
-                case protocol.ExecFailed(exit_code, reason):
-                    self.sandbox.endings.end(Ending("not_started", exit_code, reason))
+                case protocol.ExecFailed():
+                    self.sandbox.endings.end(self.not_started(command, message))
 
         if not self._is_shut:
             runner.listener, fds = hear, self._main_descriptors.fds
@@ -463,8 +472,8 @@ class CommandWatch(Watch):
         assert self.parent and self._runner
         self.parent.hear(message)
         match message:
-            case protocol.ExecFailed(exit_code, reason):
-                self.endings.end(Ending("not_started", exit_code, reason))
+            case protocol.ExecFailed():
+                self.endings.end(self._commands.not_started(self._spec, message))
             case protocol.Forked():
                 if self._spec.tells_launch:
                     self._client.send(protocol.Launched())

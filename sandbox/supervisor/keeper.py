@@ -341,6 +341,9 @@ class SandboxWatch(Watch):
     def _on_leader(self, message: Message) -> None:
         match message:
             case protocol.ExecFailed(exit_code, reason):
+                launch, programs = self._keeper.launch, self._prepared.programs
+                if programs and launch.argv and exit_code != report.EXIT_FAILED:
+                    reason = programs.hidden(launch.argv[0], launch.sandbox.environ) or reason
                 self.endings.end(Ending("not_started", exit_code, reason))
             case protocol.Serving() if self.commands:
                 self.commands.open(on_launch=partial(self._client.send, protocol.Launched()))

@@ -43,6 +43,7 @@ from sandbox_platform.posix.loop import Loop
 
 if TYPE_CHECKING:
     from sandbox.changes.copies.confining import Copy
+    from sandbox.denials.programs import Programs
     from sandbox.gateway.nameless import NoNames
     from sandbox.home.furnishing import PrivateHome
     from sandbox.supervisor.gateway_link import GatewayLink
@@ -71,6 +72,7 @@ class PreparedRun(NamedTuple):
     leader: int
     command: Channel  # ends at the exec, unless it brings `ExecFailed`; or leads to the spawner
     inspection: "InspectionLayer | None"
+    programs: "Programs | None" = None  # where a rule could keep one from being started
 
 
 class Setup:
@@ -142,6 +144,8 @@ class Setup:
 
             counted = self._copy.elsewhere(request) if self._copy else request
             self._hold(DiskLimit(limit, counted, backend, self._record.location))
+        if request.confines_files or self._policy.explain or self._launch.sandbox.dry_run:
+            prepared = prepared._replace(programs=self._prepare_to_explain(prepared.seal))
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
         self._write_down(prepared, self._survey_protected_paths(request))
         if self.gateway:
@@ -173,6 +177,26 @@ class Setup:
         for part in parts:
             self._parts.append(part)
             self.resources.callback(part.release)
+
+    def _prepare_to_explain(self, seal: Seal) -> "Programs":
+        from sandbox.denials.programs import Programs
+        from sandbox.denials.view import Enforced, FileView
+
+        enforced = Enforced(
+            [rule for layer in seal.layers for rule in layer.file_rules()],
+            [path for layer in seal.layers for path in layer.shut_sockets()],
+            [name for layer in seal.layers for name in layer.unguarded],
+            list(self._copy.places) if self._copy else [],
+        )
+        view = FileView(seal.name, enforced, self._launch.sandbox)
+        if self._launch.sandbox.dry_run:
+            self._record.claim({"enforced": enforced})
+        for attempts in filter(None, (layer.file_attempts for layer in seal.layers)):
+            from sandbox.denials.refusals import Explanation
+
+            self._hold(Explanation(view, attempts))
+            self._record.report["refused"] = []
+        return Programs(view, self._launch.sandbox.cwd)
 
     def _interpose_relay(self) -> None:
         from sandbox.streams.log import Log
@@ -295,6 +319,7 @@ class Setup:
             installation=tuple(sandbox.installation),
             claim=record.claim,
             scratch=make_scratch,
+            own_home=sandbox.home.path if sandbox.home else "",
             new_tally=_new_tally,
             **{name: getattr(policy, name) for name in Request._fields if hasattr(policy, name)},
         )

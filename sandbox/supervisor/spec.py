@@ -68,6 +68,7 @@ class SandboxSpec(NamedTuple):
     bookkeeping: dict[str, str]  # what may change in protected paths, untold: see `profiles`
     command_rules: list[dict[str, Any]]  # the profiles' `[[command]]` sections
     background_hosts: list[str]  # denials of these are told apart from the rest
+    flagged_paths: list[str]  # of the caller's own --read and --hide, which no further flag lifts
     home: Home | None = None  # the private one
     notices: list[str] | None = None  # from the making of the policy
     stays_open: bool = False  # it takes further commands
@@ -160,6 +161,7 @@ class Launch(NamedTuple):
             caller_environ |= os.environ
         folder = current_folder() if cwd is None else os.path.abspath(cwd)
         program = os.fsdecode(argv[0]) if argv else ""
+        flagged = merge.flagged_paths(policy, folder, caller_environ)
         policy, _, home, notices = merge.resolve(policy, folder, caller_environ, program)
         environ = environment.build(policy, inherited)
         if policy.secret:
@@ -186,6 +188,7 @@ class Launch(NamedTuple):
             bookkeeping=merge.bookkeeping(policy),
             command_rules=merge.command_rules(policy),
             background_hosts=merge.background_hosts(policy),
+            flagged_paths=flagged,
             home=home,
             notices=list(notices),
             stays_open=argv is None,

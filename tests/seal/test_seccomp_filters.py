@@ -60,6 +60,9 @@ def test_call_numbers_agree_with_the_kernel_headers():
     for column, header in enumerate((*headers, "x86_64-linux-gnu/asm/unistd_32.h")):
         text = Path("/usr/include", header).read_text()
         known = dict(re.findall(r"#define __NR_(\w+)\s+(\d+)", text))
+        by_width = dict(re.findall(r"#define __NR3264_(\w+)\s+(\d+)", text))
+        for call, name in re.findall(r"#define __NR_(\w+)\s+__NR3264_(\w+)", text):
+            known[call] = by_width.get(name, _ABSENT)
         for call, numbers in _NUMBERS.items():
             if column < len(numbers):
                 assert numbers[column] == int(known.get(call, _ABSENT)), (call, header)

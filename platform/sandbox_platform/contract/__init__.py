@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Callable, Collection, Sequence
+from socket import socket
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from sandbox_platform.contract.causes import PASSING, shortage_advice
@@ -99,6 +100,8 @@ class Request(NamedTuple):
     offered: tuple[str, ...] = ()  # folders in `scratch` that the run must be able to read
     # For --copy: real paths, each with its copy. A seal that can mount lays the copy on it.
     copies: tuple[tuple[str, str], ...] = ()
+    explain: bool = False
+    own_home: str = ""  # the private home, if it has one
     new_tally: "Callable[[str], Tally] | None" = None  # for a route that needs no gateway
 
     @property
@@ -108,6 +111,24 @@ class Request(NamedTuple):
     @property
     def confines_network(self) -> bool:
         return self.net == "none" or bool(self.allow_host)
+
+
+class FileRule(NamedTuple):
+    """A rule as a seal enforces it: `access` holds for a real path, and all beneath it."""
+
+    path: str
+    access: str  # one of those in `posix.pathrules`
+    named: str  # the path as it was given
+    origin: str  # the option; "seal" for one of its own; empty for what holds without a rule
+    is_guard: bool = False  # no option lifts it
+
+
+class FileAttempt(NamedTuple):
+    """What a process of the run was about to do with a real path."""
+
+    action: str  # look, read, change, touch, create (a file, unless it exists), add, mkdir, remove
+    path: str
+    is_seen: bool  # whether the run found something there
 
 
 class Member(NamedTuple):
@@ -298,6 +319,15 @@ class Layer(Part):
 
     clone_flags = 0  # namespaces that init is born in
     gateway_route: str | None = None  # set by the one layer, if any, that needs a gateway
+    file_attempts: socket | None = None  # for --explain: where `FileAttempt`s arrive, as JSON
+
+    def file_rules(self) -> list[FileRule]:
+        """In the keeper: those that it enforces, for telling the user why."""
+        return []
+
+    def shut_sockets(self) -> list[str]:
+        """The same, for sockets that it shuts although no file rule hides them."""
+        return []
 
     def adopt(self, init: int) -> None:
         """In the keeper, while the new init waits."""

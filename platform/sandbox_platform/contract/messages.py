@@ -162,6 +162,17 @@ class Tokens(ModelTokens):
     models: dict[str, ModelTokens]
 
 
+class Refusal(TypedDict):
+    access: str
+    place: str
+    paths: list[str]
+    count: int
+    rule: str
+    allow: str | None
+    first: str | None
+    note: str | None
+
+
 class Output(TypedDict):
     bytes: int
     dropped_bytes: int
@@ -195,6 +206,7 @@ class Measured(Message):
     network: Network | None = None
     output: Output | None = None
     tokens: Tokens | None = None
+    refused: list[Refusal] | None = None
 
 
 class Unfinished(Message):

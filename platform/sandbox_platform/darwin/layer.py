@@ -8,7 +8,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import COPIES_FOLDER, Handover, Layer, Refused, Request, Unavailable
+from sandbox_platform.contract import (
+    COPIES_FOLDER,
+    FileRule,
+    Handover,
+    Layer,
+    Refused,
+    Request,
+    Unavailable,
+)
 from sandbox_platform.contract.gateway import PROXY_ROUTE
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import carries_mark
@@ -48,6 +56,12 @@ class SeatbeltLayer(Layer):
             self._shut_services()
             self._probe()
             undo.pop_all()
+
+    def file_rules(self) -> list[FileRule]:
+        return self._file_rules
+
+    def shut_sockets(self) -> list[str]:
+        return self._shut_sockets
 
     def hand_over(self) -> Handover:
         assert self._listener
@@ -121,6 +135,7 @@ class SeatbeltLayer(Layer):
         if request.state_folder and request.confines_files:  # the run's own copy has its own rule
             rules.add(PathRule(self._rule_name(f"{request.state_folder}/{COPIES_FOLDER}"), HIDE))
         self.profile.confine_files(rules)
+        self._file_rules = pathrules.as_enforced(rules, request)
         self.notices += rules.notices + pathrules.other_names(rules)
         self.notices += installation.notices(rules, request)
         self.enforcement |= rules.enforcement
@@ -128,6 +143,7 @@ class SeatbeltLayer(Layer):
             for name in ("open", "done"):
                 records = self._rule_name(os.path.join(request.state_folder, name))
                 self.profile.shut_away(rules, PathRule(records, HIDE))
+                self._file_rules.append(FileRule(self._real(records), HIDE, records, "seal", True))
         self.enforcement |= {option: "Seatbelt" for option in named if named[option]}
 
     def _rule_name(self, path: str) -> str:
@@ -155,6 +171,7 @@ class SeatbeltLayer(Layer):
     def _shut_services(self) -> None:
         request = self._request
         shut = [self._real(path) for path in places.service_sockets(request.environ)]
+        self._shut_sockets = shut
         self.profile.set_sockets("deny", shut + [RESOLVER_SOCKET] * request.confines_network)
         self.profile.set_sockets("allow", map(self._real, request.allow_socket))
 

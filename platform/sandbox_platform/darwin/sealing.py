@@ -26,6 +26,11 @@ def create(seal: str, request: Request, backend: Backend, seatbelt: Seatbelt) ->
     assert isinstance(backend, SessionBackend)
     if request.user:
         raise Refused("--user is not available on macOS; use `sudo -u NAME sandbox run ...`")
+    if request.explain:
+        raise Refused(
+            "--explain is not available on macOS, where no process can watch another's calls; "
+            "ask `sandbox why PATH`"
+        )
     is_confined = request.confines_files or request.confines_network
     # Seatbelt does not nest, and agents use it themselves: it is not applied unasked.
     is_asked_for = is_confined or request.strict or request.seal == "seatbelt"

@@ -13,11 +13,14 @@ def create(seal: str, request: Request, backend: Backend) -> Seal:
     for path in request.hide:
         if os.path.realpath(path) in ("/proc", "/dev"):
             raise Refused(f"--hide {path}: a command cannot start without it; name paths in it")
+    if request.explain and seal != "off":
+        _require_observing()
     if seal == "namespaces":
         layers = _admit_remote_engines(_namespaces(request, backend), request)
-        return Seal(seal, layers, owns_pids=True)
+        return Seal(seal, _with_listener(layers, seal, request), owns_pids=True)
     if seal == "landlock":
-        return Seal(seal, _with_listener(_admit_remote_engines(_landlock(request), request)))
+        layers = _admit_remote_engines(_landlock(request), request)
+        return Seal(seal, _with_listener(layers, seal, request))
     return Seal(seal, _unsealed(request))
 
 
@@ -63,10 +66,24 @@ def _landlock(request: Request) -> list[Layer]:
     return layers
 
 
-def _with_listener(layers: list[Layer]) -> list[Layer]:
-    """The layers, and the one that serves those among them which intercept calls."""
-    if len(layers) == 1:  # the seal itself never does
-        return layers
+def _require_observing() -> None:
+    """Raises `Refused`: a wish for an explanation must not win the run a weaker seal."""
+    from sandbox_platform.linux import interception
+
+    try:
+        interception.require()
+    except Unavailable as error:
+        raise Refused(f"--explain cannot watch the run: {error}; ask `sandbox why PATH`") from None
+
+
+def _with_listener(layers: list[Layer], seal: str, request: Request) -> list[Layer]:
+    """The layers, with the observer if it is asked for, and the one that serves interceptors."""
+    if request.explain:
+        from sandbox_platform.linux.seal.observer import Observer
+
+        layers = [*layers, Observer(layers[0].file_rules(), seal == "namespaces", request.own_home)]
+    elif len(layers) == 1 or seal == "namespaces":
+        return layers  # none of them intercepts
     from sandbox_platform.linux.interception import Interceptor, ListenerLayer
 
     interceptors = [layer for layer in layers if isinstance(layer, Interceptor)]
@@ -92,6 +109,8 @@ def _unsealed(request: Request) -> list[Layer]:
     if request.confines_files or request.confines_network:
         raise Unavailable("file and network rules need a seal")
     layers: list[Layer] = []
+    if request.explain:
+        raise Unavailable("--explain needs a seal, without which no file is refused")
     if request.user:
         from sandbox_platform.linux.seal.account import Account, AccountLayer
 

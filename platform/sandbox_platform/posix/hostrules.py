@@ -43,10 +43,6 @@ def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
-def is_loopback(address: str) -> bool:
-    return address == "::1" or address.startswith("127.")
-
-
 def as_name(text: str) -> str | None:
     """The one spelling of an ASCII host name. None if it is not one."""
     name = text.lower().removesuffix(".")

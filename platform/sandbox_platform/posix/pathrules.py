@@ -9,12 +9,13 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import Refused, Request
+from sandbox_platform.contract import FileRule, Refused, Request
 
 if TYPE_CHECKING:
     from sandbox_platform.posix.gitfolders import Repository
 
 WRITE, READ, HIDE = "write", "read", "hide"
+PRIVATE = "private"  # only where a seal can mount: an empty folder that is the run's own
 
 # What stands in for a protected file that is absent: a link to NOWHERE, or a socket with no rights.
 NOWHERE = "/proc/sandbox-placeholder"
@@ -118,6 +119,19 @@ def resolve(request: Request) -> FileRules:
         _protect(rules, rule)
     _protect_what_links_lead_to(rules, wanted, request.cwd)
     return rules
+
+
+def as_enforced(rules: FileRules, request: Request) -> list[FileRule]:
+    """The rules that have an effect, as plain data. The first is for what no rule names."""
+    found = [FileRule("/", rules.default, "", "")]
+    for rule in rules.rules:
+        is_asked = rule.access in (WRITE, READ, HIDE) and rule.named in getattr(
+            request, rule.access
+        )
+        origin = "protect" if rule.soft else rule.access if is_asked else "seal"
+        if rule.exists or rule.soft:
+            found.append(FileRule(rule.path, rule.access, rule.named, origin))
+    return found
 
 
 def unprotected(names: Sequence[str], why: str) -> str:

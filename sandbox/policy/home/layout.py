@@ -21,6 +21,7 @@ class Home(NamedTuple):
     texts: dict[str, str]  # -> its content
     caches: dict[str, str]  # a tool's name -> its real cache
     git_settings: list[str]  # the user's files, the one that counts most coming last
+    implies_write: bool = False  # the working folder is writable for want of any --write
 
     @property
     def is_temporary(self) -> bool:

@@ -115,6 +115,7 @@ class Planner:
             texts=self._texts | self._user_packages() | self._login_scripts(),
             caches=caches,
             git_settings=[path for path in self._git_settings() if not self._is_shut(path)],
+            implies_write=bool(write),
         )
         # A profile that opens the real home has the last word on it, as the user's rules have.
         opened = Policy(read=[p for p in profiles.read if self._paths.real(p) in self._hidden])

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from sandbox_platform.contract import (
     COPIES_FOLDER,
     STORE_FOLDER,
+    FileRule,
     Layer,
     Refused,
     Request,
@@ -64,6 +65,7 @@ class LandlockSeal(Layer):
             asked.add(PathRule("/proc", READ))  # beneath `--hide /`
         self.sockets = Sockets(request, self._account, asked, self._version)
         self._files = FileRules(asked.default)
+        self._restricted: list[str] = []
         self._adopt_rules(asked)
         self._guard_kernel()
         self._guard_schedulers()
@@ -109,6 +111,7 @@ class LandlockSeal(Layer):
     def _restrict(self, path: str) -> None:
         """Make a path read-only as a guard of the seal's, which no --write beneath it lifts."""
         rule = PathRule(path, READ)
+        self._restricted.append(rule.path)
         for given in self._files.rules:
             if given.access == WRITE and pathrules.is_within(given.path, rule.path):
                 raise Refused(f"{given}: the seal guards that; name another, or use --seal off")
@@ -195,6 +198,18 @@ class LandlockSeal(Layer):
             self.open_ways.append("signals to processes outside the run")
             self.notices.append("the run can signal processes outside it before Linux 6.12")
 
+    def file_rules(self) -> list[FileRule]:
+        def marked(rule: FileRule) -> FileRule:
+            is_added = rule.origin == "seal" and rule.access != WRITE
+            return rule._replace(is_guard=is_added and rule.path != "/dev")  # a device can be named
+
+        shown = [path for path in self._restricted if self._files.access(path) != HIDE]
+        guards = [FileRule(path, READ, path, "seal", is_guard=True) for path in shown]
+        return [*map(marked, pathrules.as_enforced(self._files, self._request)), *guards]
+
+    def shut_sockets(self) -> list[str]:
+        return self.sockets.shut
+
     def closed_folders_above(self) -> dict[str, bool]:
         """The folders above the working folder that Landlock cannot let the run open, from the
         nearest up, and whether each is hidden. The others only have a hidden folder beneath."""
@@ -279,6 +294,7 @@ class Sockets:
         if version < landlock.WITH_SCOPES:
             self._sockets |= dict.fromkeys(services.abstract_sockets(), "an abstract socket")
         self._own_folders: dict[str, str] = {}
+        self.shut: list[str] = []  # the services' sockets, if that can be done
         for rule in services.places.rules:
             service = services.listeners.get(rule.path)
             if service in host_services.STARTED_ON_DEMAND and service not in self._sockets.values():
@@ -304,6 +320,7 @@ class Sockets:
         """Finish the plan, and add to `seal` whatever stays open."""
         seal.open_ways += self._host.opened()
         if has_broker or self._version >= landlock.WITH_CONNECT:
+            self.shut = list(self._sockets)
             self._plan_multiplexers()
         else:
             self._admit(seal)

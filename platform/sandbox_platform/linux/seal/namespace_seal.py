@@ -8,13 +8,21 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from sandbox_platform.contract import COPIES_FOLDER, Layer, Refused, Request, Service, Unavailable
+from sandbox_platform.contract import (
+    COPIES_FOLDER,
+    FileRule,
+    Layer,
+    Refused,
+    Request,
+    Service,
+    Unavailable,
+)
 from sandbox_platform.linux.seal import filters, hardening, host_services, view
 from sandbox_platform.linux.seal.account import Account
-from sandbox_platform.linux.seal.view import PRIVATE, View
+from sandbox_platform.linux.seal.view import View
 from sandbox_platform.linux.sys import cgroupfs, landlock, libc, mountapi, procfs
 from sandbox_platform.posix import installation, pathrules, variables
-from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule
+from sandbox_platform.posix.pathrules import HIDE, PRIVATE, READ, WRITE, FileRules, PathRule
 
 if TYPE_CHECKING:
     from sandbox_platform.linux.seal.lapses import Lapses
@@ -202,6 +210,20 @@ class NamespaceSeal(Layer):
             self._lapses = Lapses(ends_the_run=self._request.strict)
             for rule in rules:
                 self._lapses.watch(rule, hides=self._view.is_covered(rule.path))
+
+    def file_rules(self) -> list[FileRule]:
+        asked = pathrules.as_enforced(self._files, self._request)
+        found = {rule.path: rule for rule in asked}
+        found["/proc"] = FileRule("/proc", WRITE, "/proc", "seal")
+        found["/sys"] = FileRule("/sys", READ, "/sys", "seal", is_guard=True)
+        for path in {
+            rule.path for rule in (*self._files.rules, *self._guards.rules) if rule.exists
+        }:
+            if self._guards.access(path) != WRITE:
+                found[path] = FileRule(path, self._view.access(path), path, "seal", is_guard=True)
+            elif path not in found:  # an exception to a guard
+                found[path] = FileRule(path, self._view.access(path), path, "seal")
+        return list(found.values())
 
     def before_launch(self) -> list[Service]:
         return [self._lapses.service()] if self._lapses else []

@@ -12,11 +12,17 @@ from sandbox_platform.contract.causes import shortage_advice
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.sys import mountapi, procfs
 from sandbox_platform.linux.sys.mountapi import NO_DEVICES, READ_ONLY
-from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule, parents
+from sandbox_platform.posix.pathrules import (
+    HIDE,
+    PRIVATE,
+    READ,
+    WRITE,
+    FileRules,
+    PathRule,
+    parents,
+)
 
 assert sys.platform == "linux"
-
-PRIVATE = "private"  # one more kind of access: an empty folder that is the run's own
 
 _COVERED = (HIDE, PRIVATE)
 

@@ -1,0 +1,123 @@
+"""--explain tells what a run was refused, and a command that a rule hides says so."""
+
+import shlex
+
+import pytest
+
+from support import LINUX
+from support.homes import SEALS
+
+one_seal = pytest.mark.parametrize("house", SEALS[-1:], indirect=True)
+watching = pytest.mark.skipif(not LINUX, reason="needs Linux")
+
+WORK = """
+    try() { sh -ec "$1" 2>/dev/null >&2 && echo ok || echo no; }
+    try 'cat ~/.ssh/id'
+    try 'mkdir -p ~/.cache/tool/a'
+    try 'cd ~/docs; echo >>"a b"'
+    try 'echo >~/docs/new'
+    try 'mv ~/.cache/other/x ~/.cache/other/y'
+    try 'echo >file; cat file /etc/passwd >/dev/null; mkdir -p ~/docs; rm -f ~/docs/none; mktemp'
+    try '! cat ~/.ssh/absent; ! (echo >/etc/passwd); ! (echo >~/absent/file)'
+"""
+
+
+@watching
+def test_it_ends_with_the_refused_files_and_flags_that_open_them(house):
+    plain = house.run("--profile", "workspace", script=WORK)
+    done = house.run("--profile", "workspace", "--explain", script=WORK)
+    assert done.out.split() == plain.out.split() == ["no"] * 5 + ["ok"] * 2
+    assert plain.report["refused"] is None
+    refused, home = done.report["refused"], house.home
+    assert [(each["access"], each["place"], each["count"]) for each in refused] == [
+        ("write", f"{home}/.cache/other", 2),
+        ("write", f"{home}/.cache/tool", 1),
+        ("write", f"{home}/docs", 2),
+        ("read", f"{home}/.ssh/id", 1),
+    ]
+    assert done.said[-1] == (
+        f"sandbox: could not read {home}/.ssh/id, because of --hide {home}/.ssh; "
+        f"to allow it: --read {home}/.ssh/id"
+    )
+    house.outside("; ".join(each["first"] or ":" for each in refused))
+    flags = [word for each in refused for word in shlex.split(each["allow"])]
+    again = house.run("--profile", "workspace", "--explain", *flags, script=WORK)
+    assert again.out.split() == ["ok"] * 7
+    assert again.said == ["sandbox: no file rule refused the run anything"]
+
+
+@watching
+def test_it_tells_what_a_program_missed_in_a_private_home(house):
+    script = "cat ~/.npmrc ~/.absent || :; test -d ~/.cache/other || mkdir -p ~/.cache/other"
+    (entry,) = house.run("--private-home", "--explain", script=script).report["refused"]
+    assert (entry["rule"], entry["allow"]) == ("the private home", f"--read {house.home}/.npmrc")
+    assert house.run("--private-home", *entry["allow"].split(), script=script).out == "token"
+
+
+@watching
+@one_seal
+def test_a_name_that_the_run_chose_stays_text(house):
+    script = r"""touch "$HOME/docs/$(printf '\033[2J\377\n::error::')" 2>/dev/null || :"""
+    done = house.run("--write", ".", "--explain", script=script)
+    (line,) = done.said
+    assert r"docs/\x1b[2J\xff\n::error::" in line
+
+
+@watching
+@one_seal
+def test_an_open_sandbox_tells_in_its_own_result(house):
+    source = f"""if True:
+        import os, sandbox
+        os.chdir({str(house.project)!r})
+        rules = dict(write=".", hide={str(house.home / ".ssh")!r}, seal={house.seal!r})
+        with sandbox.Sandbox(explain=True, **rules) as box:
+            box.run(["cat", {str(house.home / ".ssh/id")!r}])
+        print([each["place"] for each in box.result.refused])"""
+    done = house.cli.python(source)
+    assert done.out == f"{[str(house.home / '.ssh/id')]}\n", done.err
+
+
+def test_it_is_refused_where_nothing_can_watch(cli):
+    done = cli.run("--explain", "--seal", "off", command=["touch", "ran"])
+    assert done.returncode == 125
+    assert "--explain" in done.err
+    assert not (cli.folder / "ran").exists()
+
+
+@one_seal
+def test_a_failure_under_a_profile_gets_a_hint(house):
+    done = house.start("--profile", "workspace", script="mkdir ~/.cache/tool 2>&-").finish()
+    (hint,) = done.said
+    assert hint.startswith("sandbox: hint: if it was refused a file")
+    assert "--private-home" in hint
+
+
+@pytest.mark.parametrize("name", ["tool", "linked", "scripted"])
+def test_a_command_that_a_rule_hides_says_so_and_the_flag_works(house, name):
+    tool = house.home / "secret/tool"
+    programs = {"secret/tool": "#!/bin/sh\necho ran\n", "bin/scripted": f"#!{tool}\n"}
+    house.put(programs | {"bin/linked": f"-> {tool}"})
+    env = house.env | {"PATH": f"{house.home}/secret:{house.home}/bin:/usr/bin:/bin"}
+    options = ["--seal", house.seal, "--write", ".", "--hide", "~/secret"]
+
+    def run(*more):
+        return house.cli.run(*options, *more, command=[name], cwd=house.project, env=env)
+
+    done = run()
+    assert done.returncode in (126, 127)
+    reason, _, flag = done.report["reason"].partition("; to allow it: ")
+    assert reason.endswith(f"is hidden by --hide {house.home}/secret")
+    assert run(*shlex.split(flag)).out == "ran\n"
+
+
+@one_seal
+def test_in_an_open_sandbox_the_hidden_folder_of_path_is_named(house):
+    house.put({"secret/tool": "#!/bin/sh\n"})
+    house.env["PATH"] += f":{house.home}/secret"
+    options = ["--seal", house.seal, "--timeout", 50, "--write", ".", "--hide", "~/secret"]
+    run = house.sandbox("open", *options).out.strip()
+    try:
+        done = house.sandbox("exec", run, "tool")
+    finally:
+        house.sandbox("kill", run)
+    assert f"{house.home}/secret, which is on PATH, is hidden by --hide" in done.err
