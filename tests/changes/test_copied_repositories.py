@@ -56,6 +56,7 @@ def test_commits_branches_the_stash_and_the_index_come_back(each_seal):
     assert outside(cli, STATE) == run.out
 
 
+@only_when_full
 def test_two_runs_that_commit_on_one_branch_are_merged_through_another(project):
     one, two = in_copy(project, commit("one")), in_copy(project, commit("two"))
     apply(project, one)
@@ -104,9 +105,8 @@ def test_push_u_works_and_settings_and_hooks_come_only_when_named(each_seal):
     assert not (cli.folder / ".git/hooks/pre-commit").exists()
 
 
-@pytest.mark.parametrize(
-    "start", ["linked/src", *when_full("main/src", "linked", "bare.git/inner")]
-)
+@pytest.mark.parametrize("start", ["main/src", "linked", "linked/src", "bare.git/inner"])
+@only_when_full
 def test_a_subfolder_or_a_worktree_has_all_of_git(each_seal, start):
     cli = each_seal
     outside(
@@ -160,6 +160,7 @@ def test_a_worktree_that_the_run_made_comes_back_as_its_branch(each_seal):
     assert len(git(each_seal, "worktree list").splitlines()) == 1
 
 
+@only_when_full
 def test_submodules_can_be_added_and_committed_in(each_seal):
     cli, library = each_seal, each_seal.state.parent / "library"
     outside(cli, f"{ALLOW_FILES}; git clone -q . {library}; git submodule -q add {library} old")
@@ -237,6 +238,7 @@ def test_a_new_repository_comes_without_what_runs_code(project):
     assert not (project.folder / "src/.git").exists()
 
 
+@only_when_full
 def test_the_real_repository_outlives_a_run_that_deletes_everything(project):
     run = in_copy(project, "find . -mindepth 1 -delete")
     assert apply(project, run)["held_back"] == [f"{project.folder}/.git"]

@@ -10,7 +10,7 @@ import pytest
 
 from support import FULL, PYTHON, damage, wait_for
 from support.copies import REPOSITORY, apply, copies, in_copy
-from support.marks import only_when_full
+from support.marks import only_when_full, when_full
 from support.seals import SEALS, at_home, outside, seal_with, shell
 
 
@@ -29,8 +29,14 @@ def read(cli, path):
 
 
 @pytest.mark.parametrize("seed", range(13) if FULL else [4])
-@pytest.mark.parametrize("seal", SEALS)
-@pytest.mark.parametrize("who", ["cli", "user_cli"])
+@pytest.mark.parametrize(
+    ("who", "seal"),
+    [
+        ("cli", SEALS[0]),
+        ("user_cli", SEALS[1]),
+        *when_full(("cli", SEALS[1]), ("user_cli", SEALS[0])),
+    ],
+)
 def test_random_damage_stays_in_the_copy_until_it_is_applied(request, who, seal, seed):
     cli = seal_with(at_home(request.getfixturevalue(who)), seal)
     request.addfinalizer(lambda: [damage.remove(each) for each in (cli.folder, cli.state)])
@@ -129,7 +135,7 @@ def test_protected_paths_come_back_only_when_named(each_seal):
     assert read(cli, ".claude/settings") == "new\n"
 
 
-@pytest.mark.parametrize("each_seal", SEALS if FULL else ["landlock"], indirect=True)
+@only_when_full
 def test_only_a_path_outside_the_copy_is_put_back(each_seal):
     cli = each_seal
     outside(cli, "mkdir ~/own; echo old >~/own/settings; echo old >settings")
@@ -191,6 +197,7 @@ def test_only_a_copy_that_holds_work_is_kept_and_gc_leaves_that(user):
     assert copies(user) == []
 
 
+@only_when_full
 def test_a_file_too_large_to_record_keeps_its_copy(user):
     applied = apply(user, in_copy(user, "truncate -s 2G huge; touch small"))
     assert (applied["not_applied"], os.listdir(user.folder)) == ([f"{user.folder}/huge"], ["small"])
