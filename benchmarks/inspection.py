@@ -7,15 +7,15 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from network import in_a_world
 from support import keyed_server
 from support.model_replies import Bill, anthropic, frame
-from support.network import World, without_proxies
+from support.network import without_proxies
 
 BULK = 256 << 20
 WHOLE, (START, EVENT, *REST) = anthropic(Bill("model", 1000, 50), ["a few words of text"])
@@ -127,16 +127,5 @@ def measure(world):
             )
 
 
-def main():
-    if os.geteuid() != 0:
-        os.execvp("unshare", ["unshare", "--map-root-user", sys.executable, __file__])
-    with tempfile.TemporaryDirectory() as folder:
-        world = World(folder)
-        try:
-            measure(world)
-        finally:
-            world.close()
-
-
 if __name__ == "__main__":
-    main()
+    in_a_world(measure)

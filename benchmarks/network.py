@@ -68,9 +68,9 @@ def measure(world):
         print(f"| Gateway, {route} route: one download | {carried} | at least 200 MB/s |")
 
 
-def main():
+def in_a_world(measure):
     if os.geteuid() != 0:
-        os.execvp("unshare", ["unshare", "--map-root-user", sys.executable, __file__])
+        os.execvp("unshare", ["unshare", "--map-root-user", sys.executable, sys.argv[0]])
     with tempfile.TemporaryDirectory() as folder:
         world = World(folder)
         try:
@@ -80,4 +80,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    in_a_world(measure)

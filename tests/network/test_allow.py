@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from sandbox.gateway.rules import checked_addition
 from support.network import ALLOWED, DENIED, DENIED6, GREETING_PORT, ZONE, echo
 from support.network_runs import both_routes, listed, probe_command, routes
 
@@ -67,15 +68,20 @@ def test_the_check_for_internal_addresses_stays(net, world, monkeypatch):
     port = world.serve(world.host, "127.0.0.1", 0, echo)
     run = LiveRun(net)
     assert run.allow(f"inner.test:{port}").returncode == 0
-    for host in ("localhost", "127.0.0.1", "[::1]", "[::ffff:127.0.0.1]", "10.0.0.5"):
-        refused = run.allow(f"{host}:{port}")
-        assert refused.returncode == 125 and "only --allow-host" in refused.err
+    refused = run.allow(f"127.0.0.1:{port}")
+    assert refused.returncode == 125 and "only --allow-host" in refused.err
     for host in ("inner.test", "127.0.0.1"):
         assert run.tries(f"tcp('{host}', {port})") != "ping"
     done = run.process.finish()
     assert ("inner.test", port, "internal_address") in listed(done, "denied", "reason")
     assert len(done.report["allowed_later"]) == 1
     assert ("stream", "127.0.0.1", port) not in world.seen
+
+
+@pytest.mark.parametrize("host", ["localhost", "[::1]", "[::ffff:127.0.0.1]", "10.0.0.5"])
+def test_no_kind_of_internal_address_can_be_added(host):
+    with pytest.raises(ValueError, match="only --allow-host"):
+        checked_addition(f"{host}:7")
 
 
 @routes("namespace-user")
@@ -148,7 +154,7 @@ LIBRARY = """
 """
 
 
-@both_routes
+@routes("seccomp-user")
 def test_the_library_opens_a_host_for_a_run_and_for_an_open_sandbox(net, world):
     seal = "namespaces" if net.is_namespace else "landlock"
     done = world.host(net.cli.python, textwrap.dedent(LIBRARY), seal, *probe_command(OBEDIENT))

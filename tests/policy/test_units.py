@@ -107,3 +107,25 @@ def test_a_policy_never_shows_a_variables_value():
 def test_text_that_no_file_name_can_hold_is_refused(name):
     with pytest.raises(PolicyError, match="not allowed"):
         Policy(**{name: "\ud800"})
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [
+        ("50000", 50_000),
+        (" 1,500,000 ", 1_500_000),
+        ("500K", 500_000),
+        ("1.5m", 1_500_000),
+        (2e6, 2_000_000),
+    ],
+)
+def test_a_number_of_tokens(given, count):
+    assert units.parse_tokens(given) == units.parse_tokens(count) == count
+
+
+@pytest.mark.parametrize(
+    "given", ["", "0", "-1", "1.5", "1,5", "$5", "9" * 5000, True, 0.5, 1e999], ids=range(10)
+)
+def test_what_is_no_number_of_tokens(given):
+    with pytest.raises(ValueError, match="not a number of tokens"):
+        units.parse_tokens(given)
