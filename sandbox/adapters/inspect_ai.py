@@ -91,7 +91,8 @@ class SandboxProvider(SandboxEnvironment):
         interrupted: bool,
     ) -> None:
         for each in environments.values():
-            await each.as_type(cls).box.__aexit__()
+            await (box := each.as_type(cls).box).__aexit__()
+            box.close()  # which raises a leak again, in case a solver has swallowed it
 
     async def exec(
         self,
@@ -126,7 +127,7 @@ class SandboxProvider(SandboxEnvironment):
             async with _subprocess_slot() if concurrency else nullcontext():
                 result = await sample.run_async(self.box, cmd, **keywords)
         except ClosedError as error:
-            raise SandboxUnavailableError(str(error)) from error
+            raise await self._unavailable(error) from error
         if is_setup:
             self.box.spare(result)
         if result.outcome == "timed_out":
@@ -147,7 +148,7 @@ class SandboxProvider(SandboxEnvironment):
                 (file,) = await self._with_paths_moved([file])
             await asyncio.to_thread(sample.write_with_parents, self.box, file, contents)
         except ClosedError as error:
-            raise SandboxUnavailableError(str(error)) from error
+            raise await self._unavailable(error) from error
 
     @overload
     async def read_file(
@@ -165,7 +166,7 @@ class SandboxProvider(SandboxEnvironment):
         try:
             data = await asyncio.to_thread(sample.read_at_most, self.box, file, limit)
         except ClosedError as error:
-            raise SandboxUnavailableError(str(error)) from error
+            raise await self._unavailable(error) from error
         except OSError as error:
             if error.errno != errno.EFBIG:
                 raise
@@ -180,6 +181,11 @@ class SandboxProvider(SandboxEnvironment):
 
     def default_polling_interval(self) -> float:
         return 0.2
+
+    async def _unavailable(self, error: ClosedError) -> SandboxUnavailableError:
+        """Inspect tells this to the model and goes on. So a leak is raised in its place."""
+        await asyncio.to_thread(self.box.close)
+        return SandboxUnavailableError(str(error))
 
     async def _with_paths_moved(self, words: list[str]) -> list[str]:
         """Inspect has fixed places for its tools and for `setup`, which are read-only here. So

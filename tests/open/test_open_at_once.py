@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandbox.adapters.sample import SampleSandbox
-from support import FULL, LIFE, LINUX, SLOWDOWN, scaled, wait_for
+from support import FULL, LIFE, LINUX, SLOWDOWN, scaled
 from support.seals import SEALS, seal_with
 
 PATIENCE = 60 * SLOWDOWN  # for all of them together
@@ -40,8 +40,8 @@ def one_sandbox(folder, seal, all_open):
         def run(script, lock=server, **keywords):
             return box.run(["sh", "-ec", script, "sh", lock], capture_output=True, **keywords)
 
-        def has_timed_out_after_starting():
-            result = run(LATE, late, timeout=scaled(0.3))
+        def has_timed_out_after_starting(seconds):
+            result = run(LATE, late, timeout=scaled(seconds))
             assert is_free(late) and not is_free(server)
             verdicts.append((result.outcome, result.cleanup.verdict))
             return run("rm began").exit_code == 0
@@ -49,7 +49,7 @@ def one_sandbox(folder, seal, all_open):
         assert run(SERVER).cleanup.verdict == "kept"
         all_open.wait(PATIENCE)
         for _ in range(2):
-            wait_for(has_timed_out_after_starting, "a command to start in time", PATIENCE)
+            assert any(map(has_timed_out_after_starting, (0.3, 1, 3, 10))), "none started in time"
         answer = run("echo hello >ask; until [ -s heard ]; do sleep 0.1; done; cat heard")
         assert answer.stdout == b"hello\n"
         all_open.wait(PATIENCE)

@@ -14,6 +14,7 @@ from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import bash, bash_session, text_editor
 from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 
+from sandbox import UnverifiedError
 from sandbox.adapters.inspect_ai import SandboxConfig, SandboxProvider, end_agent
 from support import PATIENCE, ROOT, wait_for
 from support.lost_proof import kill_keeper_and_init
@@ -97,8 +98,13 @@ def test_an_end_that_is_not_proved_fails_the_sample(evaluate, options):
     async def lose_proof(environment):
         await asyncio.to_thread(kill_keeper_and_init, environment.as_type(SandboxProvider).box)
 
-    log = evaluate(options | {"backend": "subreaper"}, [step(lose_proof)])
-    assert log.status == "error" and "UnverifiedError" in log.samples[0].error.message
+    async def swallow_the_error(environment):
+        with pytest.raises(UnverifiedError):
+            await environment.exec(["true"])
+
+    for steps in ([lose_proof], [lose_proof, swallow_the_error]):
+        log = evaluate(options | {"backend": "subreaper"}, list(map(step, steps)))
+        assert log.status == "error" and "UnverifiedError" in log.samples[0].error.message
 
 
 def test_a_policy_file_or_a_profile_changes_the_defaults(evaluate, folder):
