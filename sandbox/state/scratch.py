@@ -1,10 +1,11 @@
 """The folders that go with a run: its private one, which is made only if a layer asks for it, and
-a working folder that was made for it."""
+a working folder or a home that was made for it."""
 
 from __future__ import annotations
 
 import os
 
+from sandbox.policy.home.layout import TEMPORARY
 from sandbox.removal import remove_tree
 from sandbox_platform.contract import RunLocation
 
@@ -27,12 +28,18 @@ def remove(run_id: str, location: RunLocation, seconds: float | None = None) -> 
     """Returns a notice if some of them stays. A folder is believed to be the run's own only by its
     name. Raises `TimeoutError` once `seconds` have passed; a later call goes on from there."""
     notice = None
-    for key, start in (("scratch", f"sandbox-{run_id}"), ("own_cwd", OWN_CWD_PREFIX)):
+    for key in ("scratch", "own_cwd", "own_home"):
         path = location.get(key)
-        if not isinstance(path, str) or "\0" in path:
-            continue
-        name = os.path.basename(path)
-        is_ours = name == start if key == "scratch" else name.startswith(start)
-        if is_ours and (failure := remove_tree(path, seconds)):
+        is_ours = isinstance(path, str) and "\0" not in path and _fits(key, path, run_id)
+        if is_ours and (failure := remove_tree(location[key], seconds)):
             notice = f"the run's temporary folder {path} could not be removed: {failure.strerror}"
     return notice
+
+
+def _fits(key: str, path: str, run_id: str) -> bool:
+    name = os.path.basename(path)
+    if key == "own_cwd":
+        return name.startswith(OWN_CWD_PREFIX)
+    if key == "own_home":  # mktemp's names start in the same way, and are shorter
+        return name.startswith(TEMPORARY) and len(name) == len(TEMPORARY) + 12
+    return name == f"sandbox-{run_id}"

@@ -10,6 +10,8 @@ import sandbox
 from sandbox.adapters import sample
 from sandbox.adapters.sample import SampleSandbox
 from support import wait_for
+from support.lost_proof import kill_keeper_and_init
+from support.marks import needs_linux
 
 
 def shell(box, script):
@@ -60,6 +62,19 @@ def test_a_killed_harness_leaves_no_folder(cli, temporary):
     )
     assert done.out == "['work']\n", done.err
     wait_for(lambda: not list(temporary.iterdir()), "the folders to go")
+
+
+@needs_linux
+@pytest.mark.parametrize("seal", ["landlock"], indirect=True)
+def test_a_killed_keeper_leaves_no_folder_and_no_home(options, temporary, home):
+    with (
+        pytest.raises(sandbox.UnverifiedError),
+        SampleSandbox(backend="subreaper", **options) as box,
+    ):
+        own_home = shell(box, "touch file ~/file && echo $HOME").stdout.strip()
+        assert os.path.exists(f"{own_home}/file")
+        kill_keeper_and_init(box)
+    assert not list(temporary.iterdir()) and not os.path.exists(own_home)
 
 
 @pytest.mark.parametrize(
