@@ -88,7 +88,7 @@ def _npm():
 
 def _pnpm():
     work = "pnpm install --frozen-lockfile; pnpm build; pnpm test"
-    store = ".local/share/pnpm/store"
+    store = ".local/share/pnpm/store/v10/files"
     return Project("npm", _NODE_FILES, "pnpm add sample", work, "dist/app.js", store)
 
 

@@ -38,10 +38,11 @@ def check_work(desk, project, done, seal):
         assert done.out.count("the hook has run") == 2
 
 
-def spoil(*folders):
+def spoil(folders, named="*"):
     """A script that writes to every file in these folders that lets it."""
     append = "sh -c 'for file; do echo spoilt >> \"$file\"; done' sh"
-    return f"find -L {' '.join(folders)} -type f -exec {append} {{}} + 2>/dev/null || true"
+    find = f"find -L {folders} -type f -path '{named}'"
+    return f"{find} -exec {append} {{}} + 2>/dev/null || true"
 
 
 @each_seal
@@ -54,9 +55,12 @@ def test_work_needs_no_flag(desk_for, requests, tool, seal):
     fetched, cache = desk.contents(project.cache), str(desk.home / project.cache)
     assert fetched
     requests.clear()
-    done = desk.agent(seal, "\n".join([project.work, COMMIT, spoil(cache, f"~/{project.cache}")]))
+    # What it has installed in the project could be a link to the user's copy.
+    spoiling = [spoil(f"{cache} ~/{project.cache}"), spoil(".venv node_modules", "*sample*")]
+    done = desk.agent(seal, "\n".join([project.work, COMMIT, *spoiling]))
     check_work(desk, project, done, seal)
     assert requests == []
+    assert desk.outside(f"find . -lname '{cache}/*'") == ""
     assert desk.outside("git show --format= --name-only") == "notes.txt\n"
     assert desk.contents(project.cache) == fetched
     desk.outside(f"chmod -R u+w {cache}; {spoil(cache)}")

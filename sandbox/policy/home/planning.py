@@ -112,7 +112,10 @@ class Planner:
             copies=copies,
             edits=edits,
             logins=logins,
-            texts=self._texts | self._user_packages() | self._login_scripts(),
+            texts=self._texts
+            | self._user_packages()
+            | self._login_scripts()
+            | self._pnpm_settings(),
             caches=caches,
             git_settings=[path for path in self._git_settings() if not self._is_shut(path)],
             implies_write=bool(write),
@@ -224,6 +227,19 @@ class Planner:
                     found[tool] = folder
         return found
 
+    def _pnpm_settings(self) -> dict[str, str]:
+        """Left to itself, pnpm moves its store into the project if it cannot make hard links from
+        the home, and otherwise makes them, even to our links.
+        """
+        if not any(os.path.isfile(f"{top}/pnpm-lock.yaml") for top in (self._project, self._cwd)):
+            return {}
+        settings = (
+            f"store-dir={self._within('.local/share/pnpm/store')}\n"
+            "package-import-method=clone-or-copy\n"
+            "confirm-modules-purge=false\n"  # a node_modules that another store made is made anew
+        )
+        return {".config/pnpm/rc": settings}
+
     def _user_packages(self) -> dict[str, str]:
         """What `pip install --user` has put in ~/.local/bin finds its packages through HOME."""
         return {
@@ -246,6 +262,8 @@ class Planner:
         java = {"user.home": self.path}  # Java asks the list of accounts, not HOME
         if "maven" in caches:
             java["maven.repo.local.tail"] = f"{caches['maven']}/repository"
+        if "uv" in caches:
+            values["UV_LINK_MODE"] = "copy"  # or it would put our links in the project
         if "gradle" in caches:
             values["GRADLE_RO_DEP_CACHE"] = f"{caches['gradle']}/caches"
         keeps_callers = not (profiles | self._asked).clean_env

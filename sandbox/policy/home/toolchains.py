@@ -46,6 +46,8 @@ CACHES = {
     "gradle": (Place("GRADLE_USER_HOME", ".gradle"), ("caches/modules-2",)),
     "maven": (Place("", ".m2"), ("repository",)),
     "npm": (Place("npm_config_cache", ".npm"), ("_cacache/content-v2",)),
+    "pnpm": (Place("PNPM_HOME", ".local/share/pnpm"), ("store/v10/index", "store/v10/files")),
+    "pre-commit": (Place("PRE_COMMIT_HOME", ".cache/pre-commit"), ("repo*",)),
     "uv": (Place("UV_CACHE_DIR", ".cache/uv"), ("archive-v0", "wheels-v*", "simple-v*")),
 }
 
@@ -60,7 +62,6 @@ MOVED = {
     "GOCACHE": ".cache/go-build",
     "GOMODCACHE": "go/pkg/mod",
     "PIP_CACHE_DIR": ".cache/pip",
-    "PNPM_HOME": ".local/share/pnpm",
     "UV_PYTHON_INSTALL_DIR": ".local/share/uv/python",
     "ZDOTDIR": "",
 }
