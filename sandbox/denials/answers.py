@@ -17,7 +17,7 @@ from sandbox.policy.user import RunUser
 from sandbox.text import well_formed
 from sandbox_platform.contract import FileRule
 from sandbox_platform.posix import hostrules, pathrules
-from sandbox_platform.posix.pathrules import HIDE, PRIVATE, READ, WRITE, is_within
+from sandbox_platform.posix.pathrules import HIDE, PRIVATE, READ, WRITE, is_within, parents
 
 _PORTS = {"http": 80, "ws": 80, "ssh": 22, "git": 9418}
 _NO_ADVICE = Advice()
@@ -105,7 +105,7 @@ class Oracle:
     def _for_action(self, action: str, path: str, rule: FileRule, is_folder: bool) -> Access:
         view = self._view
         if self._is_copied(path) and rule.access != HIDE:
-            return _access(action, True, "--copy, so the run has a copy of it")
+            return self._in_copy(action, path)
         # The host's files in a private folder are out of sight, and the run can make its own.
         is_own = rule.access == PRIVATE and (rule.path == path or not os.path.lexists(path))
         is_allowed = is_own or rule.access == WRITE or (rule.access, action) == (READ, READ)
@@ -137,6 +137,19 @@ class Oracle:
                 "connect", False, words, self._sources.of(rule.origin, rule.named), advice
             )
         return _access("connect", True, "no rule hides it")
+
+    def _in_copy(self, action: str, path: str) -> Access:
+        policy = self._policy
+        for option in ("hide", "checkpoint_skip"):
+            for name in getattr(policy, option):
+                if is_within(path, real := os.path.realpath(name)) and self._is_copied(real):
+                    words = f"--{option.replace('_', '-')} {name} leaves it out of the copy"
+                    return _access(action, False, words, self._sources.of(option, name))
+        named = {os.path.realpath(name): name for name in (*policy.write, *policy.read)}
+        name = next((named[each] for each in (path, *parents(path)) if each in named), "")
+        if action == WRITE and name in policy.read and self._is_copied(os.path.realpath(name)):
+            return _access(action, False, f"--read {name}", self._sources.of("read", name))
+        return _access(action, True, "--copy, so the run has a copy of it")
 
     def _is_copied(self, path: str) -> bool:
         return any(is_within(path, top) for top in self._view.copied)

@@ -93,6 +93,18 @@ def test_a_hidden_path_is_left_out_and_stays(each_seal):
     assert ".env changed here too" in cli("apply", run.id, ".env").err
 
 
+def test_why_tells_what_the_run_finds_in_its_copy(user):
+    cli = seal_with(user, "namespaces")
+    outside(cli, "touch free fixed hidden")
+    options, names = ("--hide", "hidden", "--read", "fixed"), ("free", "fixed", "hidden")
+    script = "t() { test $@ && echo 1 || echo 0; }\n"
+    script += "for n in free fixed hidden; do t -r $n; t -w $n; done"
+    found = [word == "1" for word in in_copy(cli, script, *options).out.split()]
+    told = json.loads(cli("why", "--json", "--copy", *cli.options, *options, *names).out)
+    assert [each["allowed"] for answer in told for each in answer["access"]] == found
+    assert found == [True, True, True, False, False, False]
+
+
 @only_when_full
 def test_a_run_that_hides_something_cannot_read_it_in_another_copy(each_seal):
     cli = each_seal
