@@ -16,8 +16,12 @@ from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 
 from sandbox import UnverifiedError
 from sandbox.adapters.inspect_ai import SandboxConfig, SandboxProvider, end_agent
-from support import PATIENCE, ROOT, wait_for
+from support import ROOT, wait_for
 from support.lost_proof import kill_keeper_and_init
+
+# Inspect takes eight seconds of CPU to reach its first sample, and so minutes on a busy machine.
+LOADING = 300
+pytestmark = pytest.mark.timeout(LOADING + 100)
 
 
 @pytest.fixture
@@ -148,7 +152,7 @@ def test_an_interrupted_evaluation_leaves_nothing(cli, tree, temporary, number):
     harness = cli.popen(
         policy, *tree.command("daemon"), program=[sys.executable, "-c", INTERRUPTED]
     )
-    wait_for(lambda: "ready" in tree.heard or harness.poll(), "the sample", 2 * PATIENCE)
+    wait_for(lambda: "ready" in tree.heard or harness.poll(), "the sample", LOADING)
     assert list(temporary.glob("sandbox-sample-*/work")), harness.finish().err
     harness.send_signal(number)
     harness.finish()
@@ -161,5 +165,5 @@ def test_an_interrupted_evaluation_leaves_nothing(cli, tree, temporary, number):
 def test_the_example_runs(cli):
     cli.env["XDG_DATA_HOME"] = str(cli.folder)
     example = cli.popen(program=[sys.executable, ROOT / "examples/inspect_task.py"])
-    example.finish(timeout=2 * PATIENCE)
+    example.finish(timeout=LOADING)
     assert example.out.splitlines()[-1].startswith("score C: ended "), example.err
