@@ -1,4 +1,4 @@
-"""`make demo`: the same three-level tree under a kill-the-pid timeout, and under `sandbox run`."""
+"""`make demo`: a three-level tree under two timeouts, and then a wrecked project that is undone."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ SCRIPTS = {
     "done 2>/dev/null",
 }
 TREE = ["sh", "agent.sh"]
+SANDBOX = [sys.executable, "-m", "sandbox"]
+PROJECT = {"app.py": "print('hello')\n", "notes.txt": "never committed\n", ".env": "KEY=1\n"}
 
 
 def kill_the_pid(folder: Path) -> None:
@@ -31,7 +33,7 @@ def kill_the_pid(folder: Path) -> None:
 
 
 def sandbox_run(folder: Path) -> None:
-    command = [sys.executable, "-m", "sandbox", "run", "--timeout", str(TIMEOUT), "--", *TREE]
+    command = [*SANDBOX, "run", "--timeout", str(TIMEOUT), "--", *TREE]
     print("exit code", subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL).returncode)
 
 
@@ -55,10 +57,30 @@ def leaks(title: str, wrapper: Callable[[Path], None]) -> bool:
     return after > 0
 
 
+def undoes_a_wreck() -> bool:
+    print("\n== sandbox run --checkpoint -- find . -mindepth 1 -delete", flush=True)
+    with tempfile.TemporaryDirectory(prefix="sandbox-demo-") as name:
+        folder = Path(name)
+
+        def contents(when: str) -> dict[str, str]:
+            found = {path.name: path.read_text() for path in sorted(folder.iterdir())}
+            print(f"the project {when}: {', '.join(found) or 'empty'}", flush=True)
+            return found
+
+        for file, text in PROJECT.items():
+            (folder / file).write_text(text)
+        contents("before the run")
+        wreck = ["run", "--checkpoint", "--", "find", ".", "-mindepth", "1", "-delete"]
+        subprocess.run([*SANDBOX, *wreck], cwd=folder, stdin=subprocess.DEVNULL)
+        is_wrecked = not contents("after the run")
+        subprocess.run([*SANDBOX, "undo"], cwd=folder)
+        return contents("after `sandbox undo`") == PROJECT and is_wrecked
+
+
 if __name__ == "__main__":
     print("agent.sh starts shell.sh, which starts server.sh, which writes a heartbeat.")
     control = leaks(
         f"Control: subprocess.run(timeout={TIMEOUT:g}), which kills the pid", kill_the_pid
     )
     ours = leaks(f"sandbox run --timeout {TIMEOUT:g} -- sh agent.sh", sandbox_run)
-    sys.exit(0 if control and not ours else 1)
+    sys.exit(0 if undoes_a_wreck() and control and not ours else 1)

@@ -20,10 +20,11 @@ def call(*argv, **keywords):
     return done.stdout
 
 
-def test_the_demo_shows_the_control_leak_and_ours_not():
-    control, ours = call(sys.executable, ROOT / "examples" / "demo.py").split("\n== ")[1:]
+def test_the_demo_shows_the_control_leak_and_ours_not_and_a_wreck_undone():
+    control, ours, undo = call(sys.executable, ROOT / "examples" / "demo.py").split("\n== ")[1:]
     assert control.strip().endswith("LEAKED")
     assert "exit code 124" in ours and ours.strip().endswith("0 in the second after it: gone")
+    assert "after the run: empty" in undo and undo.endswith(": .env, app.py, notes.txt\n")
 
 
 @pytest.fixture
