@@ -10,7 +10,7 @@ GROUPS = {
     "Files": "write read hide protect private_home temporary_home",
     "Taking changes back": "checkpoint checkpoint_skip put_back copy",
     "Network": "net allow_host allow_request publish allow_socket",
-    "Keys and variables": "secret env clean_env",
+    "Keys and variables": "secret keys env clean_env",
     "Limits": "memory cpus pids max_output max_disk max_tokens",
     "Enforcement": "strict user backend seal",
     "Reporting": "name report log quiet explain",
