@@ -16,6 +16,7 @@ each_tool = pytest.mark.parametrize(
 each_seal = pytest.mark.parametrize("seal", ["namespaces", "landlock"])
 each_command = pytest.mark.parametrize("command", ["agent", "run"])
 
+TOKEN = "ghp_made0up0token0123456789"
 COMMIT = "echo done > notes.txt; git add -A; git commit -m 'do the work'"
 
 
@@ -89,7 +90,7 @@ def test_github_is_shown_only_the_token_that_is_given(desk_for, requests, tool, 
     desk = desk_for(tool, {"README": ""})
     desk.outside("git config --global credential.helper store")
     desk.outside(f"echo https://someone:{SECRET}@github.com > ~/.git-credentials")
-    start, token = getattr(desk, command), {"GH_TOKEN": "given"}
+    start, token = getattr(desk, command), {"GH_TOKEN": TOKEN}
     clone = "git clone git@github.com:example/{0} {0}"
 
     done = start(seal, clone.format("hooks"), "--profile", "github", **token)
@@ -98,7 +99,9 @@ def test_github_is_shown_only_the_token_that_is_given(desk_for, requests, tool, 
     assert done.returncode and not any(credential for _, credential in requests)
 
     script = clone.format("private") + "; gh api repos/example/private --jq .stargazers_count"
-    done = start(seal, script, "--profile", "github", "--env", "GH_TOKEN", **token)
+    secrets = ["--secret", "GH_TOKEN@github.com", "--secret", "GH_TOKEN@api.github.com"]
+    giving = secrets if command == "agent" else ["--env", "GH_TOKEN"]
+    done = start(seal, script, "--profile", "github", *giving, **token)
     assert (desk.project / "private/stamp").exists() and "42" in done.out.split(), done.out
-    basic = base64.b64encode(b"x-access-token:given").decode()
-    assert {credential for _, credential in requests} == {None, f"Basic {basic}", "token given"}
+    basic = base64.b64encode(f"x-access-token:{TOKEN}".encode()).decode()
+    assert {shown for _, shown in requests} == {None, f"Basic {basic}", f"token {TOKEN}"}
