@@ -85,6 +85,9 @@ class Expansion:
             name, _, value = text.partition("=")
             if value.startswith("$") and is_moved(value):
                 return f"{name}={planner.path}/{self._within_home(value)}"
+            if "$PRIVATE_CACHE" in value:
+                cache = f"{planner.path}/{self._within_home('$PRIVATE_CACHE')}".rstrip("/")
+                return text.replace("$PRIVATE_CACHE", cache)
             return text
 
         placeholders = profile.get("placeholders", {})
