@@ -81,6 +81,7 @@ def test_a_profile_opens_the_registry(desk_for, requests, tool, command, seal):
     check_work(desk, project, done, seal)
     assert requests and not any(credential for _, credential in requests)
     assert desk.contents(project.cache) == before
+    assert ".pnpm-store" not in desk.outside("git ls-files")
 
 
 @each_seal

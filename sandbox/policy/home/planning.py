@@ -231,7 +231,7 @@ class Planner:
         """Left to itself, pnpm moves its store into the project if it cannot make hard links from
         the home, and otherwise makes them, even to our links.
         """
-        if not any(os.path.isfile(f"{top}/pnpm-lock.yaml") for top in (self._project, self._cwd)):
+        if not any(os.path.isfile(f"{top}/package.json") for top in (self._project, self._cwd)):
             return {}
         settings = (
             f"store-dir={self._within('.local/share/pnpm/store')}\n"
