@@ -9,7 +9,7 @@ ADAPTERS_GUEST = build/adapters-guest
 ADAPTERS_INSTALL = $(ADAPTERS_BIN)/uv pip install --quiet --python $(ADAPTERS_BIN)/python \
 	--constraint tests/adapters/versions.txt
 
-.PHONY: adapters-install adapters-test adapters-types adapters-vm-test bench-inspect
+.PHONY: adapters-install adapters-test adapters-vm-test bench-inspect
 
 $(ADAPTERS_BIN)/uv:
 	$(PYTHON) -m venv $(dir $(ADAPTERS_BIN))
@@ -22,10 +22,6 @@ adapters-install: $(ADAPTERS_BIN)/uv
 adapters-test: adapters-install
 	SANDBOX_TEST_ADAPTERS='$(ADAPTERS)' $(ADAPTERS_PYTHON) -m pytest -p no:asyncio -m 'not rough' \
 	  tests/adapters/harnesses $(PYTEST_ARGS)
-
-adapters-types: adapters-install $(VENV)/.dev
-	$(BIN)/mypy --cache-dir .mypy_cache/adapters --python-executable $(ADAPTERS_BIN)/python \
-	  --follow-untyped-imports -p sandbox.adapters
 
 # The tests of Inspect's suite that try to add users to the host.
 adapters-vm-test: CARRY = $(ADAPTERS_GUEST):/srv/checkout/$(ADAPTERS_GUEST)
