@@ -29,6 +29,7 @@ from sandbox.text import printable, quoted, well_formed
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix.pathrules import is_within, parents
 
+_SHORTEST_PREFIX = 4  # or a mistyped path could undo the whole of a run whose id begins like it
 _HOW_TO_GET_ONE = "a run gets one from --checkpoint, and it is kept for 14 days"
 
 
@@ -83,9 +84,15 @@ def split(store: Store, words: Sequence[str]) -> tuple[str | None, Sequence[str]
         pass
     try:
         with Runs(lambda text: None) as runs:
-            return runs.find(words[0]).id, words[1:]
+            record = runs.find(words[0])
     except SandboxError as error:
         raise SandboxError(f"{quoted(words[0])} is not a recorded path, and {error}") from None
+    if len(words[0]) < _SHORTEST_PREFIX and record.report["name"] != words[0]:
+        raise SandboxError(
+            f"{quoted(words[0])} is not a recorded path; to mean run {record.id}, "
+            f"give at least {_SHORTEST_PREFIX} characters of its id"
+        )
+    return record.id, words[1:]
 
 
 def locate(

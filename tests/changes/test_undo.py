@@ -307,10 +307,11 @@ def test_a_detached_run_has_its_changes_and_its_log_is_not_among_them(cli):
 def test_slips_are_refused_with_their_cause(cli):
     assert "--checkpoint" in refused(cli, "undo")
     assert "not beneath" in refused(cli, "run", "--checkpoint", "--checkpoint-skip", "..", "true")
-    change(cli, "touch a", "--name", "first")
+    run_id = change(cli, "touch file", "--name", "first").report["id"]
+    assert "give at least 4 characters" in refused(cli, "undo", run_id[0])
     assert cli.run("--checkpoint", command=["no-such-program"]).returncode == 127
     assert "has no 'b'" in refused(cli, "undo", "first", "b")
-    assert "'b' is not a recorded path, and there is no run" in refused(cli, "undo", "b")
+    assert "'oil' is not a recorded path, and there is no run" in refused(cli, "undo", "oil")
     assert "no undo to take back" in refused(cli, "undo", "--redo")
     succeed(cli, "undo")  # the run that did not start is not the last
     assert os.listdir(cli.folder) == []
