@@ -8,6 +8,7 @@ import selectors
 import socket
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,8 @@ class Gateway:
         self.has_left: HasLeft = lambda connection: False
         self.prepare_rule: Callable[[str], None] = lambda rule: None
         self.own_server: Callable[[str, int], socket.socket | None] = lambda host, port: None
+        self.secret_hosts: list[str] = []
+        self.check_server: Callable[[socket.socket], None] = lambda connection: None
         self.rules = hostrules.Rules(given.allow_host)
         self.traffic = Traffic(route)
         self.observers: list[Observer] = []
@@ -186,7 +189,10 @@ class Gateway:
         self.admit(host, port)
         self._backlog.dials.add(dial := Dial(host, port, holds_data))
         try:
-            return self._dialler.dial(host, port)
+            with ExitStack() as undo:
+                self.check_server(outer := undo.enter_context(self._dialler.dial(host, port)))
+                undo.pop_all()
+            return outer
         except Denied as denial:
             self.traffic.denied(host, port, denial)
             raise

@@ -77,6 +77,7 @@ def _set_up(keeper: Peer) -> core.Gateway | None:
     if rules.inspected:
         from sandbox.gateway.inspection.inspector import Inspector
         from sandbox.gateway.tokens.meter import Meter
+        from sandbox.policy.secrets import inspected_hosts
 
         gateway.inspector = Inspector(rules.inspected)
     forking.forbid_imports()
@@ -90,6 +91,7 @@ def _set_up(keeper: Peer) -> core.Gateway | None:
         gateway.meter = Meter(hosts, message.max_tokens, gateway.report_soon, gateway.notice)
         gateway.observers.append(gateway.meter.observe)
         gateway.inspector.begin(message, gateway.observers, gateway.traffic)
+        gateway.secret_hosts = inspected_hosts(tuple(message.secret), ())
         message = keeper.wait()
     if not isinstance(message, GatewayStart):
         return None

@@ -89,6 +89,7 @@ def _with_implied_hosts(policy: Policy) -> Policy:
             )
         return policy
     from sandbox.policy.secrets import inspected_hosts
+    from sandbox_platform.posix import hostrules
 
     hosts = inspected_hosts(policy.secret, policy.allow_request)
     if policy.given.get("net") == "host" and not policy.allow_host:
@@ -96,6 +97,12 @@ def _with_implied_hosts(policy: Policy) -> Policy:
             f"with --net host, requests to {hosts[0]} would go round the gateway, which --secret "
             "and --allow-request need; allow each host with --allow-host instead"
         )
+    for address, port in hostrules.Rules(hosts).addresses():
+        if hostrules.is_loopback(address) and port in policy.publish:
+            raise PolicyError(
+                f"--publish {port} would let requests go round the gateway, to a server of the "
+                "run's own; publish another port"
+            )
     return _merge([policy, Policy(allow_host=hosts)])
 
 

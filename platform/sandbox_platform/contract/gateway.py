@@ -61,6 +61,9 @@ class Gateway(Protocol):
     prepare_rule: Callable[[str], None]
     # For the proxy: a connection to a server of the run's own at that host and port, if it has one.
     own_server: Callable[[str, int], socket | None]
+    secret_hosts: list[str]  # the rules of those that are sent a secret
+    # Sees each outer connection before anything is sent on it, and refuses by raising `OSError`.
+    check_server: Callable[[socket], None]
 
     @property
     def rules(self) -> HostRules: ...

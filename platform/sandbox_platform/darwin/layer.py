@@ -13,7 +13,6 @@ from sandbox_platform.contract import (
     FileRule,
     Handover,
     Layer,
-    Refused,
     Request,
     Unavailable,
 )
@@ -96,8 +95,6 @@ class SeatbeltLayer(Layer):
             outbound.append(port := self._listen_for_proxy())
             # Programs do not take loopback through a proxy, unless no_proxy leaves the port out.
             inspected = _loopback_ports(request.inspected)
-            if both := inspected.intersection(request.publish):
-                raise Refused(f"--publish {min(both)} would let requests go round the gateway")
             direct = sorted(_loopback_ports(request.allow_host) - inspected)
             exempt = [*request.publish, *direct] if inspected else None
             self._edits.append(lambda env: variables.point_at_proxy(env, _LOOPBACK, port, exempt))

@@ -18,6 +18,7 @@ from sandbox_platform.linux.net.notify import addresses, credentials, reader
 from sandbox_platform.linux.net.notify.connector import PROXY, Connector, connect
 from sandbox_platform.linux.net.notify.credentials import Identity
 from sandbox_platform.linux.net.notify.datagrams import NO_REPLY
+from sandbox_platform.linux.net.notify.first_servers import FirstServers
 from sandbox_platform.linux.net.notify.reader import Connect
 from sandbox_platform.linux.socketrules import SocketRules
 from sandbox_platform.linux.sys import procfs
@@ -38,6 +39,7 @@ def attach(gateway: Gateway, sockets: Sockets, settings: dict[str, Any]) -> None
     names = gateway.name_server()
     rules, router = SocketRules(*settings["socket_rules"]), Router(gateway, ownership, names)
     gateway.own_server = router.own_server
+    gateway.check_server = FirstServers(gateway.secret_hosts).check
     connector = Connector(dict(sockets)["init"], ownership, rules, router.route)
     threading.Thread(target=_or_exit, args=(connector.run,), daemon=True).start()
     queries = dict(sockets)["queries"]
