@@ -10,12 +10,13 @@ from support.network_runs import routes
 
 # It listens on one loopback address and asks the other, so that the request goes to the gateway.
 LISTEN_AND_ASK = """
-    import os, socket
-    with socket.create_server(("::1", {port}), family=socket.AF_INET6) as server:
+    import contextlib, os, socket
+    with socket.create_server(("::1", 4000), family=socket.AF_INET6) as server:
         server.settimeout(20)
-        client = socket.create_connection(("127.0.0.1", {port}))
         head = "GET / HTTP/1.1\\r\\nHost: localhost\\r\\nx-api-key: %s\\r\\n\\r\\n"
-        client.sendall((head % os.environ["API_KEY"]).encode())
+        with contextlib.suppress(ConnectionError):
+            client = socket.create_connection(("127.0.0.1", 4000))
+            client.sendall((head % os.environ["API_KEY"]).encode())
         show(got=server.accept()[0].recv(999).decode())
 """
 
@@ -23,7 +24,7 @@ LISTEN_AND_ASK = """
 @routes("seccomp-user")
 def test_the_key_does_not_go_to_a_server_of_the_runs(net):
     net.cli.env["API_KEY"] = KEY
-    done = net.probe(LISTEN_AND_ASK.format(port=4000), "--secret", "API_KEY@localhost:4000")
+    done = net.probe(LISTEN_AND_ASK, "--secret", "API_KEY@localhost:4000")
     assert done.results == {"got": ""}
     assert "was not listening when the run began" in done.err
 
