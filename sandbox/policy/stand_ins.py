@@ -14,9 +14,11 @@ from typing import NamedTuple
 from sandbox.errors import PolicyError
 from sandbox.policy.options import OPTIONS, Policy
 from sandbox.policy.secrets import SecretRule
+from sandbox.text import printable
 
 SHORTEST, LONGEST = 8, 4096  # a shorter value would be found in, and taken out of, innocent text
 _PIPE_LIMIT = 1 << 14  # what a pipe takes at once on every system
+_FILE_LIMIT = 16 << 20  # a private home gets no copy of a larger file
 
 # How keys of well-known kinds begin. Programs check this, and it is no secret.
 KEY_PREFIX = re.compile(
@@ -129,6 +131,23 @@ def check_absent(secrets: Iterable[Secret], words: Iterable[bytes]) -> None:
                 f"the command or an option holds the value of {name}, which --secret keeps from "
                 f"the run; let the run expand the variable, as in: sh -c 'program \"${name}\"'"
             )
+
+
+def check_files(secrets: list[Secret], paths: Iterable[str]) -> None:
+    """Raises `PolicyError` if a file that a private home is to get a copy of holds a value."""
+    for path in filter(os.path.isfile, paths):
+        try:
+            with open(path, "rb") as file:
+                content = file.read(_FILE_LIMIT)
+        except OSError:
+            continue  # nor can it be copied
+        for name, value, _ in secrets:
+            if value.encode() in content:
+                raise PolicyError(
+                    f"{printable(path)} holds the value of {name}, and the run would get a copy; "
+                    f"take the value out, leave the file out with --hide, or give the run its "
+                    "keys with --keys inside and no --secret"
+                )
 
 
 def _checked(name: str, environ: Mapping[str, str]) -> str:

@@ -170,6 +170,8 @@ class Launch(NamedTuple):
             given = dict(os.fsdecode(entry).partition("=")[::2] for entry in reversed(inherited))
             withheld = stand_ins.take(policy, caller_environ | given)
             stand_ins.check_absent(withheld, [*(argv or ()), *stand_ins.words_of(policy)])
+            if home:
+                stand_ins.check_files(withheld, [*home.copies.values(), *home.logins.values()])
             environ = stand_ins.for_the_run(withheld, environ)
             caller_environ = stand_ins.conceal_table(withheld, caller_environ)
         check_size([*(argv or ()), *environ])

@@ -5,6 +5,7 @@ import pytest
 from sandbox import Policy, PolicyError
 from sandbox.policy import merge, profiles
 from sandbox.policy.secrets import RequestRule
+from sandbox.supervisor.spec import Launch
 from support.keyed_server import KEY
 
 ACME = """
@@ -100,3 +101,21 @@ def test_what_stays_with_the_run_is_said(plan, tmp_path):
     assert planned.notices == (f"the stored login in {login} stays with the run",)
     assert planned.policy.allow_host == ("login.test", "api.test")
     assert allows(planned.policy, "GET", "api.test", "/v1/account")
+
+
+@pytest.mark.parametrize("name", [".codex/auth.json", ".codex/.env"])
+def test_a_key_is_not_copied_into_a_private_home(tmp_path, name):
+    (project := tmp_path / "project").mkdir()
+    (file := tmp_path / name).parent.mkdir()
+    file.write_text(f'{{"OPENAI_API_KEY": "{KEY}"}}')
+    environ = [f"HOME={tmp_path}".encode(), f"OPENAI_API_KEY={KEY}".encode()]
+
+    def gather(**options):
+        policy = Policy(**{"profile": "codex", "private_home": True, "keys": "outside", **options})
+        Launch.gather(policy, [b"true"], environ, {}, str(project)).descriptors.close()
+
+    with pytest.raises(PolicyError, match=r"holds the value of OPENAI_API_KEY.*--hide") as raised:
+        gather()
+    assert str(file) in str(raised.value) and KEY not in str(raised.value)
+    gather(hide=str(file))
+    gather(keys="inside")
