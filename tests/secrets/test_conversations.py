@@ -366,3 +366,16 @@ def test_a_switch_to_another_protocol_is_never_made(talk):
     assert b"h2c" not in talk.ask(more=b"Connection: Upgrade\r\nUpgrade: h2c\r\n")
     talk.host.sendall(b"HTTP/1.1 101 Go\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n")
     assert talk.reply()[0].status_code == 502
+
+
+def test_the_value_cannot_be_asked_for_in_slices(talk):
+    more = b"Range: bytes=0-9\r\nRequest-Range: bytes=0-9\r\nx-ms-range: Bytes=0-9\r\n"
+    head = talk.ask(more=more + b"Range: items=0-9\r\nContent-Range: bytes 0-9/10\r\n")
+    assert b"ytes=" not in head and b"items=0-9" in head and b"Content-Range" in head
+
+
+def test_only_a_get_becomes_a_websocket(talk):
+    """The messages of any other would not be counted."""
+    assert b"websocket" not in talk.ask(b"POST /v1/messages", UPGRADE)
+    talk.host.sendall(b"HTTP/1.1 101 Go\r\n" + UPGRADE + b"\r\n")
+    assert talk.reply()[0].status_code == 502

@@ -199,3 +199,28 @@ def test_a_query_that_passes_has_the_value_in_its_key_and_nowhere_else():
             assert (name.strip() == "key") == ("re&al" in value), query
             swapped += value == "re&al"
     assert swapped > 100
+
+
+@pytest.mark.parametrize(
+    ("target", "more"), [("/a?$httpMethod=POST", []), ("/a", [("X-HTTP-Method-Override", "POST")])]
+)
+def test_a_post_cannot_pass_for_a_get_at_a_host_without_rules(target, more):
+    request = h11.Request(method="GET", target=target, headers=[("Host", "a.test"), *more])
+    with pytest.raises(Denied, match="second method"):
+        Screen("a.test", 443, None, []).check(request, True)
+
+
+def test_the_value_is_found_as_other_servers_escape_it():
+    value = "made/up+key>>>???&=0123456789"
+    scrubber = Scrubber([Secret("K", value, "S" * len(value))])
+    spelt = [
+        "made%2fup%2bkey%3e%3e%3e%3f%3f%3f%26%3d0123456789",
+        r"made/up+key\u003e\u003e\u003e???\u0026=0123456789",  # by Go
+        r"made/up\u002Bkey\u003E\u003E\u003E???\u0026=0123456789",  # by .NET
+    ]
+    for user in ("", "a", "ab"):  # as an echo of Basic authentication has it
+        basic = b64encode(f"{user}:{value}".encode()).decode()
+        assert "/" in basic and "+" in basic
+        spelt += [quote(basic, safe=""), basic.replace("/", "\\/")]
+        spelt.append(basic.replace("/", "_").replace("+", "-"))
+    assert [each for each in spelt if scrubber.scrub(each.encode()) == each.encode()] == []

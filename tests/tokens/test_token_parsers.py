@@ -296,3 +296,23 @@ def test_a_models_host_that_is_reached_unwatched_is_told_of():
     (counter := Counter(budget=9)).look(reached=["h.test", "pypi.org", "api.openai.com"])
     [(text, is_alert)] = counter.notices
     assert "api.openai.com are not counted" in text and is_alert
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/v1//messages", "/V1/Messages", "/v1/messages;a", "/v1/messages/.", "/v1/a/../messages"],
+)
+def test_a_models_path_is_known_however_it_is_spelt(path):
+    assert Counter().reply([], path, status=None, is_whole=False)["uncounted"] == 1
+
+
+def test_a_models_reply_without_a_usage_is_known_at_any_path():
+    events = map(frame, chat(BILL, ["a"] * 9)[1][:-1])
+    assert Counter().reply([b"".join(events)], "/another/way")["uncounted"] == 1
+
+
+def test_a_reply_to_a_put_is_counted_and_one_to_a_preflight_is_none():
+    counter, body = Counter(), json.dumps(chat(BILL, [])[0]).encode()
+    counter.reply([], method="OPTIONS", sent=0)
+    tokens = counter.reply([body], method="PUT")
+    assert (counted(tokens), tokens["replies"]) == (totals([BILL]), 1)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import string
 import zlib
-from base64 import b64encode
+from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from urllib.parse import quote
@@ -28,8 +29,9 @@ class Scrubber:
         pairs = {
             real: bytes(islice(cycle(other), len(real)))
             for secret in secrets
+            # Where two spellings of the value are the same, the plainer one has the last word.
             for real, other in zip(
-                _spellings(secret.value), _spellings(secret.stand_in), strict=True
+                _spellings(secret.value)[::-1], _spellings(secret.stand_in)[::-1], strict=True
             )
         }
         self._pairs = sorted(pairs.items(), key=lambda pair: -len(pair[0]))
@@ -66,14 +68,29 @@ class ScrubbedStream:
 
 
 def _spellings(text: str) -> list[bytes]:
-    """As it is, in a URL, in JSON, and in base64 from each of the three places it can start at."""
-    in_json = json.dumps(text)[1:-1]
-    escaped = [text, quote(text, safe=""), quote(text), in_json, in_json.replace("/", "\\/")]
-    found = [each.encode() for each in escaped]
+    """As it is, and in base64 from each of the three places it can start at; each also escaped.
+
+    For most keys many of them are the same, and so cost no further search.
+    """
+    forms = [text]
     for offset, mixed in enumerate((0, 2, 3)):  # so many characters depend on what comes before
         shifted = bytes(offset) + text.encode()
-        found.append(b64encode(shifted)[mixed : len(shifted) * 4 // 3])
-    return found
+        for encode in (b64encode, urlsafe_b64encode):
+            forms.append(encode(shifted)[mixed : len(shifted) * 4 // 3].decode())
+    return [each.encode() for form in forms for each in (form, *_in_url(form), *_in_json(form))]
+
+
+def _in_url(text: str) -> list[str]:
+    quoted = [quote(text, safe=""), quote(text)]
+    return quoted + [re.sub("%..", lambda found: found[0].lower(), each) for each in quoted]
+
+
+def _in_json(text: str) -> list[str]:
+    """As Python, PHP, Go and .NET write it."""
+    plain = json.dumps(text)[1:-1]
+    by_go = re.sub("[<>&]", lambda found: f"\\u{ord(found[0]):04x}", plain)
+    by_dotnet = re.sub("[<>&+'`]", lambda found: f"\\u{ord(found[0]):04X}", plain)
+    return [plain, plain.replace("/", "\\/"), by_go, by_dotnet]
 
 
 class Decompressor:

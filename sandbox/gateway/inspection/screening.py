@@ -30,6 +30,7 @@ _OTHER_REQUEST = re.compile(
     rb"x[-_]((http[-_])?method([-_]override)?|(original|rewrite|forwarded)[-_](url|uri|method))"
 )
 _OTHER_METHOD = re.compile(rb"(?i)(^|[&;])(_method|\$?httpmethod|\$httpheaders)=")
+_BYTE_RANGE = re.compile(rb"(?i)bytes\s*=")
 # After decoding. Servers differ on each: whether it separates, ends, or is decoded once more.
 _UNCLEAR_IN_PATH = re.compile(r"[\x00-\x1f\x7f\\;?#%]|//|/[. ]+(/|$)|[\u2024-\u2026\uff0e\uff0f]")
 
@@ -59,17 +60,18 @@ class Screen:
         self._check_host(headers, hostrules.DEFAULT_PORT if is_tls else 80)
         raw_path, mark, query = request.target.partition(b"?")
         path = unquote_to_bytes(raw_path).decode(errors="replace")
+        _check_overrides(query, headers)
         if self._rules:
-            _check_clarity(raw_path, path, query, headers)
+            _check_clarity(raw_path, path)
             if not any(rule.allows(method, path) for rule in self._rules):
                 raise self._not_allowed(method, path)
         kept = [each for each in request.headers.raw_items() if each[0].lower() not in _REPLACED]
         if credentials := self._credentials:
             kept = [(name, credentials.header(name.lower(), value)) for name, value in kept]
+            kept = [(name, value) for name, value in kept if not _asks_for_slice(name, value)]
             query = credentials.query(query)
-        passed = h11.Request(
-            method=method, target=raw_path + mark + query, headers=kept + _own_headers(headers)
-        )
+        kept += _own_headers(method, headers)
+        passed = h11.Request(method=method, target=raw_path + mark + query, headers=kept)
         return Passed(Head(self.host, self.port, method, path, headers), passed)
 
     def _check_host(self, headers: Headers, default_port: int) -> None:
@@ -99,11 +101,17 @@ def listed_in(headers: Headers, wanted: bytes) -> list[bytes]:
     return [word.strip().lower() for word in words if word.strip()]
 
 
-def _own_headers(headers: Headers) -> list[tuple[bytes, bytes]]:
+def _asks_for_slice(name: bytes, value: bytes) -> bool:
+    """A slice of a reply could hold a part of a value, which would not be found."""
+    is_range = name.lower().replace(b"_", b"-").rpartition(b"-")[2] == b"range"
+    return is_range and bool(_BYTE_RANGE.search(value))
+
+
+def _own_headers(method: str, headers: Headers) -> list[tuple[bytes, bytes]]:
     """In place of the `_REPLACED`. They ask for no reply that we could not read."""
     takes_gzip = b"gzip" in listed_in(headers, b"accept-encoding") and b"range" not in dict(headers)
     own = [(b"Accept-Encoding", b"gzip" if takes_gzip else b"identity")]
-    if listed_in(headers, b"upgrade") == [b"websocket"]:
+    if method == "GET" and listed_in(headers, b"upgrade") == [b"websocket"]:
         return [*own, (b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
     return own + [(b"Connection", b"close")] * (b"close" in listed_in(headers, b"connection"))
 
@@ -122,9 +130,13 @@ def _check_framing(method: str, target: bytes, headers: Headers) -> None:
         raise ambiguous(f"it is a {method} with a body")
 
 
-def _check_clarity(raw_path: bytes, path: str, query: bytes, headers: Headers) -> None:
+def _check_clarity(raw_path: bytes, path: str) -> None:
     if b"%2f" in raw_path.lower() or "\ufffd" in path or _UNCLEAR_IN_PATH.search(path):
         raise ambiguous("its path can be read in more than one way")
+
+
+def _check_overrides(query: bytes, headers: Headers) -> None:
+    """Also where there are no rules: the tokens are counted by the method and the path."""
     overrides = any(_OTHER_REQUEST.fullmatch(name) for name, _ in headers)
     if overrides or _OTHER_METHOD.search(unquote_to_bytes(query)):
         raise ambiguous("it names a second method or path")

@@ -6,6 +6,7 @@ They differ in what each number includes. Here `input` is all that the model rea
 
 from __future__ import annotations
 
+import posixpath
 import re
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ MODEL_HOSTS = frozenset(
         "generativelanguage.googleapis.com",
         "cloudcode-pa.googleapis.com",
         "aiplatform.googleapis.com",
+        "api.deepseek.com",
+        "opencode.ai",
+        *(
+            f"api.{plan}githubcopilot.com"
+            for plan in ("", "individual.", "business.", "enterprise.")
+        ),
+        *(f"{plan}.aliyuncs.com" for plan in ("dashscope", "dashscope-intl")),
+        *(f"{plan}.dashscope.aliyuncs.com" for plan in ("coding", "coding-intl")),
     ]
 )
 
@@ -60,7 +69,9 @@ class Counts(NamedTuple):
 
 
 def is_model_path(path: str) -> bool:
-    return path.rstrip("/").endswith(_MODEL_PATH_ENDS)
+    """As the most lenient server would read it."""
+    plain = posixpath.normpath(re.sub(";[^/]*", "", path.replace("\\", "/"))).lower()
+    return plain.rstrip().endswith(tuple(map(str.lower, _MODEL_PATH_ENDS)))
 
 
 class Statement:
@@ -69,6 +80,7 @@ class Statement:
     def __init__(self) -> None:
         self.model: str | None = None
         self.has_usage = False
+        self.has_drafts = False  # it is a model's answer, whether or not it states a usage
         self.is_final = False  # the numbers will not grow
         self.promises_more = False  # nor does the end of the body make them final
         self._numbers: dict[str, int] = {}
@@ -81,6 +93,8 @@ class Statement:
             reply = _object(outline.get("message"))
         if isinstance(model := reply.get("model") or reply.get("modelVersion"), str):
             self.model = model
+        drafts = _objects(reply.get("choices") or reply.get("candidates"))
+        self.has_drafts |= bool(drafts and self.model)
         usage = _object(reply.get("usage") or reply.get("usageMetadata"))
         if not (numbers := _numbers(usage)):
             return
@@ -90,7 +104,6 @@ class Statement:
         if steps := [_counts(_numbers(step)) for step in _objects(usage.get("iterations"))]:
             self._steps = Counts(*map(sum, zip(*steps, strict=True)))
         self.promises_more = is_start or reply.get("status") in ("queued", "in_progress")
-        drafts = _objects(reply.get("choices") or reply.get("candidates"))
         self.is_final = not self.promises_more and all(
             any(draft.get(key) for key in _ENDINGS) for draft in drafts
         )

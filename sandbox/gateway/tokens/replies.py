@@ -19,7 +19,7 @@ _LAST_EVENTS = (
 def observe(ledger: Ledger, head: Head) -> Exchange:
     """The `Observer`. Raises `Denied` once the budget is spent."""
     ledger.admit()
-    if head.method.upper() == "POST":
+    if head.method.upper() not in ("GET", "HEAD", "OPTIONS", "DELETE"):
         return _Post(ledger, head)
     # Any other body is passed over: a GET can show a stored reply's usage again, at no cost.
     return _WebSocket(ledger, head)
@@ -37,8 +37,9 @@ class _Reply:
 
     def read(self, outline: dict[str, Any]) -> None:
         self.statement.read(outline)
-        if self.statement.has_usage:
+        if self.statement.has_usage or self.statement.has_drafts:
             self.expect()
+        if self.statement.has_usage:
             self._ledger.revise(self)
 
     def expect(self) -> None:
