@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from sandbox.errors import PolicyError
@@ -69,7 +69,7 @@ def record(*required: str, **fields: Parser) -> Parser:
 
     def parse(value: object) -> dict[str, Any]:
         found = {}
-        for key, each in _section(value).items():
+        for key, each in _section(value, parsers).items():
             if (name := policy_file.flag_name(key)) not in parsers:
                 raise ValueError(f"it has no key {quoted(key)}{suggest(name, parsers)}")
             if name in found:
@@ -82,11 +82,12 @@ def record(*required: str, **fields: Parser) -> Parser:
     return parse
 
 
-def _section(value: object) -> dict[str, Any]:
+def _section(value: object, own_keys: Container[str] = ()) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("it is a section; put its name in brackets, and its entries below that")
     for key in value:
-        if policy_file.flag_name(key) in _TOP_LISTS and isinstance(value[key], list):
+        name = policy_file.flag_name(key)
+        if name in _TOP_LISTS and name not in own_keys and isinstance(value[key], list):
             raise ValueError(f"{quoted(key)} has slipped into it; move that above every section")
     return value
 
