@@ -142,7 +142,10 @@ def test_an_agents_own_sandbox_is_turned_off(errands, user_cli, agent):
         command = [*wrapper, releases.program(agent), *recipe.arguments]
         done = errand.start(recipe, "--profile", agent, command=command).finish(timeout=LIFE)
         assert (errand.project / "notes.txt").exists() != is_control, done.out + done.err
-    assert done.returncode or "own sandbox is still on" in done.err
+    if agent == "qwen":  # it names the cause itself, and exits 0
+        assert "Sandbox is enabled" in done.err
+    else:
+        assert done.returncode or "own sandbox is still on" in done.err
 
 
 @pytest.mark.parametrize("agent", [name for name in AGENTS if name != "aider"])
