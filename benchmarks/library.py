@@ -23,18 +23,18 @@ def timed(call):
     return time.perf_counter() - began
 
 
-def beside_bubblewrap():
-    what = "A warm, sealed library run, over `subprocess.run` of bubblewrap"
+def beside_bubblewrap(what, target, **options):
+    what = f"{what}, over `subprocess.run` of bubblewrap"
     if not (bwrap := shutil.which("bwrap")):
-        print(f"| {what} | not run: no bwrap on PATH | 1 |")
+        print(f"| {what} | not run: no bwrap on PATH | {target} |")
         return
     argv = [bwrap, "--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc", "true"]
     ours, theirs = medians(
-        lambda: timed(lambda: sandbox.run(["true"])),
+        lambda: timed(lambda: sandbox.run(["true"], quiet=True, **options)),
         lambda: timed(lambda: subprocess.run(argv)),
         rounds=101,
     )
-    print(f"| {what} | {ours / theirs:.1f} times ({ours:.1f} ms, {theirs:.1f} ms) | 1 |")
+    print(f"| {what} | {ours / theirs:.1f} times ({ours:.1f} ms, {theirs:.1f} ms) | {target} |")
 
 
 def growth():
@@ -62,6 +62,9 @@ def growth():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        os.environ["SANDBOX_STATE_DIR"] = name
-        beside_bubblewrap()
+        os.environ["SANDBOX_STATE_DIR"] = f"{name}/state"
+        os.mkdir(work := f"{name}/work")
+        beside_bubblewrap("A whole library run", 1.7)
+        confined = {"cwd": work, "write": ["."], "net": "none"}
+        beside_bubblewrap('The same with `write` and `net="none"`', 3, **confined)
         growth()

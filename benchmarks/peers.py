@@ -20,6 +20,7 @@ HOME = ROOT / "build/peers"
 PYTHON_PEERS = HOME / "python"
 # These are compiled for one version of Python, and the guest's is not ours.
 COMPILED_PEERS = str(HOME / "python{}")
+GUEST_ONLY = "in the guest only"
 GUEST_PYTHON = "3.13"
 OUR_PYTHON = "{}.{}".format(*sys.version_info)
 SRT = HOME / "npm/node_modules/@anthropic-ai/sandbox-runtime"
@@ -54,7 +55,7 @@ class Contender(NamedTuple):
     def why_not(self, folder: Path) -> str | None:
         """Try it, which also warms it up."""
         if self.guest_only and not IN_GUEST:
-            return f"in the guest only: {self.guest_only}"
+            return f"{GUEST_ONLY}: {self.guest_only}"
         try:
             self.run(["touch", str(folder / "ran")], 50, folder)
         except (OSError, ImportError, sandbox.SandboxError) as error:

@@ -40,11 +40,10 @@ def working(chosen: list[Contender], figures: Figures) -> list[Contender]:
 def measure_costs(contenders: list[Contender], folder: Path, figures: Figures) -> None:
     for key, seconds in measure.start_up(contenders, folder, 2 if IN_GUEST else 21).items():
         figures[key]["start_up"] = seconds
-    for each in contenders:
-        if each.guest_only or each.key == "sandbox" or not IN_GUEST:
-            note(figures, each.key, "rate", partial(measure.runs_per_second, each, folder))
-            runs = 5 if IN_GUEST or each.key == "nono" else 20  # it cannot fork in many threads
-            note(figures, each.key, "memory", partial(measure.memory_per_run, each, folder, runs))
+    for each in [] if IN_GUEST else contenders:
+        note(figures, each.key, "rate", partial(measure.runs_per_second, each, folder))
+        runs = 5 if each.key == "nono" else 20  # it cannot fork in many threads
+        note(figures, each.key, "memory", partial(measure.memory_per_run, each, folder, runs))
 
 
 def measure_teardowns(contenders: list[Contender], folder: Path, figures: Figures) -> None:

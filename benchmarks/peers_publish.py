@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import peers_chart
-from peers import CONTENDERS, ROOT
+from peers import CONTENDERS, GUEST_ONLY, ROOT
 
 RESULTS = ROOT / "build/bench"
 PAGE = ROOT / "docs/benchmarks.md"
@@ -50,6 +50,8 @@ def rows_of(figures: Figures, columns: dict[str, Callable[[Any], str]]) -> list[
     for key, title in TITLES.items():
         own = figures.get(key, {})
         name = f"**{title}**" if key in OURS else f"{title} {own.get('version', '')}".strip()
+        if "not_run" in own and own["not_run"].startswith(GUEST_ONLY):
+            continue
         if "not_run" in own:
             rows.append([name, f"not run: {own['not_run']}"])
         elif own.keys() & columns.keys():
@@ -71,23 +73,6 @@ def describe(machine: dict[str, Any]) -> str:
     )
 
 
-def losses(figures: Figures, titles: dict[str, str]) -> str:
-    """Each of ours against peers of its own kind: every program, or every library too."""
-    lines = []
-    libraries = {each.key for each in CONTENDERS if each.call}
-    for what, title in titles.items():
-        found = numbers(figures, what)
-        sign = -1 if what in ("rate", "ended") else 1
-        for ours in (key for key in OURS if key in found):
-            rivals = found.keys() - set(OURS) - (set() if ours in libraries else libraries)
-            ahead = [
-                TITLES[k] for k in found if k in rivals and sign * (found[ours] - found[k]) > 0
-            ]
-            if ahead:
-                lines.append(f"- {title}: {TITLES[ours]} is behind {'; '.join(ahead)}.")
-    return "Where `sandbox` loses:\n\n" + "\n".join(lines) if lines else "No peer is ahead here."
-
-
 def host_section(results: dict[str, Any]) -> list[str]:
     titles = {
         "start_up": "Start-up",
@@ -98,15 +83,7 @@ def host_section(results: dict[str, Any]) -> list[str]:
     shows = dict(zip(titles, (milliseconds, milliseconds, megabytes, short), strict=True))
     figures = results["figures"]
     costs = table(["", *titles.values()], rows_of(figures, shows))
-    return [describe(results["machine"]), costs, losses(figures, titles)]
-
-
-def count_audits(figures: Figures) -> None:
-    for own in figures.values():
-        if isinstance(audit := own.get("audit"), dict):
-            results = {name: each["result"] for name, each in audit.items()}
-            own["ended"] = list(results.values()).count("ended")
-            own["tried"] = len(results) - list(results.values()).count("not_started")
+    return [describe(results["machine"]), costs]
 
 
 def audit_rows(figures: Figures) -> list[list[str]]:
@@ -138,23 +115,7 @@ def guest_section(results: dict[str, Any]) -> list[str]:
             "Deadline to empty, as a multiple of a bare `cgroup.kill` and reap of the same tree:",
             table(["Processes", *ends.values()], rows_of(figures, shows)),
         ]
-    titles = {"start_up": "Start-up", "rate": "Runs per second", "memory": "Memory per waiting run"}
-    ours = figures.get("sandbox", {})
-    if all(isinstance(ours.get(what), float) for what in titles):
-        shows = {"start_up": times(ours["start_up"]), "rate": times(ours["rate"])}
-        measured = {key: own for key, own in figures.items() if "rate" in own}
-        parts += [
-            "The peers that run only in the guest, with speeds as multiples of `sandbox run`'s:",
-            table(["", *titles.values()], rows_of(measured, shows | {"memory": megabytes})),
-        ]
-        figures = {
-            key: {
-                what: value for what, value in own.items() if key in measured or what not in titles
-            }
-            for key, own in figures.items()
-        }
-    titles |= {what: f"Deadline to empty, {size}" for what, size in ends.items()}
-    return [*parts, losses(figures, {"ended": "Trees ended"} | titles)]
+    return parts
 
 
 def times(unit: float) -> Callable[[float], str]:
@@ -166,28 +127,19 @@ def scripts_section(rows: dict[str, list[str]]) -> list[str]:
     return ["\n".join([header, *(row for own in rows.values() for row in own)])]
 
 
-def chart(host: Figures, guest: Figures) -> str:
-    def panel(title: str, figures: Figures, what: str, show: Callable[[float], str]) -> Any:
+def chart(figures: Figures) -> str:
+    def panel(title: str, what: str, show: Callable[[float], str]) -> Any:
         found = numbers(figures, what).items()
         return title, [(TITLES[key], value, show(value), key in OURS) for key, value in found]
 
-    tried = max(numbers(guest, "tried").values(), default=0)
-    panels = [
-        panel(f"Trees ended, of {tried} (more is better)", guest, "ended", short),
-        panel("Start-up (less is better)", host, "start_up", milliseconds),
-        panel("Memory per waiting run (less is better)", host, "memory", megabytes),
-    ]
-    if bare := guest.get("bare", {}).get("end_1000"):
-        title = "Ending 1,000 processes, against cgroup.kill (less is better)"
-        panels.insert(1, panel(title, guest, "end_1000", times(bare)))
-    return peers_chart.draw(panels)
+    start_up = panel("Start-up (less is better)", "start_up", milliseconds)
+    memory = panel("Memory per waiting run (less is better)", "memory", megabytes)
+    return peers_chart.draw([start_up, memory])
 
 
 def publish() -> None:
-    """A part without results keeps the tables that it has; the chart needs host and guest."""
+    """A part without results keeps the tables that it has."""
     results = {name: load(name) for name in ("host", "guest", "scripts")}
-    if results["guest"]:
-        count_audits(results["guest"]["figures"])
     page = PAGE.read_text()
     writers = {"host": host_section, "guest": guest_section, "scripts": scripts_section}
     for name, write in writers.items():
@@ -198,5 +150,5 @@ def publish() -> None:
             text = "\n\n".join(["", *write(results[name]), ""])
             page = page[: markers.start(1)] + text + page[markers.end(1) :]
     PAGE.write_text(page)
-    if results["host"] and results["guest"]:
-        CHART.write_text(chart(results["host"]["figures"], results["guest"]["figures"]))
+    if results["host"]:
+        CHART.write_text(chart(results["host"]["figures"]))

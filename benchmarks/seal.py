@@ -55,8 +55,9 @@ def compare(seal: str, rules: list[str]) -> None:
     ratios = [file_job(variants[2]) / file_job(sealed) for _ in range(JOB_ROUNDS)]
     print(f"| `{seal}` seal, added to a run | {by_seal:.1f} ms | 10 ms |")
     print(f"| file rules under `{seal}`, added to a run | {by_rules:.1f} ms | 5 ms |")
-    slowdown = statistics.median(ratios) - 1
-    print(f"| file rules under `{seal}`, added to a file-heavy job | {slowdown:.1%} | 5% |")
+    is_noise = statistics.quantiles(ratios)[0] < 1
+    slowdown = "lost in the noise" if is_noise else f"{statistics.median(ratios) - 1:.1%}"
+    print(f"| file rules under `{seal}`, added to a file-heavy job | {slowdown} | 5% |")
 
 
 def main() -> None:

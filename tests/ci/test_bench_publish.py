@@ -33,7 +33,7 @@ def publish(folder, monkeypatch):
     return run
 
 
-def test_losses_absences_and_failures_are_shown(publish, folder):
+def test_figures_absences_and_failures_are_shown(publish, folder):
     host = {
         "sandbox": {"start_up": 0.05, "rate": 30.0, "memory": "no way to tell"},
         "timeout": {"version": "9", "start_up": 0.001, "rate": 900.0},
@@ -43,8 +43,6 @@ def test_losses_absences_and_failures_are_shown(publish, folder):
     page = publish("host", host)
     assert "| **sandbox run** | 50 ms |  | none: no way to tell | 30 |" in page
     assert "| sandbox-runtime + timeout | not run: node is missing |" in page
-    assert "- Start-up: sandbox run is behind GNU timeout.\n" in page
-    assert "- Runs per second: sandbox run is behind GNU timeout.\n" in page
 
     audit = finding("a", "ended") | finding("b", "leaked") | finding("c", "not_started")
     guest = {
@@ -55,7 +53,7 @@ def test_losses_absences_and_failures_are_shown(publish, folder):
     page = publish("guest", guest)
     assert "| GNU timeout | 1 of 2 | 0 of 1 | b, c (not started) |" in page
     assert "| **sandbox run** | 3x |" in page
-    assert "- Start-up: sandbox run is behind GNU timeout.\n" in page
+    assert "| **sandbox run** | 50 ms |" in page
     assert publish("guest", guest) == page
     labels = [each.text for each in ElementTree.parse(folder / "chart.svg").iter()]
-    assert {"3x", "1.2x", "50 ms"} <= set(labels)
+    assert {"1 ms", "50 ms"} <= set(labels)
