@@ -95,7 +95,7 @@ def test_the_oldest_release_works_too(errands, user_cli, agent, seal):
     errand.check(done)
     assert done.returncode == 0, done.out + done.err
     row = "| `{}` | {} | {} |".format(agent, *releases.versions(agent))
-    assert row in (ROOT / "docs/agents.md").read_text()
+    assert row in (ROOT / "docs/tested.md").read_text()
 
 
 @pytest.mark.parametrize("agent", AGENTS)
