@@ -24,6 +24,7 @@ from sandbox.text import well_formed
 
 _LARGEST_COMMIT = 1 << 20
 _LARGEST_TABLE = 256 << 20  # an index, or packed refs
+_DEEPEST_REPOSITORY = 32  # folders
 _LONGEST_WALK = 10_000  # commits
 _CLOCK_SKEW = 86400  # seconds by which a commit may seem older than its parent
 _HEADS = "refs/heads/"
@@ -40,12 +41,22 @@ class _Commit(NamedTuple):
 
 def folder_in(reader: Reader) -> str | None:
     """The path of the git folder, if the top is a work tree or is that folder itself."""
-    for path in (".git", TOP):
-        if reader.entry(join(path, "HEAD")) and manifest.is_folder(
-            reader.entry(join(path, "refs"))
-        ):
-            return path
-    return None
+    return next((path for path in (".git", TOP) if _is_git_folder(reader, path)), None)
+
+
+def folder_around(reader: Reader, path: str) -> str | None:
+    """The nearest git folder above a path: the project's, a submodule's or a nested one."""
+    found, above = None, TOP
+    for name in path.split("/")[:_DEEPEST_REPOSITORY]:
+        if _is_git_folder(reader, above) and "objects" in reader.listing(above):
+            found = above
+        above = join(above, name)
+    return found
+
+
+def _is_git_folder(reader: Reader, path: str) -> bool:
+    listing = reader.listing(path)
+    return "HEAD" in listing and manifest.is_folder(listing.get("refs"))
 
 
 class Repository:

@@ -26,6 +26,8 @@ from sandbox.changes.store import Store
 
 # Given a path and its entries in `base` and `present`: whether that difference is nobody's work.
 Excuse = Callable[[str, Entry, Entry], bool]
+# Given a file's entries in `base` and `present`, where its content is not stored: whether it stays.
+Spares = Callable[[Entry | None, Entry], bool]
 
 
 class Merged(NamedTuple):
@@ -43,12 +45,13 @@ def merge(
     selection: Selection = EVERYTHING,
     only_growing: Collection[str] = (),
     excuse: Excuse | None = None,
+    spares: Spares | None = None,
 ) -> Merged:
     """`present`, but as in `target` at each selected path where that differs from `base`.
 
     Nothing is removed from the folders that are `only_growing`.
     """
-    walk = _Merge(store, selection, only_growing, excuse)
+    walk = _Merge(store, selection, only_growing, excuse, spares)
     tops = (manifest.top_of(store, each) for each in (base, target, present))
     wanted = manifest.descend(walk.entry(TOP, _Above(), *tops))
     return Merged(manifest.save(store, wanted), sorted(walk.conflicts), walk.unstored)
@@ -71,11 +74,13 @@ class _Merge:
         selection: Selection,
         only_growing: Collection[str],
         excuse: Excuse | None,
+        spares: Spares | None,
     ) -> None:
         self._store = store
         self._selection = selection
         self._only_growing = only_growing
         self._excuse = excuse or (lambda path, base, present: False)
+        self._spares = spares or (lambda base, present: False)
         self.conflicts: list[str] = []
         self.unstored: list[str] = []
 
@@ -94,7 +99,8 @@ class _Merge:
         if above.only_grows and target is None:
             return present
         is_shut = any(each and each.is_folder and not each.is_stored for each in (base, present))
-        if is_shut or (target and not target.is_stored):
+        is_spared = present and not present.is_stored and self._spares(base, present)
+        if is_shut or is_spared or (target and not target.is_stored):
             if is_selected and not are_alike(present, target):
                 self.unstored.append(path)
             return present

@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import os
 import re
+import stat
 import zlib
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
@@ -81,6 +82,7 @@ def lines(store: Store, changes: Changes, overview: Overview, is_exact: bool) ->
     """
     noted = list(_with_notes(store, overview))
     notes = [f"{_how(change)}, {note}: {change.path}" for change, note in noted if note]
+    notes += filter(None, (_set_id_note(change) for change in overview.listed))
     for text in [*heading(changes, overview), *notes]:
         yield f"# {printable(text)}\n".encode()
     for change, note in noted:
@@ -130,6 +132,13 @@ def _why_not_shown(store: Store, change: Change) -> str | None:
         return _modes(old, new)
     if len(change.path) > 4000:
         return "too deep for git"
+    return None
+
+
+def _set_id_note(change: Change) -> str | None:
+    """A patch would show a set-id file as merely executable."""
+    if (new := change.new) and new.is_file and new.mode & (stat.S_ISUID | stat.S_ISGID):
+        return f"set-id file, mode {new.mode & 0o7777:o}: {change.path}"
     return None
 
 

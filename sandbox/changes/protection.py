@@ -14,11 +14,13 @@ import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from hashlib import blake2b
 
+from sandbox_platform import host
 from sandbox_platform.contract import Refused, Request, RunLocation
 from sandbox_platform.posix import pathrules
 from sandbox_platform.posix.pathrules import WRITE
 
-_LARGEST_JSON = 16 << 20
+_MOST_READ = 16 << 20
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _CLOCK_LAG = 20_000_000  # nanoseconds by which a file's times may trail the clock
 
 
@@ -80,6 +82,7 @@ def _digest(
     digest = blake2b(digest_size=16)
     real, links = pathrules.follow(top)
     harmless = bookkeeping.get(os.path.basename(top.rstrip("/")))
+    dated: set[int] = set()  # devices
     for path, was_listed in _paths(real, links, set(lifted)):
         try:
             found = os.lstat(path)
@@ -100,15 +103,28 @@ def _digest(
         elif harmless and re.fullmatch(harmless, path[len(real) + 1 :]):
             continue
         digest.update(ascii((path, found.st_ino, found.st_size, found.st_ctime_ns)).encode())
+        if stat.S_ISREG(found.st_mode) and found.st_dev not in dated:
+            if (content := _undated_content(path)) is None:
+                dated.add(found.st_dev)
+            digest.update(content or b"")
         note(path, found.st_ctime_ns)
     return digest.hexdigest()
+
+
+def _undated_content(path: str) -> bytes | None:
+    """The start of a file that can be written without a change to its times. None for any other."""
+    try:
+        with open(os.open(path, _READ), "rb") as file:
+            return None if host.dates_every_write(file.fileno()) else file.read(_MOST_READ)
+    except OSError:
+        return b""
 
 
 def _settings_in(path: str, harmless: str) -> bytes | None:
     """A JSON object without its harmless keys; empty if it has no other. None if it is not one."""
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-            table = json.loads(file.read(_LARGEST_JSON).decode())
+        with open(os.open(path, _READ), "rb") as file:
+            table = json.loads(file.read(_MOST_READ).decode())
         kept = {key: value for key, value in table.items() if not re.fullmatch(harmless, key)}
         return json.dumps(kept, sort_keys=True).encode() if kept else b""
     except (OSError, ValueError, AttributeError, RecursionError):

@@ -91,7 +91,9 @@ def begin(request: Request, skips: Sequence[str], tell: Tell) -> list[str]:
             scanned = scan(store, top, skipped, progress=progress_of(tell, f"recording {top}"))
             folders.append(folder := Folder(top, scanned.manifest, skipped=skipped))
             unread += [summary.real_path(folder, path) for path in scanned.unstored]
-        checkpoints.save(store, checkpoint := Checkpoint(request.run_id, folders))
+        named = (without_links_above(os.path.join(folders[0].path, path)) for path in skips)
+        details = {"skipped": list(filter(os.path.lexists, named))}
+        checkpoints.save(store, checkpoint := Checkpoint(request.run_id, folders, details=details))
     request.claim(location_of(request.state_folder, checkpoint))
     return unread
 

@@ -19,6 +19,7 @@ from sandbox.changes.cursor import Cursor, set_mode
 from sandbox.changes.manifest import TOP, Descent, Entry, Manifest, are_identical, is_folder, join
 from sandbox.changes.scan import Progress
 from sandbox.changes.store import Store, StoreError, write_all
+from sandbox_platform.posix.pathrules import is_placeholder
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -68,6 +69,8 @@ class _Restore:
                     return
                 present = None
             self._cursor.make_writable()
+            if not present and is_placeholder(name, self._cursor.fd):  # a scan passes over those
+                os.unlink(name, dir_fd=self._cursor.fd)
             if wanted and not wanted.is_folder:
                 self._put(name, present, wanted)
                 return

@@ -1,7 +1,8 @@
 """Recording a real folder as a manifest.
 
 A file is read only if it differs from the folder's latest manifest in inode, size, mode or either
-time. One of those is the change time, which no user can set back.
+time. One of those is the change time, which no user can set back. Where a write can leave even that
+alone, every file is read.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from sandbox.changes.store import LARGE, Store, StoreError
 from sandbox.errors import SandboxError
 from sandbox.text import printable
 from sandbox.units import format_size
+from sandbox_platform import host
 from sandbox_platform.posix.pathrules import NOWHERE, PLACEHOLDER_SOCKET
 
 MOST_ENTRIES = 1_000_000
@@ -102,6 +104,7 @@ class _Scan:
         self._progress = progress or (lambda entries, size: None)
         self._entries = self._bytes = self._files_read = self._bytes_read = 0
         self._is_measured = not is_whole
+        self._is_dated: dict[int, bool] = {}  # by device
         self.unstored: list[str] = []
 
     def run(self, known: Entry | None) -> Entry | None:
@@ -126,6 +129,8 @@ class _Scan:
         names = os.listdir(fd := cursor.fd)
         if skipped := self._skipped_names.get(path):
             names = [name for name in names if name not in skipped]
+        if (is_dated := self._is_dated.get(own.st_dev)) is None:
+            is_dated = self._is_dated[own.st_dev] = host.dates_every_write(fd)
         listing: Listing = {}
         folders, size = [], 0
         for name in names:
@@ -144,6 +149,7 @@ class _Scan:
             old = olds.get(name)
             if (
                 old
+                and is_dated
                 and old.ctime == found.st_ctime_ns
                 and old.inode == found.st_ino
                 and old.mtime == found.st_mtime_ns

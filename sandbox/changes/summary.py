@@ -19,13 +19,22 @@ _LARGEST_PACKAGE_FILE = 4 << 20
 # What some tool executes or obeys without being asked to, once the run is over.
 _RUNS_LATER = re.compile(
     r"""(?:^|/)(?:
-        \.git/(?:modules/.+/|worktrees/[^/]+/)?(?:hooks/(?!.*\.sample$).+|config|config\.worktree)
+        \.git/(?:modules/.+/|worktrees/[^/]+/)?
+        (?: hooks/(?!.*\.sample$).+ | config | config\.worktree | commondir )
       | \.git | \.gitmodules | \.(?:githooks|husky)/.+ | \.pre-commit-config\.yaml
       | \.?lefthook\.yml | \.vscode/(?:tasks|settings|launch|mcp)\.json
       | \.github/(?:workflows|actions)/.+ | \.gitlab-ci\.yml | \.circleci/.+ | Jenkinsfile
       | \.(?:claude|codex|gemini|cursor|opencode|devcontainer)/.+ | \.mcp\.json | opencode\.jsonc?
       | \.aider\.conf\.yml | (?:AGENTS|CLAUDE|GEMINI)\.md
       | \.envrc | \.npmrc | \.yarnrc\.yml | \.cargo/config(?:\.toml)? | site-packages/[^/]+\.pth
+    )$""",
+    re.VERBOSE | re.DOTALL | re.IGNORECASE,
+)
+# The folders of those. A link in the place of one brings in files of any other name.
+_LEADS_THERE = re.compile(
+    r"""(?:^|/)(?:
+        \.git/(?:.+/)?(?:hooks|modules) | \.git/modules/.+ | \.github(?:/workflows|/actions)?
+      | \.(?:githooks|husky|vscode|circleci|claude|codex|gemini|cursor|opencode|devcontainer|cargo)
     )$""",
     re.VERBOSE | re.DOTALL | re.IGNORECASE,
 )
@@ -79,7 +88,7 @@ def runs_later(store: Store, change: Change, is_git_folder: bool = False) -> boo
         return False
     if path.rpartition("/")[2] == "package.json":
         return _scripts(store, change.new) not in (None, _scripts(store, change.old))
-    return bool(_RUNS_LATER.search(path))
+    return bool(_RUNS_LATER.search(path) or (change.new.is_link and _LEADS_THERE.search(path)))
 
 
 def _add(store: Store, checkpoint: Checkpoint, folder: Folder, changes: Changes) -> None:

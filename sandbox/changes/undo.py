@@ -6,6 +6,7 @@ Nothing is touched until every folder has been merged, and the present state has
 from __future__ import annotations
 
 import fcntl
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +14,8 @@ from typing import NamedTuple
 
 from sandbox.changes import checkpoints, git, manifest, summary
 from sandbox.changes.checkpoints import Checkpoint, Folder, Undo
-from sandbox.changes.manifest import EVERYTHING, Manifest, Reader, Selection, are_alike, join
-from sandbox.changes.merge import Merged, merge
+from sandbox.changes.manifest import EVERYTHING, Entry, Manifest, Reader, Selection, are_alike, join
+from sandbox.changes.merge import Merged, Spares, merge
 from sandbox.changes.recording import Tell, progress_of
 from sandbox.changes.restore import restore
 from sandbox.changes.scan import scan
@@ -26,7 +27,7 @@ from sandbox.text import count, printable
 Selections = Mapping[str, Selection]  # by a folder's path. One that is left out is not touched.
 
 _MOST_NAMED = 20
-_OBJECT_FOLDERS = ("objects/pack", *(f"objects/{number:02x}" for number in range(256)))
+_OBJECT_FOLDERS = ("lfs/objects", "objects/pack", *(f"objects/{byte:02x}" for byte in range(256)))
 
 
 class _Plan(NamedTuple):
@@ -50,10 +51,12 @@ def undo(
     plans = []
     for folder, present in _scans(store, checkpoint, chosen, tell):
         base = folder.after or present
-        merged = _step(store, base, folder.before, present, chosen[folder.path])
+        spares = partial(_is_not_the_runs, checkpoint)
+        merged = _step(store, base, folder.before, present, chosen[folder.path], spares)
         plans.append(_Plan(folder, present, merged))
     if not force:
         _refuse_conflicts(checkpoint, plans, "the run ended", "add --force, or name other paths")
+        _refuse_to_remove_skipped(store, checkpoint, plans)
     for plan in plans:
         plan.folder.after = plan.folder.after or plan.present
     steps = {plan.folder.path: [plan.present, plan.merged.wanted] for plan in plans}
@@ -126,25 +129,60 @@ def _scans(
 
 
 def _step(
-    store: Store, base: Manifest, target: Manifest, present: Manifest, selection: Selection
+    store: Store,
+    base: Manifest,
+    target: Manifest,
+    present: Manifest,
+    selection: Selection,
+    spares: Spares | None = None,
 ) -> Merged:
     """Git's objects stay if the repository has been used since, as that work may build on them."""
-    growing: list[str] = []
     excuse = partial(git.is_only_refreshed, store)
-    if repository := git.folder_in(wanted := Reader(store, target)):
-        for path, old, new in manifest.differences(store, base, present, Selection([repository])):
-            if not (are_alike(new, wanted.entry(path)) or (old and new and excuse(path, old, new))):
-                growing = [join(repository, name) for name in _OBJECT_FOLDERS]
-                break
+    wanted, used = Reader(store, target), set[str]()
+    for path, old, new in manifest.differences(store, base, present):
+        repository = git.folder_around(wanted, path)
+        if not repository or repository in used or are_alike(new, wanted.entry(path)):
+            continue
+        if not (old and new and excuse(path, old, new)):
+            used.add(repository)
     return merge(
         store,
         base=base,
         target=target,
         present=present,
         selection=selection,
-        only_growing=growing,
+        only_growing={join(repository, name) for repository in used for name in _OBJECT_FOLDERS},
         excuse=excuse,
+        spares=spares,
     )
+
+
+def _is_not_the_runs(checkpoint: Checkpoint, left: Entry | None, present: Entry) -> bool:
+    """Of a file that no redo could bring back: the run only moved it here, or it is later work."""
+    return _is_older(present, checkpoint) or not are_alike(left, present)
+
+
+def _is_older(entry: Entry | None, checkpoint: Checkpoint) -> bool:
+    return bool(entry and entry.is_file and entry.mtime < checkpoint.made_at * 1e9)
+
+
+def _refuse_to_remove_skipped(store: Store, checkpoint: Checkpoint, plans: Sequence[_Plan]) -> None:
+    """A skipped path that the run has moved looks like new files, and cannot be put back."""
+    gone = [path for path in checkpoint.details.get("skipped", []) if not os.path.lexists(path)]
+    moved = [
+        _shown(checkpoint, plan, path)
+        for plan in (plans if gone else ())
+        for path, old, new in manifest.differences(store, plan.present, plan.merged.wanted)
+        if not new and _is_older(old, checkpoint)
+    ]
+    if moved:
+        names = _named([summary.shown(checkpoint, path) for path in gone])
+        raise ConflictError(
+            f"nothing was done, as {names} has gone, which the checkpoint skips, and an undo would "
+            f"remove files that may have come from there: {_named(moved)}; "
+            "move them back, or add --force",
+            moved,
+        )
 
 
 def _without_harmless(store: Store, present: Manifest, merged: Merged) -> Merged:

@@ -291,3 +291,10 @@ def test_an_index_is_written_as_git_reads_it_and_damage_is_an_error(folder, vers
             pass
 
     parse_damaged()
+
+
+def test_a_new_repository_comes_without_links_that_git_would_write_through(project):
+    script = """git init -q new; cd new; git commit -q --allow-empty -m one
+        ln -sf ../../../a .git/logs/HEAD"""
+    apply(project, in_copy(project, script))
+    assert outside(project, "git -C new commit -q --allow-empty -m two; cat a") == "a\n"

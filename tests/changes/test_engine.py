@@ -110,6 +110,7 @@ def test_a_file_that_changes_after_the_scan_is_left(store, folder):
 
 
 def test_a_later_scan_reads_and_stores_only_what_changed(store, folder, monkeypatch):
+    monkeypatch.setattr("sandbox_platform.host.dates_every_write", lambda fd: True)  # also on tmpfs
     write(folder, a="1" * 100_000, sub__b="2" * 100_000, twin="1" * 100_000)
 
     def is_settled():

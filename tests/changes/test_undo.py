@@ -5,12 +5,14 @@ import os
 import resource
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from support import FULL, PYTHON, damage, wait_for
-from support.projects import PROJECT, WAYS, change, project, refused, sealed, succeed
+from sandbox_platform.posix.pathrules import NOWHERE
+from support import FULL, LINUX, PYTHON, damage, wait_for
+from support.projects import PROJECT, WAYS, change, project, refused, sealed, succeed, with_git
 from support.seals import outside, seal_with, shell
 
 DAMAGE = Path(damage.__file__).read_text()
@@ -315,3 +317,64 @@ def test_slips_are_refused_with_their_cause(cli):
     assert "no undo to take back" in refused(cli, "undo", "--redo")
     succeed(cli, "undo")  # the run that did not start is not the last
     assert os.listdir(cli.folder) == []
+
+
+def test_a_later_branch_in_a_nested_repository_keeps_its_commits(cli):
+    outside(with_git(cli), f"mkdir inner; cd inner; {PROJECT}")
+    change(cli, "cd inner; echo run >b; git commit -qam run")
+    outside(cli, "git -C inner branch rescue")
+    succeed(cli, "undo")
+    assert outside(cli, "cd inner; git fsck 2>&1; git show rescue:b; cat b") == "run\none\n"
+
+
+def test_what_the_run_moved_out_of_a_skipped_path_is_not_lost(cli):
+    outside(cli, "mkdir data; echo mine >data/small")
+    with open(cli.folder / "data/huge", "wb") as file:
+        file.truncate(2 << 30)
+    change(cli, "mv data moved; touch new", "--checkpoint-skip", "data")
+    assert "moved/small; move them back" in refused(cli, "undo")
+    assert "moved/huge" in succeed(cli, "undo", "--force").err
+    assert outside(cli, "find . -type f") == "./moved/huge\n"
+
+
+def test_a_link_that_looks_like_a_placeholder_does_not_stop_an_undo(cli):
+    outside(cli, "mkdir d; echo mine >a; echo too >d/b")
+    change(cli, f"rm -r a d; ln -s {NOWHERE} a; ln -s {NOWHERE} d")
+    succeed(cli, "undo")
+    assert outside(cli, "cat a d/b").split() == ["mine", "too"]
+
+
+def test_roundabout_ways_to_run_code_later_are_named(cli):
+    script = "mkdir x; ln -s x .vscode; echo ../x >.git/commondir; echo >tool; chmod 4755 tool"
+    done = change(project(cli), script)
+    assert done.report["changes"]["runs_later"] == [".git/commondir", ".vscode"]
+    assert "# set-id file, mode 4755: tool" in succeed(cli, "diff").out
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a tmpfs at /dev/shm")
+def test_a_write_through_a_mapping_is_seen_on_tmpfs(cli, request):
+    folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    request.addfinalizer(lambda: damage.remove(folder))
+    for name in ("a", "guarded"):
+        (folder / name).write_text("old")
+    program = """import mmap
+for name in ("a", "guarded"):
+    with open(name, "r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
+        pages[:] = pages[:].upper()"""
+    options = ["--seal", "off", "--checkpoint", "--put-back", "guarded"]
+    done = cli.run(*options, command=[PYTHON, "-IS", "-c", program], cwd=folder)
+    assert done.report["changes"]["modified"] == 1
+    assert done.report["changes"]["put_back"] == ["guarded"]
+    succeed(cli, "undo", cwd=folder)
+    assert (folder / "a").read_text() == (folder / "guarded").read_text() == "old"
+
+
+def test_root_undoes_a_run_of_another_user(cli, user_cli):
+    if os.geteuid() or not LINUX:
+        pytest.skip("--user needs root on Linux")
+    folder = project(user_cli).folder
+    whole = damage.describe(folder)
+    change(cli, "rm -r src .env; echo run >b", "--user", user_cli.user[0], cwd=folder)
+    succeed(cli, "undo", cwd=folder)
+    assert damage.describe(folder) == whole
+    assert {path.lstat().st_uid for path in folder.rglob("*")} == {folder.stat().st_uid}

@@ -129,6 +129,7 @@ class Host(Protocol):
 
     # Files
     def clone_file(self, source: int, sink: int) -> bool: ...
+    def dates_every_write(self, fd: int) -> bool: ...
 
     # Other processes
     @property

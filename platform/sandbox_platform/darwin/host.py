@@ -285,6 +285,10 @@ def clone_file(source: int, sink: int) -> bool:
     return False
 
 
+def dates_every_write(fd: int) -> bool:
+    return True
+
+
 def widen(pipe: int, size: int) -> None:
     pass
 

@@ -41,6 +41,7 @@ SYSTEM_PYTHON: str | None = "/usr/bin/python3"  # one that any user can run, if 
 
 _F_SETPIPE_SZ, _SIOCOUTQ = 1031, 0x5411
 _FICLONE = 0x40049409
+_IN_MEMORY = (0x01021994, 0x858458F6, 0x958458F6)  # tmpfs, ramfs, hugetlbfs: linux/magic.h
 
 
 def create_backend(name: str, request: Request) -> Backend:
@@ -373,6 +374,11 @@ def clone_file(source: int, sink: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def dates_every_write(fd: int) -> bool:
+    """False on a file system in memory, where a write through `mmap` leaves the times alone."""
+    return libc.file_system_type(fd) not in _IN_MEMORY
 
 
 def widen(pipe: int, size: int) -> None:

@@ -33,7 +33,7 @@ class Copy:
         self._holder = keeping.holder_of(self._state_folder, request.run_id, bool(self._owner))
         self.places = making.places_in(self._holder, making.originals(request.cwd, rules, project))
         hidden = [rule.path for rule in rules.rules if rule.access == HIDE]
-        unwanted = [*hidden, *map(recording.without_links_above, skipped)]
+        unwanted = map(making.as_listed, [*hidden, *map(recording.without_links_above, skipped)])
         self._left_out = [p for p in unwanted if any(is_within(p, top) for top in self.places)]
         self._check_rules()
         self.unread: list[str] = []

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import os
 import stat
+import unicodedata
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from sandbox.changes import manifest
 from sandbox.changes.checkpoints import Folder
@@ -47,6 +49,27 @@ def places_in(holder: str, tops: Sequence[str]) -> dict[str, str]:
 def relative_paths(paths: Iterable[str], top: str) -> list[str]:
     """Those of these real paths that lie beneath `top`, as a manifest names them."""
     return sorted({os.path.relpath(p, top) for p in paths if p != top and is_within(p, top)})
+
+
+def as_listed(path: str) -> str:
+    """A real path as its folders spell it. On a Mac, `.ENV` may be a name for `.env`."""
+    above, name = os.path.split(path)
+    if not name:
+        return path
+    above = as_listed(above)
+    with suppress(OSError):
+        found = os.lstat(os.path.join(above, name))
+        if name not in (names := os.listdir(above)):
+            alike = (each for each in names if folded(each) == folded(name))
+            name = next(
+                (n for n in alike if os.path.samestat(os.lstat(f"{above}/{n}"), found)), name
+            )
+    return os.path.join(above, name)
+
+
+def folded(path: str) -> str:
+    """On a Mac these are all one name."""
+    return path.lower() if path.isascii() else unicodedata.normalize("NFC", path).casefold()
 
 
 def make(

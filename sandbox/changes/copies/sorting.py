@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from sandbox.changes import manifest
 from sandbox.changes.checkpoints import Folder
 from sandbox.changes.copies import gitindex
-from sandbox.changes.copies.making import LONGEST_POINTER, pointer_target, relative_paths
+from sandbox.changes.copies.making import LONGEST_POINTER, folded, pointer_target, relative_paths
 from sandbox.changes.manifest import TOP, Change, Entry, Listing, Reader, is_folder, join
 from sandbox.changes.store import Store
 from sandbox_platform.posix import gitfolders
@@ -41,7 +40,7 @@ class Sorting:
         self._store = store
         self.folder = folder
         self.before, self.after = Reader(store, folder.before), Reader(store, folder.after)
-        self._protected = set(map(_folded, relative_paths(protected, folder.path)))
+        self._protected = set(map(folded, relative_paths(protected, folder.path)))
         self._on_the_way = {up for path in self._protected for up in manifest.folders_above(path)}
         self.held: list[str] = []  # these come back only when named
         self.internal: list[str] = []  # git's own, which never come back as files
@@ -74,7 +73,7 @@ class Sorting:
 
     def _in_work_tree(self, change: Change) -> None:
         path, old, new = change
-        key, listing = _folded(path), self._listing(new)
+        key, listing = folded(path), self._listing(new)
         if key in self._protected or (key in self._on_the_way and new and new.is_link):
             self.held.append(path)
         elif key.rpartition("/")[2] == ".git":
@@ -85,7 +84,7 @@ class Sorting:
         elif not old and "/worktrees/" in self._pointer_in(path, listing):
             self.held.append(path)  # a worktree, whose commits come back with its branch
         else:
-            if "head" in (names := set(map(_folded, listing))) and {"objects", "commondir"} & names:
+            if "head" in (names := set(map(folded, listing))) and {"objects", "commondir"} & names:
                 # Git takes it for a bare repository, whatever its name.
                 self._protected |= {join(key, name) for name in ("config", "hooks", "commondir")}
             self._descend(change, self._in_work_tree)
@@ -103,8 +102,17 @@ class Sorting:
             self._in_checkout(change, path)
         else:
             self.new_repositories[path] = None
-            self.internal.append(join(path, "objects/info"))  # it may name other repositories
+            self.internal += self._leading_elsewhere(path, new)
             self._sort_contents(change, path, kept=(*_HISTORY, "config"))
+
+    def _leading_elsewhere(self, path: str, repository: Entry | None) -> Iterator[str]:
+        """In its history: links, through which git would write, and other repositories' names."""
+        for name, top in self._listing(repository).items():
+            for inner, entry in manifest.entries(
+                self._store, top if name in _HISTORY else None, name
+            ):
+                if not (entry.is_file or entry.is_folder) or folded(inner) == "objects/info":
+                    yield join(path, inner)
 
     def _in_checkout(self, change: Change, repository: str) -> None:
         self.checkouts[change.path] = repository
@@ -193,8 +201,3 @@ def _plain_index(original: bytes) -> bytes:
         return b""
     fit = {path: [each[0].plain()] for path, each in index.items() if gitindex.is_fit(path, each)}
     return gitindex.serialise(fit, 0)
-
-
-def _folded(path: str) -> str:
-    """On a Mac these are all one name."""
-    return path.lower() if path.isascii() else unicodedata.normalize("NFC", path).casefold()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 import time
@@ -47,9 +46,7 @@ def how_to_unify() -> str:
 
 def is_cgroup(fd: int) -> bool:
     """Whether this folder is in the real hierarchy, rather than made up to look like it."""
-    facts = ctypes.create_string_buffer(256)  # struct statfs, which starts with the type
-    libc.call("fstatfs", fd, facts)
-    return ctypes.c_long.from_buffer(facts).value == _CGROUP2_SUPER_MAGIC
+    return libc.file_system_type(fd) == _CGROUP2_SUPER_MAGIC
 
 
 def parse_counters(text: str) -> dict[str, int]:

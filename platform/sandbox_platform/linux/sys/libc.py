@@ -112,3 +112,9 @@ def _number(name: str) -> int:
     if name not in _NUMBERS:
         raise OSError(errno.ENOSYS, f"the number of the {name} call is not known for {MACHINE}")
     return _NUMBERS[name]
+
+
+def file_system_type(fd: int) -> int:
+    facts = ctypes.create_string_buffer(256)  # struct statfs, which starts with the type
+    call("fstatfs", fd, facts)
+    return ctypes.c_long.from_buffer(facts).value
