@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -291,3 +292,18 @@ box.result.apply("c")
     done = each_seal.python(source)
     assert (done.out, done.err) == ("True\n", "")
     assert (sorted(os.listdir(each_seal.folder)), read(each_seal, "a")) == (["a", "c"], "1\n")
+
+
+def test_an_apply_that_took_two_attempts_is_undone_whole(user_cli):
+    outside(cli := at_home(user_cli), "echo old >a")
+    run = in_copy(cli, "echo run >a; head -c 3000000 /dev/zero >z")
+    outside(cli, "echo mine >a")
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, 2_000_000))
+
+    assert "could not write" in cli("apply", "--force", run.id, preexec_fn=limit).err
+    assert outside(cli, "cat a") == "run\n"
+    apply(cli, run)
+    assert cli("undo", run.id).returncode == 0
+    assert outside(cli, "ls; cat a").split() == ["a", "mine"]

@@ -351,7 +351,7 @@ def test_roundabout_ways_to_run_code_later_are_named(cli):
     assert "# set-id file, mode 4755: tool" in succeed(cli, "diff").out
 
 
-@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a tmpfs at /dev/shm")
+@pytest.mark.skipif(not LINUX, reason="needs Linux")
 def test_a_write_through_a_mapping_is_seen_on_tmpfs(cli, request):
     folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
     request.addfinalizer(lambda: damage.remove(folder))
@@ -369,9 +369,7 @@ for name in ("a", "guarded"):
     assert (folder / "a").read_text() == (folder / "guarded").read_text() == "old"
 
 
-def test_root_undoes_a_run_of_another_user(cli, user_cli):
-    if os.geteuid() or not LINUX:
-        pytest.skip("--user needs root on Linux")
+def test_root_undoes_a_run_of_another_user(as_root, cli, user_cli):
     folder = project(user_cli).folder
     whole = damage.describe(folder)
     change(cli, "rm -r src .env; echo run >b", "--user", user_cli.user[0], cwd=folder)

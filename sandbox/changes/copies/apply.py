@@ -8,7 +8,9 @@ it is no conflict, so after a kill the same apply finishes the job.
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from sandbox.changes import checkpoints, manifest
@@ -39,6 +41,7 @@ class Wish(NamedTuple):
 def apply(store: Store, run: Checkpoint, wish: Wish, progress: Progress | None = None) -> Applied:
     """It leaves a checkpoint of its own, by which it can be undone. Raises `SandboxError`."""
     _check(run, wish)
+    began = time.time()
     steps = _plan(store, run, wish, progress)
     carries = [carry for step in steps for carry in step.carries]
     paths = [step.real(path) for step in steps for path in step.conflicts]
@@ -48,14 +51,22 @@ def apply(store: Store, run: Checkpoint, wish: Wish, progress: Progress | None =
     undo_id = None
     if any(step.stages[-1] != step.present for step in steps):
         undo_id = f"{run.id}.apply{os.urandom(3).hex()}"
-        folders = [Folder(s.folder.path, s.present, s.stages[-1], s.skipped) for s in steps]
-        details = {"applied": run.id}
-        checkpoints.save(store, Checkpoint(undo_id, folders, is_settled=True, details=details))
+        last = keeping.last_apply(store, run.id)
+        folders = [
+            Folder(s.folder.path, _starting_point(store, s, last), s.stages[-1], s.skipped)
+            for s in steps
+        ]
+        details = {"applied": run.id, "is_unfinished": True}
+        own = Checkpoint(undo_id, folders, is_settled=True, details=details)
+        checkpoints.save(store, own)
         _write(store, steps, progress)
+        del own.details["is_unfinished"]
+        checkpoints.save(store, own)
     held = [step.real(path) for step in steps for path in step.still_held()]
     missed = [step.real(path) for step in steps for path in step.missed()]
     if run.is_pinned and not (wish.paths or wish.branch or missed):
         run.details["is_applied"] = True
+        run.made_at = began  # or the record of an old copy would be pruned before its undo
         checkpoints.save(store, run)
     is_done = run.details.get("is_applied") and not (held or missed)
     if is_done:  # again too, since a kill may have interrupted that
@@ -69,6 +80,16 @@ def apply(store: Store, run: Checkpoint, wish: Wish, progress: Progress | None =
         copy=run.folders[0].copy if run.is_pinned and not is_done else None,
         undo_id=undo_id,
     )
+
+
+def _starting_point(store: Store, step: _Step, last: Checkpoint | None) -> Manifest:
+    """What an undo goes back to. An apply that finishes an interrupted one counts with it."""
+    for folder in last.folders if last and last.details.get("is_unfinished") else ():
+        if folder.path == step.folder.path and folder.after:
+            back = partial(merge, store, base=folder.after, target=folder.before)
+            edited = back(present=step.present).conflicts
+            return back(present=step.present, selection=Selection(excluded=edited)).wanted
+    return step.present
 
 
 def _check(run: Checkpoint, wish: Wish) -> None:

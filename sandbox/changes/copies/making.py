@@ -58,12 +58,8 @@ def as_listed(path: str) -> str:
         return path
     above = as_listed(above)
     with suppress(OSError):
-        found = os.lstat(os.path.join(above, name))
-        if name not in (names := os.listdir(above)):
-            alike = (each for each in names if folded(each) == folded(name))
-            name = next(
-                (n for n in alike if os.path.samestat(os.lstat(f"{above}/{n}"), found)), name
-            )
+        if os.path.lexists(f"{above}/{name}") and name not in (names := os.listdir(above)):
+            name = next((each for each in names if folded(each) == folded(name)), name)
     return os.path.join(above, name)
 
 

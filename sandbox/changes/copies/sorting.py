@@ -107,10 +107,9 @@ class Sorting:
 
     def _leading_elsewhere(self, path: str, repository: Entry | None) -> Iterator[str]:
         """In its history: links, through which git would write, and other repositories' names."""
-        for name, top in self._listing(repository).items():
-            for inner, entry in manifest.entries(
-                self._store, top if name in _HISTORY else None, name
-            ):
+        listing = self._listing(repository)
+        for name in _HISTORY:
+            for inner, entry in manifest.entries(self._store, listing.get(name), name):
                 if not (entry.is_file or entry.is_folder) or folded(inner) == "objects/info":
                     yield join(path, inner)
 
