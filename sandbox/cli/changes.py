@@ -110,7 +110,8 @@ def undo(words: tuple[str, ...], force: bool, redo: bool, as_json: bool) -> None
     """
     with review.opened_store() as store:
         wanted, paths = review.split(store, words)
-        run_id, start = review.find(store, wanted).id, current_folder()
+        checkpoint = review.find(store, wanted)
+        run_id, start = checkpoint.id, current_folder()
         try:
             done = review.take_back(
                 store, run_id, paths, start, force=force, is_redo=redo, tell=Pace(complain)
@@ -121,12 +122,14 @@ def undo(words: tuple[str, ...], force: bool, redo: bool, as_json: bool) -> None
             raise
     for path in done.not_stored:
         complain(f"left as it is, since it was too large or unreadable to record: {path}")
+    applied = checkpoint.details.get("applied")
+    undone = f"the apply of run {applied}" if applied else f"run {run_id}"
     if as_json:
         print_json(asdict(done) | {"conflicts": []})
     elif redo:
-        print_lines([f"took back the undo of run {run_id}: {count(done.files, 'file')}"])
+        print_lines([f"took back the undo of {undone}: {count(done.files, 'file')}"])
     elif done.files:
         way_back = f"`sandbox undo --redo {run_id}` takes this back"
-        print_lines([f"undid run {run_id}: {count(done.files, 'file')}; {way_back}"])
+        print_lines([f"undid {undone}: {count(done.files, 'file')}; {way_back}"])
     else:
-        print_lines([f"no file of run {run_id} was left to undo"])
+        print_lines([f"no file of {undone} was left to undo"])

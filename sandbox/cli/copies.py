@@ -39,16 +39,16 @@ def apply(
       sandbox apply $RUN --branch second && git merge second
     """
     with review.opened_store() as store:
-        run_id = review.find(store, wanted).id
+        run = review.find(store, wanted)
         here, tell = current_folder() or "/", Pace(complain)
-        applied = copies.apply(store, run_id, paths, here, branch=branch, force=force, tell=tell)
+        applied = copies.apply(store, run.id, paths, here, branch=branch, force=force, tell=tell)
     if as_json:
         print_json(asdict(applied))
     else:
-        print_lines(_lines(applied, run_id))
+        print_lines(_lines(applied, run.id, run.mode == "copy"))
 
 
-def _lines(applied: Applied, run: str) -> Iterator[str]:
+def _lines(applied: Applied, run: str, is_copy: bool) -> Iterator[str]:
     if applied.files:
         yield f"applied {count(len(applied.files), 'file')}"
     yield from applied.git
@@ -62,8 +62,8 @@ def _lines(applied: Applied, run: str) -> Iterator[str]:
         yield f"not applied, {cause}: {_named(applied.not_applied)}"
     if applied.copy:
         yield f"the copy stays in {applied.copy} until `sandbox discard {run}`"
-    if applied.undo_id:
-        yield f"`sandbox undo {run}` takes this back"
+    if applied.undo_id:  # without a copy, the run's own id would undo all of the run
+        yield f"`sandbox undo {run if is_copy else applied.undo_id}` takes this back"
 
 
 def _named(paths: list[str]) -> str:

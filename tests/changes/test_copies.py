@@ -307,3 +307,12 @@ def test_an_apply_that_took_two_attempts_is_undone_whole(user_cli):
     apply(cli, run)
     assert cli("undo", run.id).returncode == 0
     assert outside(cli, "ls; cat a").split() == ["a", "mine"]
+
+
+def test_an_apply_that_is_repeated_can_still_be_undone(user):
+    outside(user, "echo a >a")
+    run = in_copy(user, "echo new >a")
+    assert apply(user, run)["undo_id"]
+    assert user("apply", run.id).out == "there was nothing to apply\n"
+    assert user("undo").out.startswith(f"undid the apply of run {run.id}: 1 file;")
+    assert read(user, "a") == "a\n"

@@ -47,11 +47,13 @@ def apply(store: Store, run: Checkpoint, wish: Wish, progress: Progress | None =
     paths = [step.real(path) for step in steps for path in step.conflicts]
     in_git = [text for carry in carries for text in carry.conflicts]
     if (paths or in_git) and not wish.force:
-        raise _conflict(run, paths, in_git)
+        raise _conflict(run, paths, in_git, any(carry.moves for carry in carries))
     undo_id = None
-    if any(step.stages[-1] != step.present for step in steps):
+    last = keeping.last_apply(store, run.id)
+    # One that has nothing left to do must not take the place of the last, which an undo takes back.
+    is_repeated = last and "is_unfinished" not in last.details and not any(map(_Step.alters, steps))
+    if not is_repeated and any(step.stages[-1] != step.present for step in steps):
         undo_id = f"{run.id}.apply{os.urandom(3).hex()}"
-        last = keeping.last_apply(store, run.id)
         folders = [
             Folder(s.folder.path, _starting_point(store, s, last), s.stages[-1], s.skipped)
             for s in steps
@@ -249,6 +251,10 @@ class _Step:
         plans.append((self._with_files, objects | edits))
         self.stages = [manifest.edited(self._store, state, more) for state, more in plans]
 
+    def alters(self) -> bool:
+        """Whether it changes more than times and owners."""
+        return any(manifest.differences(self._store, self.present, self.stages[-1]))
+
     def files(self) -> list[str]:
         """Those that are written or removed. Of git's own, only those that were held back."""
         held, is_git_folder = Selection(self._held), TOP in self._git_folders
@@ -301,11 +307,13 @@ def _write(store: Store, steps: Sequence[_Step], progress: Progress | None) -> N
                 )
 
 
-def _conflict(run: Checkpoint, paths: list[str], in_git: list[str]) -> ConflictError:
+def _conflict(
+    run: Checkpoint, paths: list[str], in_git: list[str], has_commits: bool
+) -> ConflictError:
     shown = [os.path.relpath(path, run.folders[0].path) for path in paths]
     causes = [f"{listed(shown)} changed here too"] * bool(paths) + in_git
     ways = ["name other paths", "add --force to let the run's version win"]
-    if run.mode == "copy":
+    if has_commits:
         ways.insert(0, "take the run's commits with --branch NAME and merge them")
     text = f"nothing was applied, since after run {run.id} began: {'; '.join(causes)}"
     return ConflictError(printable(f"{text}. You can {', or '.join(ways)}"), paths)
