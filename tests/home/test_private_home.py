@@ -197,6 +197,7 @@ def test_variables_that_lead_to_the_real_home_are_moved(one_house):
     [
         (["--env", "HOME=/x"], "src", "sets HOME"),
         ([], ".", "start in a project's folder"),
+        (["--profile", "workspace"], ".", "start in a project's folder"),
         (["--seal", "off"], "src", "seal"),
     ],
 )

@@ -79,7 +79,9 @@ class Planner:
         given = profiles | self._asked
         named = set(map(self._paths.real, (*given.write, *given.read, *given.hide)))
         here = self._paths.real(self._cwd)
-        if here not in named and any(is_within(home, here) for home in self._hidden):
+        # A profile's `write = "."` is for a project, and is no choice to open the home.
+        chosen = map(self._paths.real, (*self._asked.write, *given.read, *self._asked.hide))
+        if here not in chosen and any(is_within(home, here) for home in self._hidden):
             raise PolicyError(
                 f"{self._flag} hides the home folder, which {quoted(self._cwd)} holds; "
                 "start in a project's folder"
