@@ -83,10 +83,14 @@ def secrets(policy: Policy, entries: list[bytes]) -> dict[str, str]:
     found = {}
     for entry in entries:
         name, _, value = entry.partition(b"=")
-        private = name in named or not _SECRET_WORDS.isdisjoint(name.upper().split(b"_"))
+        private = name in named or sounds_secret(name)
         if private and len(value) >= _SHORTEST_SECRET and not _is_path(value):
             found[os.fsdecode(value)] = os.fsdecode(name)
     return found
+
+
+def sounds_secret(name: bytes) -> bool:
+    return not _SECRET_WORDS.isdisjoint(name.upper().split(b"_"))
 
 
 def _is_pattern(name: str) -> bool:

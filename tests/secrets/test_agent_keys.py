@@ -119,3 +119,12 @@ def test_a_key_is_not_copied_into_a_private_home(tmp_path, name):
     assert str(file) in str(raised.value) and KEY not in str(raised.value)
     gather(hide=str(file))
     gather(keys="inside")
+
+
+def test_a_key_with_no_section_is_said_to_be_inside(plan, tmp_path):
+    (acme := tmp_path / "acme.toml").write_text('env = ["ACME_KEY", "ACME_MODEL", "OTHER_KEY"]')
+    variables = {"ACME_KEY": KEY, "ACME_MODEL": "large"}
+    [notice] = plan(str(acme), variables).notices
+    assert notice.startswith("the run holds ACME_KEY itself")
+    assert not plan(str(acme), variables, secret="ACME_KEY@api.test").notices
+    assert not plan(str(acme), variables, keys="inside").notices

@@ -65,7 +65,7 @@ def keep_outside(
     `asked` is the part of it that is not from profiles, and `logins` the stored ones that exist.
     """
     if not (agents := [each for each in stack if each.get("key")]):
-        return policy, []
+        return policy, _keys_with_no_host(policy, asked, environ)
     keys = [key for each in agents for key in each["key"]]
     runs = _environment(policy, environ)
     assigned = {item.partition("=")[0] for item in policy.env if "=" in item}
@@ -101,6 +101,18 @@ def keep_outside(
     return Policy(
         **policy.given | {name: value or None for name, value in changed.items()}
     ), notices
+
+
+def _keys_with_no_host(policy: Policy, asked: Policy, environ: Mapping[str, str]) -> list[str]:
+    """A notice for each key that a profile passes on, and for which it has no `[[key]]`."""
+    chosen = {item.partition("=")[0] for item in asked.env}
+    chosen |= {SecretRule.parse(rule).name for rule in policy.secret}
+    return [
+        f"the run holds {name} itself; to keep it outside, add --secret {name}@HOST, "
+        "or a [[key]] section to the profile"
+        for name in dict.fromkeys(policy.env)
+        if name not in chosen and environ.get(name) and environment.sounds_secret(os.fsencode(name))
+    ]
 
 
 def _environment(policy: Policy, environ: Mapping[str, str]) -> dict[str, str]:
