@@ -16,7 +16,7 @@ from sandbox.cli.display import json_option, run_argument
 from sandbox.cli.help_groups import GroupedHelp
 from sandbox.cli.output import refuse
 from sandbox.errors import SandboxError
-from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS, Option
+from sandbox.policy.options import COMMAND_OPTIONS, OPTIONS, Option, suggest
 from sandbox.report.model import EXIT_FAILED
 from sandbox.text import quoted
 
@@ -40,6 +40,25 @@ _EXEC_HELP = {
     "signal": "The first signal, sent to all of COMMAND's tree. Default: the sandbox's.",
     "name": "A name for its report, by which the library's end_all can spare it.",
 }
+_GUESSED_COMMANDS = {
+    "close": "`sandbox kill RUN` ends an opened sandbox",
+    "stop": "`sandbox kill RUN` ends a run",
+    "redo": "`sandbox undo --redo` takes back an undo",
+    "help": "`sandbox --help` lists the commands, and `sandbox COMMAND --help` explains one",
+}
+
+
+def _no_such_command(word: str) -> str:
+    from sandbox.policy import profiles
+
+    if word in _GUESSED_COMMANDS:
+        return f"there is no `sandbox {word}`; {_GUESSED_COMMANDS[word]}"
+    if word in profiles.agents():
+        return f"there is no `sandbox {word}`; `sandbox agent {word}` runs that agent"
+    return (
+        f"there is no command {quoted(word)}{suggest(word, _COMMANDS) or '.'} "
+        "`sandbox --help` lists them, and `sandbox run PROGRAM` runs a program"
+    )
 
 
 class _Commands(click.Group):
@@ -47,9 +66,9 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name == "close" and not ctx.resilient_parsing:
-            refuse("there is no `sandbox close`; `sandbox kill RUN` ends an opened sandbox")
         if cmd_name not in _COMMANDS:
+            if not (ctx.resilient_parsing or cmd_name.startswith("-")):
+                refuse(_no_such_command(cmd_name))
             return None
         names = vars(importlib.import_module(_COMMANDS[cmd_name]))
         command: click.Command = names.get(f"{cmd_name}_") or names[cmd_name]

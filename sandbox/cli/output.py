@@ -36,7 +36,7 @@ def refuse(cause: str | Exception) -> NoReturn:
     if isinstance(cause, ImportError):
         cause = cannot_import(cause)
     tell([in_words(cause) if isinstance(cause, OSError) else str(cause)])
-    if sys.argv[1:2] in (["run"], ["open"], ["exec"]):
+    if sys.argv[1:2] in (["run"], ["agent"], ["open"], ["exec"]):
         try:
             from sandbox.cli import quick
             from sandbox.report import stale as stale_report

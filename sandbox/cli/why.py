@@ -68,5 +68,6 @@ def _lines(answer: Answer) -> Iterator[str]:
             first = f", after {each['first']}" if each["first"] else ""
             yield f"    to {'forbid' if each['allowed'] else 'allow'} it: {each['flag']}{first}"
         if each["note"]:
-            yield f"    {each['note']}"
+            lead = "no flag forbids it: " if each["allowed"] and not each["flag"] else ""
+            yield f"    {lead}{each['note']}"
     yield from (f"  note: {note}" for note in answer["notes"])

@@ -77,6 +77,8 @@ def _identify(word: str, is_package: bool, cwd: str, environ: Mapping[str, str])
 
 def _how_to_write_a_profile(word: str, environ: Mapping[str, str]) -> str:
     known = [*profiles.agents(), *profiles.own_files(environ)]
+    if word.partition(" ")[0] in known:
+        return printable(f"{quoted(word)} is no program; give each word as an argument of its own")
     name = re.sub(r"(?<=.)@.*", "", os.path.basename(word)).lower()[:100] or "NAME"
     file = os.path.join(
         profiles.own_folder(environ) or "~/.config/sandbox/profiles", f"{name}.toml"

@@ -30,7 +30,10 @@ from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix.pathrules import is_within, parents
 
 _SHORTEST_PREFIX = 4  # or a mistyped path could undo the whole of a run whose id begins like it
-_HOW_TO_GET_ONE = "a run gets one from --checkpoint, and it is kept for 14 days"
+_HOW_TO_GET_ONE = (
+    "a run gets one from `sandbox agent`, --checkpoint or checkpoint=True, "
+    "and it is kept for 14 days"
+)
 
 
 class Diff(NamedTuple):
@@ -187,7 +190,8 @@ def refuse_while_in_use(folders: Sequence[str], force: bool) -> None:
             if record.state == "live":
                 raise SandboxError(
                     f"run {record.id} is live in that folder; "
-                    f"`sandbox wait {record.id}` waits for it, and `sandbox kill` ends it"
+                    f"`sandbox wait {record.id}` waits for it, "
+                    f"and `sandbox kill {record.id}` ends it"
                 )
             if not force and record.report["cleanup"]["verdict"] != "clean":
                 raise SandboxError(
