@@ -114,18 +114,46 @@ def test_no_datagram_leaves_the_run_and_none_comes_from_another_machine(net):
 
 
 @brokered
-def test_sharing_a_port_with_the_hosts_udp_server_does_not_open_it(net):
+def test_the_port_of_the_hosts_udp_server_cannot_be_shared_but_one_for_tcp_can(net):
+    options = [socket.SO_REUSEADDR, socket.SO_REUSEPORT]
     with net.world.host(socket.socket, type=socket.SOCK_DGRAM) as server:
-        server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        for option in options:
+            server.setsockopt(socket.SOL_SOCKET, option, 1)
         server.bind(("127.0.0.1", 8201))
-        code = """
-            own = socket.socket(type=socket.SOCK_DGRAM)
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            own.bind(("0.0.0.0", 8201))
-            show(sent=udp("127.0.0.1", 8201, connected=True))"""
-        assert net.probe(code, "--net", "none").results == {"sent": "ECONNREFUSED"}
+        code = f"""
+            def share(kind, number=lambda made: made):
+                made = number(socket.socket(type=kind))
+                socket.socket(type=kind).close()  # which has init forget those that are closed
+                for option in {options}:
+                    made.setsockopt(socket.SOL_SOCKET, option, 1)
+                kept.append(made)
+                return attempt(made.bind)(("127.0.0.1", 8201))
+            kept = []
+            show(
+                udp=[share(socket.SOCK_DGRAM), share(socket.SOCK_DGRAM, socket.socket.dup)],
+                tcp=[share(socket.SOCK_STREAM), share(socket.SOCK_STREAM)],
+                sent=udp("127.0.0.1", 8201, connected=True),
+            )"""
+        assert net.probe(code, "--net", "none").results == {
+            "udp": ["EADDRINUSE"] * 2,
+            "tcp": [None] * 2,
+            "sent": "ECONNREFUSED",
+        }
         with pytest.raises(BlockingIOError):
             server.recv(9, socket.MSG_DONTWAIT)
+
+
+@brokered
+def test_a_name_servers_reply_never_goes_to_the_hosts_server(net):
+    with net.world.host(socket.socket, type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 8202))
+        code = f"""
+            own = socket.socket(type=socket.SOCK_DGRAM)
+            own.bind(("{HOST}", 8202))
+            show(sent=own.sendto({QUERY!r}, ("127.0.0.1", 53)))"""
+        assert net.probe(code, "--net", "none").results == {"sent": len(QUERY)}
+        with pytest.raises(BlockingIOError):
+            server.recv(99, socket.MSG_DONTWAIT)
 
 
 @brokered

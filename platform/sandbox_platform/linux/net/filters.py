@@ -94,12 +94,16 @@ def for_confining() -> list[Rule]:
 
 
 def _for_datagrams() -> list[Rule]:
-    """The rules that bring `notify.datagrams` the calls which it makes for a UDP socket."""
+    """The rules that bring `notify.datagrams` and `notify.sharing` their calls."""
     is_reserved = Argument(0, RESERVED_FDS.start, mask=0xFFFFFFFF - (len(RESERVED_FDS) - 1))
     calls = ("write", "writev", "sendto", "sendmsg", "sendmmsg", "recvfrom", "recvmsg")
     # We send each buffer as one datagram, so nobody may think that the kernel would cut it up.
     is_cutting = [Argument(1, socket.IPPROTO_UDP), Argument(2, _UDP_SEGMENT)]
     return [
         *(Rule(call, NOTIFY, [is_reserved]) for call in calls),
+        *(
+            Rule("setsockopt", NOTIFY, [Argument(1, socket.SOL_SOCKET), Argument(2, option)])
+            for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT)
+        ),
         *(Rule(call, fail(errno.ENOPROTOOPT), is_cutting) for call in ("getsockopt", "setsockopt")),
     ]

@@ -139,6 +139,8 @@ class Connector:
     def _connect_its_own(self, call: Connect, own: socket.socket, files: list[int]) -> None:
         family = family_in(call.address)
         try:
+            if self._route and own.family in INTERNET and own.type == socket.SOCK_DGRAM:
+                raise failure(errno.ENETUNREACH)  # only init may connect or disconnect one
             if family == socket.AF_UNIX:
                 connect(own, self._unix_target(call, files, own.type)[0])
             elif self._route and family == own.family and family in INTERNET:

@@ -172,7 +172,7 @@ class Datagrams:
             target = addresses.pack(given.copy.family, address, port)
             if port == DNS_PORT and not self._is_the_runs(given, address, port):
                 target = given.own_place(address)  # from where the replies will come
-        libc.call("connect", given.copy.fileno(), target, len(target))
+        libc.waiting_call("connect", given.copy.fileno(), target, len(target))
         if not (peer or given.copy.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)):
             given.copy.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
         given.peer = peer
@@ -211,8 +211,10 @@ class Datagrams:
             given.send(data, addresses.pack(given.copy.family, address, port))
         elif port == DNS_PORT:
             given.name_server = meant
-            if data and (reply := self._ask(data)) != NO_REPLY:
-                given.send(reply, given.own_place(address))
+            reply, back = self._ask(data) if data else NO_REPLY, given.own_place(address)
+            # If it is bound to another address, that port of loopback may be a host server's.
+            if reply != NO_REPLY and self._is_the_runs(given, *addresses.unpack(back)):
+                given.send(reply, back)
         elif not sockaddr:  # only a connected socket hears that nobody is there
             raise failure(errno.ECONNREFUSED)
         return len(data)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from sandbox_platform.contract import Handover, Peer, Request, Service, Unavailable
 from sandbox_platform.linux import interception
 from sandbox_platform.linux.net import filters, resolver, sockdiag
-from sandbox_platform.linux.net.notify import reader
+from sandbox_platform.linux.net.notify import reader, sharing
 from sandbox_platform.linux.net.notify.connector import PROXY, Connector
 from sandbox_platform.linux.net.notify.datagrams import Datagrams
 from sandbox_platform.linux.socketrules import SocketRules
@@ -46,6 +46,8 @@ class BrokerLayer(interception.Interceptor):
 
     def _confine(self, request: Request) -> None:
         self.gateway_route = "seccomp"
+        may_be_barred = os.geteuid() == 0 and not interception.may_trace_all()
+        self._can_take_sockets = not (may_be_barred or _try_taking_a_descriptor())
         daemons = resolver.daemon_folders(request.allow_socket)
         self._socket_rules = self._socket_rules._replace(shut_folders=daemons)
         self.network = hostrules.empty_account("seccomp")
@@ -85,6 +87,9 @@ class BrokerLayer(interception.Interceptor):
         if call.name == "socket":
             is_udp = call.integer(1) & filters.TYPE_MASK == socket.SOCK_DGRAM
             (self._datagrams.make if is_udp else reader.make_socket)(listener, call)
+            return True
+        if call.name == "setsockopt":
+            sharing.set_option(listener, call, self._can_take_sockets)
             return True
         if self._datagrams.take(listener, call):
             return True
