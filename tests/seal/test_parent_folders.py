@@ -52,6 +52,20 @@ def test_one_that_is_hidden_has_only_the_way_to_the_working_folder(sealed, proje
 
 
 @pytest.mark.parametrize(("sealed", "anyone"), [("landlock", "user_cli")], indirect=True)
+def test_a_folder_that_is_opened_by_its_descriptor_is_not_taken_for_one_of_inits(sealed, project):
+    again = """
+here, result = os.open(".", os.O_PATH), []
+for number in range(here + 1, 60):
+    for links in ("/proc/self/fd", "/dev/fd"):
+        fd = os.open(f"{links}/{os.dup2(here, number)}", os.O_RDONLY | os.O_DIRECTORY)
+        result += set(os.listdir(fd)) - set(result)
+        os.close(fd)
+"""
+    options = ["--write", ".", "--hide", "../.ssh"]
+    assert attempt(sealed, *options, pieces={"all": again}, cwd=project).results == {"all": ["a"]}
+
+
+@pytest.mark.parametrize(("sealed", "anyone"), [("landlock", "user_cli")], indirect=True)
 def test_a_sandbox_in_the_run_can_still_hide_one(sealed, project):
     inner = [*sealed.argv, "run", "--seal", "landlock", "--write", ".", "--hide", "..", "--"]
     command = [*inner, *probe(home=LIST.format(".."))]

@@ -21,12 +21,13 @@ from sandbox_platform.linux import interception
 from sandbox_platform.linux.seal.account import Account
 from sandbox_platform.linux.sys.notification import AT_FDCWD, Call, Listener
 from sandbox_platform.linux.sys.seccomp import NOTIFY, Argument, Rule
-from sandbox_platform.posix import forking
+from sandbox_platform.posix import forking, pathrules
 
 assert sys.platform == "linux"
 
 _TELLING_FLAGS = os.O_DIRECTORY | os.O_ACCMODE | os.O_PATH | os.O_CREAT | os.O_NONBLOCK
 _FLAGS_AT = {"open": 1, "openat": 2}
+_SUBVOLUME_INODE = 256  # of the top folder of each, in Btrfs
 
 
 class ParentFolders(interception.Interceptor):
@@ -47,7 +48,7 @@ class ParentFolders(interception.Interceptor):
             for folder, is_hidden in folders.items():
                 if is_hidden:
                     self._held[_identity(folder)] = _stand_in(folder, here, account)
-                elif account.may_list(folder):
+                elif account.may_list(folder) and not _could_be_snapshotted(folder, account):
                     self._held[_identity(folder)] = os.open(folder, os.O_PATH | os.O_DIRECTORY)
             undo.pop_all()
 
@@ -62,10 +63,12 @@ class ParentFolders(interception.Interceptor):
         try:
             path = call.path(index - 1, call.integer(0) if call.name == "openat" else AT_FDCWD)
             held = self._held.get(_identity(path, follow=not flags & os.O_NOFOLLOW))
+            if held is None or not _means_the_same_to(call.thread, path):
+                return False
         except OSError:
             return False
         # A sandbox inside the run may hide the folder, and we would be the way round that.
-        if held is None or interception.filter_count(call.thread) != listener.filter_count:
+        if interception.filter_count(call.thread) != listener.filter_count:
             return False
         opened = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=held)
         try:
@@ -80,6 +83,19 @@ class ParentFolders(interception.Interceptor):
     def release(self) -> None:
         forking.close_each(list(self._held.values()))
         self._held.clear()
+
+
+def _means_the_same_to(thread: int, path: str) -> bool:
+    """A path through /proc/self leads us to our own files, and the caller may have another root."""
+    if any(pathrules.is_within(link, "/proc") for link in pathrules.follow(path)[1]):
+        return False
+    return os.readlink(f"/proc/{thread}/root") == "/"
+
+
+def _could_be_snapshotted(folder: str, account: Account) -> bool:
+    """Its owner needs only a descriptor to copy a subvolume, hidden folders and all."""
+    found = os.stat(folder)
+    return found.st_ino == _SUBVOLUME_INODE and (account.is_root or found.st_uid == account.uid)
 
 
 def _stand_in(folder: str, here: str, account: Account) -> int:
