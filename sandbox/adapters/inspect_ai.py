@@ -92,7 +92,7 @@ class SandboxProvider(SandboxEnvironment):
     ) -> None:
         for each in environments.values():
             await (box := each.as_type(cls).box).__aexit__()
-            box.close()  # which raises a leak again, in case a solver has swallowed it
+            box.close()  # which also raises a failure that left no result
 
     async def exec(
         self,

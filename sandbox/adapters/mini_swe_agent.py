@@ -37,11 +37,13 @@ class SandboxEnvironment(LocalEnvironment):
     """
 
     config: Any
+    _is_open = False
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(config_class=SandboxEnvironmentConfig, **keywords)
         options = {"cwd": self.config.cwd or None} | self.config.sandbox
         self.box = SampleSandbox(**options).__enter__()
+        self._is_open = True
 
     def execute(
         self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
@@ -71,6 +73,7 @@ class SandboxEnvironment(LocalEnvironment):
 
     def cleanup(self) -> None:
         """Raises `LeakError` or `UnverifiedError` unless everything is known to be gone."""
+        self._is_open = False
         self.box.close()
 
     def __enter__(self) -> Self:
@@ -82,7 +85,7 @@ class SandboxEnvironment(LocalEnvironment):
     def __del__(self) -> None:
         """mini-swe-agent's batch runs just drop an environment. Closing blocks, which the garbage
         collector must not: it may be running in the sandbox's own thread."""
-        if hasattr(self, "box") and not (sys.is_finalizing() or self.box.result):
+        if self._is_open and not sys.is_finalizing():
             threading.Thread(target=self.box.__exit__, name="sandbox-close", daemon=True).start()
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from subprocess import DEVNULL
 from typing import Any, Unpack
 
-from sandbox.errors import NotStartedError, PolicyError
+from sandbox.errors import LeakError, NotStartedError, PolicyError, UnverifiedError
 from sandbox.library.access import Owned
 from sandbox.library.arguments import Command, CommandKeywords, Duration, SandboxKeywords
 from sandbox.library.box import Sandbox
@@ -57,6 +57,20 @@ class SampleSandbox(Sandbox):
                 self.folder, defaults = os.path.realpath(os.fsdecode(cwd)), DEFAULTS
             self._use(Owned({"cwd": self.folder, "policy": defaults | asked}, owns_cwd=cwd is None))
             undo.pop_all()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self._insist_on_a_leak(exception)
+
+    async def __aexit__(self, *exception: object) -> None:
+        await super().__aexit__(*exception)
+        self._insist_on_a_leak(exception)
+
+    def _insist_on_a_leak(self, exception: tuple[object, ...]) -> None:
+        """A `Sandbox` raises it only once, and a harness may have handed that to the model."""
+        is_on_its_way = any(isinstance(each, LeakError | UnverifiedError) for each in exception)
+        if self.result and self.result.cleanup.verdict != "clean" and not is_on_its_way:
+            self.close()
 
     def start_service(self, command: Command, **keywords: Unpack[CommandKeywords]) -> Run[bytes]:
         """Start a command that `end_agent` spares. By default its output is discarded."""

@@ -1,5 +1,7 @@
 """What all the adapters share. These tests need no harness."""
 
+import asyncio
+import contextlib
 import errno
 import os
 import pwd
@@ -75,6 +77,18 @@ def test_a_killed_keeper_leaves_no_folder_and_no_home(options, temporary, home):
         assert os.path.exists(f"{own_home}/file")
         kill_keeper_and_init(box)
     assert not list(temporary.iterdir()) and not os.path.exists(own_home)
+
+
+@needs_linux
+@pytest.mark.parametrize("seal", ["landlock"], indirect=True)
+def test_an_end_that_is_not_proved_fails_the_block_although_it_was_caught_inside(options):
+    box = SampleSandbox(backend="subreaper", **options)
+    with pytest.raises(sandbox.UnverifiedError), box:
+        kill_keeper_and_init(box)
+        with contextlib.suppress(sandbox.SandboxError):
+            box.close()
+    with pytest.raises(sandbox.UnverifiedError):
+        asyncio.run(box.__aexit__(None, None, None))
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,13 @@ def test_an_end_that_is_not_proved_raises(options):
     environment = get_environment(NAME | {"sandbox": options | {"backend": "subreaper"}})
     with pytest.raises(sandbox.UnverifiedError), environment:
         kill_keeper_and_init(environment.box)
+
+
+@pytest.mark.parametrize("seal", ["landlock"], indirect=True)
+def test_it_is_told_also_if_the_environment_is_only_dropped(options, monkeypatch):
+    told = []
+    monkeypatch.setattr("threading.excepthook", lambda raised: told.append(raised.exc_type))
+    environment = get_environment(NAME | {"sandbox": options | {"backend": "subreaper"}})
+    kill_keeper_and_init(environment.box)
+    del environment
+    wait_for(lambda: told == [sandbox.UnverifiedError], "the error")
