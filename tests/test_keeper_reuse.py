@@ -10,7 +10,7 @@ from support.seals import SEALS
 pytestmark = needs_linux
 
 _PRELUDE = """
-import os, sys, psutil, sandbox
+import contextlib, os, sys, psutil, sandbox
 options = {"backend": "subreaper", "seal": sys.argv[1]}
 
 def keeper_of(run):
@@ -92,6 +92,27 @@ def test_a_keeper_that_its_run_could_reach_or_that_has_changed_is_not_used_again
                 keepers.append(keeper_of(run))
                 keepers[-1].nice(keepers[-1].nice() + 1)
         assert len(set(keepers)) == 8
+    """)
+
+
+def test_a_run_does_not_inherit_what_was_done_to_the_server_or_a_waiting_keeper(program):
+    program("""
+        ask = "chrt -p $$ | cut -d: -f2 | xargs echo $(nice) $(ionice)"
+        _, usual = one_run(ask)
+        for change, with_server in (
+            (lambda each: os.sched_setscheduler(each.pid, os.SCHED_IDLE, os.sched_param(0)), False),
+            (lambda each: os.sched_setscheduler(each.pid, os.SCHED_BATCH, os.sched_param(0)), True),
+            (lambda each: each.nice(19), True),
+            (lambda each: each.ionice(psutil.IOPRIO_CLASS_IDLE), True),
+        ):
+            with sandbox.start(["sleep", "50"], **options) as run:
+                server = keeper_of(run).parent()
+            for each in [server] * with_server + server.children():
+                with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                    change(each)
+            assert one_run(ask)[1] == usual
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        assert "SCHED_BATCH" in one_run(ask)[1]
     """)
 
 

@@ -78,6 +78,7 @@ class _Server:
     def __init__(self, requests: int, distrust_changes: Callable[[int], None]) -> None:
         self._requests = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, requests)
         self._distrust_changes = distrust_changes
+        self._scheduling = host.scheduling()
         self._loop = Loop(self_waking=True)
         self._lines: dict[int, socket.socket] = {}  # by pid
         self._idle: dict[int, float] = {}  # pid -> since when; the last is the warmest
@@ -113,7 +114,8 @@ class _Server:
         try:
             ours, theirs = socket.socketpair()
             with theirs:
-                pid = forking.spawn(partial(stand_by, theirs, self._distrust_changes))
+                work = partial(stand_by, theirs, self._distrust_changes, self._scheduling)
+                pid = forking.spawn(work)
         except OSError:  # no room: the caller sees the socket close, and says so
             self._spare = None
             self._close()

@@ -24,12 +24,19 @@ from sandbox_platform.posix.channel import Channel, receive_with_fds, send_with_
 ROLE = "sandbox-server"
 
 
-def stand_by(line: socket.socket, distrust_changes: Callable[[int], None]) -> None:
-    """Requests come over `line`, and a byte sent back asks for another. Every signal is blocked."""
+def stand_by(
+    line: socket.socket, distrust_changes: Callable[[int], None], scheduling: object
+) -> None:
+    """Requests come over `line`, and a byte sent back asks for another. Every signal is blocked.
+
+    `scheduling` is the server's at its start. Under Landlock any run can have changed ours since.
+    """
     os.setsid()
     forking.close_all_but([line.fileno()])
     traits, finders = inherited_traits(), sys.meta_path[:]
     while fds := receive_with_fds(line, 1)[1]:
+        if host.scheduling() != scheduling:
+            return  # the caller sees its channel end, and starts another server
         if not _keep_one_run(fds, line, distrust_changes):
             return
         _forget_the_run(line)

@@ -51,7 +51,7 @@ class Inherited(NamedTuple):
 def inherited_traits() -> object:
     """What a command inherits from its keeper, and a launch cannot carry."""
     limits = [resource.getrlimit(limit) for limit in _LIMITS]
-    return host.inherited_traits(), limits, os.getpriority(os.PRIO_PROCESS, 0)
+    return host.inherited_traits(), limits, host.scheduling()
 
 
 class SandboxSpec(NamedTuple):

@@ -270,6 +270,10 @@ def inherited_traits() -> object:
     return (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), os.getgroups())
 
 
+def scheduling() -> object:
+    return os.getpriority(os.PRIO_PROCESS, 0)
+
+
 def current_umask() -> int:
     """The process's umask.
 

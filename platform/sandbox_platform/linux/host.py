@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from sandbox_platform.contract import Backend, Request, RunLocation, Seal, Unavailable
@@ -347,7 +347,7 @@ def socket_address(folder: int, name: str) -> str:
 
 def inherited_traits() -> object:
     """A value that changes once this thread's children would inherit other rights or placement."""
-    kept = (b"Uid", b"Gid", b"Groups", b"Cap", b"NoNewPrivs", b"Seccomp", b"Cpus_allowed:")
+    kept = (b"Uid", b"Gid", b"Groups", b"Cap", b"NoNewPrivs", b"Seccomp")
     status = procfs.read("/proc/thread-self/status").splitlines()
     spaces = os.listdir("/proc/thread-self/ns")  # gVisor, and a kernel built without one, has fewer
     root = os.stat("/")
@@ -357,6 +357,17 @@ def inherited_traits() -> object:
         [os.readlink(f"/proc/thread-self/ns/{name}") for name in spaces],
         (root.st_dev, root.st_ino),
     )
+
+
+def scheduling() -> object:
+    """This thread's claim to processors, disks and memory, which others of its user can lower."""
+    fields = procfs.read("/proc/thread-self/stat").rpartition(b") ")[2].split()
+    found: list[object] = [fields[16], fields[37:39]]  # nice; real-time priority and policy
+    found.append(os.sched_getaffinity(0))
+    with suppress(OSError):  # gVisor lacks some
+        found.append(procfs.read("/proc/self/oom_score_adj"))
+        found.append(libc.io_priority())
+    return found
 
 
 def current_umask() -> int:

@@ -27,9 +27,10 @@ _CLONE_INTO_CGROUP = 0x200000000
 # Calls added since Linux 5.1 have one number everywhere. Python has the two for pidfds only if it
 # was built against recent headers, and conda-forge's and uv's builds are not.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN, _SYS_CLONE3 = 424, 434, 435
-_GENERIC_TABLE = {"clone": 220, "timer_create": 107, "timer_settime": 110, "timer_delete": 111}
+_CALLS = ("clone", "timer_create", "timer_settime", "timer_delete", "ioprio_get")
+_GENERIC_TABLE = dict(zip(_CALLS, (220, 107, 110, 111, 31), strict=True))
 _TABLES = {
-    "x86_64": {"clone": 56, "timer_create": 222, "timer_settime": 223, "timer_delete": 226},
+    "x86_64": dict(zip(_CALLS, (56, 222, 223, 226, 252), strict=True)),
     "aarch64": _GENERIC_TABLE,
     "riscv64": _GENERIC_TABLE,
     "loongarch64": _GENERIC_TABLE,
@@ -85,6 +86,10 @@ def pidfd_open(pid: int, flags: int = 0) -> int:
 
 def pidfd_send_signal(fd: int, number: int) -> None:
     syscall(_SYS_PIDFD_SEND_SIGNAL, fd, number, 0, 0)
+
+
+def io_priority() -> int:
+    return syscall(_number("ioprio_get"), 1, 0)  # 1 is IOPRIO_WHO_PROCESS
 
 
 def timer_create(clock: int, signal: int) -> int:
