@@ -18,6 +18,7 @@ from sandbox_platform.posix.pathrules import follow, is_within
 
 LARGEST_FILE = 16 << 20
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_ON_THE_WAY = FOLDER | getattr(os, "O_PATH", 0)  # /home need not be readable
 
 
 class HomeFolder:
@@ -104,7 +105,29 @@ def read_users_file(path: str, writable: Sequence[str]) -> bytes | None:
     real, links = follow(path)
     if any(is_within(link, place) for link in links for place in writable):
         return None
-    return read_file(real, os.O_NOFOLLOW)
+    return read_real_file(real)
+
+
+def read_real_file(path: str) -> bytes | None:
+    """As `read_file`, of a real path. None if a part of that has since become a link."""
+    try:
+        with real_folder(os.path.dirname(path)) as folder:
+            return read_file(os.path.basename(path), os.O_NOFOLLOW, folder)
+    except OSError:
+        return None
+
+
+@contextmanager
+def real_folder(path: str) -> Iterator[int]:
+    """Open it without following a link. Raises `OSError`."""
+    fd = os.open("/", _ON_THE_WAY)
+    try:
+        for name in filter(None, path.split("/")):
+            above, fd = fd, os.open(name, _ON_THE_WAY, dir_fd=fd)
+            os.close(above)
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def _enter(name: str, above: int) -> int:

@@ -35,7 +35,7 @@ _HARMLESS = {
 }
 _SIGNING = ("user.signingkey", "gpg.format", "commit.gpgsign", "tag.gpgsign")
 _COPIED = {"core.excludesfile": "ignore", "core.attributesfile": "attributes"}
-_DEEPEST_INCLUDE = 10
+_MOST_FILES = 50  # of one file and all that it includes
 _FOLDER = ".config/git"
 
 _TOKEN = re.compile(r"""(?x) \s* (?:
@@ -56,7 +56,7 @@ def furnish(folder: HomeFolder, home: Home) -> bool:
 
     They go in git's second file, which leaves ~/.gitconfig to the run.
     """
-    settings = [each for path in home.git_settings for each in _read(path, home, 0)]
+    settings = [each for path in home.git_settings for each in _read(path, home, [])]
     keys = [_expand(each.value, home) for each in settings if each.key == "user.signingkey"]
     opened = home.links.values()
     signs = ".gnupg" in home.links or any(is_within(key, at) for key in keys[-1:] for at in opened)
@@ -100,17 +100,21 @@ def _unquoted(value: str) -> str:
     return re.sub(r'\\([\s\S])|"', plain, value.strip(" \t"))
 
 
-def _read(path: str, home: Home, depth: int) -> Iterator[Setting]:
-    # As with dotfiles. A run could then name any file of the user's, to have it copied.
-    is_in_project = any(is_within(os.path.realpath(path), place) for place in home.writable)
+def _read(path: str, home: Home, seen: list[str], is_runs: bool = False) -> Iterator[Setting]:
+    """`is_runs` if a run could have written it, as with dotfiles, or had it included.
+
+    It could then name any file of the user's, to have that copied.
+    """
+    seen.append(real := os.path.realpath(path))
+    is_runs = is_runs or any(is_within(real, place) for place in home.writable)
     for setting in parse(os.fsdecode(read_users_file(path, home.writable) or b"")):
-        if "\0" in setting.value or (is_in_project and setting.key in _COPIED):
+        if "\0" in setting.value or (is_runs and setting.key in _COPIED):
             continue
         if not _is_include(setting.key, path, home):
             yield setting
-        elif depth < _DEEPEST_INCLUDE:
+        elif len(seen) < _MOST_FILES:
             included = os.path.join(os.path.dirname(path), _expand(setting.value, home))
-            yield from _read(included, home, depth + 1)
+            yield from _read(included, home, seen, is_runs)
 
 
 def _is_include(key: str, file: str, home: Home) -> bool:

@@ -11,7 +11,7 @@ import os
 from hashlib import blake2b
 
 from sandbox import atomic
-from sandbox.home.folder import FOLDER, HomeFolder, read_file
+from sandbox.home.folder import HomeFolder, read_real_file, real_folder
 from sandbox.home.store import Ledger
 
 
@@ -27,7 +27,7 @@ def exchange(home: HomeFolder, ledger: Ledger, mends: bool = False) -> None:
     A copy that is no login stays, as it may be half written, unless this `mends` it.
     """
     for own, (real, last) in list(ledger["logins"].items()):
-        outside, inside = read_file(real, os.O_NOFOLLOW), home.read(own)
+        outside, inside = read_real_file(real), home.read(own)
         if outside is None:  # the user has logged out
             home.remove(own)
             del ledger["logins"][own]
@@ -59,7 +59,11 @@ def _as_refresh(old: bytes, new: bytes) -> bytes | None:
         return None
     if any(value and not after.get(key) for key, value in before.items()):
         return None
-    kept = {k: v for k, v in after.items() if k in before or not isinstance(v, dict | list)}
+    kept = after.copy()
+    for key, value in after.items():
+        if isinstance(value, dict | list) and not isinstance(before.get(key), type(value)):
+            del kept[key]  # also where an earlier refresh has put a plain value, to make room
+            kept |= {key: before[key]} if key in before else {}
     return new if kept == after else json.dumps(kept).encode()
 
 
@@ -76,11 +80,8 @@ def _is_whole(data: bytes) -> bool:
 
 
 def _replace(path: str, data: bytes) -> None:
-    folder = os.open(os.path.dirname(path), FOLDER)
-    try:
+    with real_folder(os.path.dirname(path)) as folder:
         atomic.write(folder, os.path.basename(path), data, 0o600)
-    finally:
-        os.close(folder)
 
 
 def _digest(data: bytes) -> str:

@@ -69,6 +69,16 @@ def test_a_link_on_the_way_to_a_hidden_path_cannot_be_replaced(folder):
     assert allows(profile, "file-write-unlink", f"{folder}/other")
 
 
+def test_a_link_in_a_hidden_folder_can_be_followed_to_what_is_shown(folder):
+    (folder / "home/a").mkdir(parents=True)
+    (folder / "home/a/link").symlink_to("../../tools")
+    _, profile = profile_for(READ, (folder / "home", HIDE), (folder / "home/a/link/bin", READ))
+    for name in ("home", "home/a", "home/a/link"):
+        assert allows(profile, "file-read-metadata", f"{folder}/{name}")
+        assert not allows(profile, "file-read-data", f"{folder}/{name}")
+    assert not allows(profile, "file-read-metadata", f"{folder}/home/a/other")
+
+
 def test_no_rule_opens_what_is_shut_away():
     rules, profile = profile_for(READ, ("/nowhere", WRITE), ("/nowhere/state/open/x", WRITE))
     profile.shut_away(rules, PathRule("/nowhere/state/open", HIDE))

@@ -153,6 +153,31 @@ def test_a_run_cannot_lose_the_login_or_add_another(one_house, damage):
     assert json.loads((one_house.home / LOGIN).read_text()) == {"token": "a"}
 
 
+def test_another_login_cannot_be_added_in_two_steps(one_house):
+    one_house.put({LOGIN: '{"token": "a"}'})
+    for value in ("1", '{"type": "x"}'):
+        one_house.agent(script=f"""echo '{{"token": "b", "other": {value}}}' >~/{LOGIN}""")
+    assert json.loads((one_house.home / LOGIN).read_text()) == {"token": "b", "other": 1}
+
+
+def test_a_link_makes_no_other_file_a_login(one_house):
+    house, plant = one_house, """echo '{"a": "planted"}' >"""
+    house.put({LOGIN: "-> ../editor/settings.json", "editor/settings.json": '{"a": "mine"}'})
+    done = house.start_agent(script=f"{plant}~/{LOGIN}").finish()
+    assert done.returncode == 125 and "is a link to" in done.err
+    house.agent("--read", f"~/{LOGIN}", script=f"grep mine ~/{LOGIN}; ! {plant}~/{LOGIN}")
+    assert "mine" in (house.home / LOGIN).read_text()
+
+
+def test_a_login_in_the_project_is_not_followed_out_of_it(house):
+    same, plant = '{"a": "mine"}', """echo '{"a": "planted"}' >"""
+    house.put({"src/my project/a/b/auth.json": same, "other/b/auth.json": same})
+    house.env["CODEX_HOME"] = f"{house.project}/a/b"
+    script = f"mv a old && ln -s {house.home}/other a; {plant}~/.codex/auth.json"
+    house.agent(script=script, name="codex")
+    assert (house.home / "other/b/auth.json").read_text() == same
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -123,6 +123,12 @@ def test_a_login_shell_finds_programs_behind_a_link_out_of_the_home(one_house):
     assert one_house.run(PRIVATE, script="bash -lc tool").out.endswith("found\n")
 
 
+def test_a_program_is_found_under_each_of_its_names(one_house):
+    one_house.put({"scripts/b": "#!/bin/sh\necho ran\n", "scripts/a": "-> b", "scripts/c": "-> b"})
+    one_house.env["PATH"] += f":{one_house.home}/scripts"
+    assert one_house.run(PRIVATE, script="a; b; c").out == "ran\n" * 3
+
+
 def test_a_command_that_is_not_on_path_can_be_run(house):
     house.put({"tools/go": "#!/bin/sh\necho went\n"})
     done = house.sandbox("run", "--seal", house.seal, PRIVATE, house.home / "tools/go")
@@ -251,3 +257,54 @@ def test_root_has_one_too(cli, one_house):
     house = Household(cli, one_house.seal)
     house.put({"secret": "planted"})
     assert house.run(PRIVATE, script=f"touch ~/a b; cat {house.home}/secret || true").out == ""
+
+
+def readable(house, names, *options, **keywords):
+    """Those of these files in the home, each of which holds its name, that a run can read."""
+    script = "".join(f"cat {shlex.quote(str(house.home / each))} || true; " for each in names)
+    return house.run(PRIVATE, *options, script=script, **keywords).out.splitlines()
+
+
+def test_what_lies_beside_a_toolchain_and_is_private_stays_hidden(house):
+    needed = [
+        ".cache/ms-playwright/chromium-1200/chrome",
+        ".local/lib/module.py",
+        ".local/pyvenv.cfg",
+        "conda/conda-meta/history",
+    ]
+    private = [
+        ".cache/ms-playwright/mcp-chrome-profile/Cookies",
+        ".cache/ms-playwright/mcp-chrome-1234567/Cookies",
+        ".local/share/notes/diary",
+        ".local/state/history",
+        ".nvm/versions/node/v1/etc/npmrc",
+        ".rbenv/vars",
+        "conda/pip.conf",
+        "documents/letter",
+    ]
+    house.put({name: f"{name}\n" for name in (*needed, *private)})
+    house.put({f"{top}/bin/tool": "#!/bin/sh\n" for top in ("conda", "src/other", ".local")})
+    house.put({"src/other/lib": "-> ../../documents"})  # as a run in that project can make
+    (house.home / ".local").rename(house.home / "moved")
+    house.put({".local": "-> moved"})
+    house.env["PATH"] += "".join(f":{house.home}/{x}/bin" for x in ("conda", "src/other", ".local"))
+    assert readable(house, [*needed, *private]) == needed
+    assert readable(house, private, "--read", "~/conda/pip.conf") == ["conda/pip.conf"]
+
+
+def test_credentials_in_the_project_stay_hidden_from_a_subfolder(one_house):
+    names = [".config/README", ".config/gh/hosts.yml", ".config/key.json"]
+    one_house.put({name: f"{name}\n" for name in (*names, ".config/nvim/init.lua")})
+    one_house.outside("git init -q ~/.config")
+    one_house.env["GOOGLE_APPLICATION_CREDENTIALS"] = str(one_house.home / names[2])
+    editor = one_house.home / ".config/nvim"
+    assert readable(one_house, names, "--profile", "workspace", cwd=editor) == names[:1]
+
+
+def test_git_settings_in_the_project_name_no_file_by_way_of_an_include(one_house):
+    settings = "[include]\npath = ~/src/other/planted\n" + "path = ~/.gitconfig\n" * 20
+    one_house.put({".gitconfig": "-> src/my project/gitconfig", "secret": "secret"})
+    one_house.put({"src/other/planted": "[core]\nexcludesFile = ~/secret\n[user]\nname = Me\n"})
+    one_house.put({"src/my project/gitconfig": settings})
+    script = "git config user.name; cat ~/.config/git/ignore || true"
+    assert one_house.run(PRIVATE, script=script).out == "Me\n"

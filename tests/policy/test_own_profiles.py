@@ -173,6 +173,19 @@ def test_a_name_is_never_looked_for_in_the_project(home, plan, monkeypatch):
         plan("acme", XDG_CONFIG_HOME=f"{home}/project")
 
 
+def test_a_name_leads_neither_through_the_project_nor_into_it_from_a_subfolder(home):
+    for folder in ("project/.git/objects", "project/sub", ".config/sandbox/profiles"):
+        (home / folder).mkdir(parents=True, exist_ok=True)
+    for file in ("project/.git/HEAD", "project/inside.toml", "planted.toml"):
+        (home / file).write_text("write = '/'")
+    (home / "project/through.toml").symlink_to(home / "planted.toml")
+    for name, cwd in (("through", "project"), ("inside", "project/sub")):
+        (home / f".config/sandbox/profiles/{name}.toml").symlink_to(home / f"project/{name}.toml")
+        assert profiles.stack([name], {"HOME": str(home)}, str(home / "elsewhere"))
+        with pytest.raises(PolicyError, match="lies in the working folder"):
+            profiles.stack([name], {"HOME": str(home)}, str(home / cwd))
+
+
 def test_a_file_builds_on_those_beside_it_and_is_protected_where_the_run_writes(home, plan):
     (home / "project/top.toml").write_text("profile = ['base.toml', 'npm']")
     (home / "project/base.toml").write_text("memory = '1G'")

@@ -114,6 +114,10 @@ class Profile:
             for parent in parents(rule.path):  # realpath and getcwd look at each on the way
                 if rules.access(parent) == HIDE:
                     self._on_path("allow", "file-read-metadata", parent, "literal")
+        for link in rule.links if rule.access != HIDE else ():  # following one takes that right
+            for path in (link, *parents(link)):
+                if rules.access(path) == HIDE:
+                    self._on_path("allow", "file-read-metadata", path, "literal")
 
     def _pin(self, rules: FileRules, rule: PathRule) -> None:
         """Keep the folders that lead to a rule's path from being renamed.

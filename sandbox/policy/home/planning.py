@@ -16,7 +16,7 @@ from sandbox.policy.home.layout import TEMPORARY, Home, homes_folder
 from sandbox.policy.home.resolver import Resolver
 from sandbox.policy.options import Policy
 from sandbox.policy.user import RunUser
-from sandbox.text import quoted
+from sandbox.text import printable, quoted
 from sandbox_platform.posix import gitfolders, variables
 from sandbox_platform.posix.pathrules import is_within, parents
 
@@ -100,7 +100,7 @@ class Planner:
         own = Policy(
             write=[*write, self.path, *shared],
             read=[*project, *self._outermost()],
-            hide=[*self._hidden, self._homes],
+            hide=[*self._hidden, self._homes, *self._private_settings(named)],
             env=[*self._variables(profiles, caches), *self._from_sections("env")],
         )
         is_set = {*self._callers, *self._assigned}
@@ -133,7 +133,10 @@ class Planner:
         kept = [
             path
             for path in profiles.hide
-            if is_within(path, self._cwd) or not is_within(self._paths.real(path), self._project)
+            if not is_within(self._paths.real(path), self._project)
+            or not self._paths.follow(path)[1]
+            or self._project in map(self._paths.real, parents(path))
+            or is_within(path, self._cwd)
         ]
         return Policy(**profiles.given | {"hide": kept})
 
@@ -190,11 +193,7 @@ class Planner:
 
     def _show_toolchains(self) -> None:
         for place in toolchains.MANAGERS:
-            folder = place.find(self._real, self._environ).removesuffix("/*")
-            if self._show(folder):
-                usual = place.usual.removesuffix("/*")
-                for name in _visible_names(folder) if usual != place.usual else [""]:
-                    self._links.setdefault(f"{usual}/{name}".rstrip("/"), _join(folder, name))
+            self._show_manager(place)
         environ = {**self._environ, **self._assigned}
         path = self._search_path()
         for name in toolchains.INSTALLATION_VARIABLES:
@@ -206,6 +205,29 @@ class Planner:
         for name in toolchains.CERTIFICATE_VARIABLES:
             if os.path.isabs(environ.get(name, "")):
                 self._show(environ[name])
+
+    def _show_manager(self, place: toolchains.Place) -> None:
+        usual, pattern = os.path.split(place.usual) if "*" in place.usual else (place.usual, "")
+        folder = toolchains.Place(place.variable, usual).find(self._real, self._environ)
+        if pattern in ("", "*") and not self._show(folder):
+            return
+        for name in sorted(glob.glob(pattern, root_dir=folder)) if pattern else [""]:
+            if self._show(path := _join(folder, name)):
+                self._links.setdefault(_join(usual, name), path)
+
+    def _private_settings(self, named: set[str]) -> list[str]:
+        """Those that showing a toolchain would show too, and that no rule names."""
+        folders = [each.find(self._real, self._environ) for each in toolchains.MANAGERS]
+        folders += map(os.path.dirname, filter(os.path.isabs, self._search_path().split(":")))
+        shown = set(map(self._paths.real, self._shown))
+        return [
+            path
+            for top in dict.fromkeys(map(self._paths.real, folders))
+            if not shown.isdisjoint((top, *parents(top)))
+            for pattern in toolchains.PRIVATE_SETTINGS
+            for path in _matches(top, pattern)
+            if os.path.isfile(path) and not os.path.islink(path) and path not in named
+        ]
 
     def _show_command(self, name: str) -> None:
         """The command may lie off PATH, or in an agent's folder, which a profile hides."""
@@ -246,7 +268,8 @@ class Planner:
         """What `pip install --user` has put in ~/.local/bin finds its packages through HOME."""
         return {
             f"{os.path.relpath(folder, self._real)}/outside.pth": f"{folder}\n"
-            for folder in _matches(self._real, ".local/lib/python*/site-packages")
+            for pattern in (".local/lib/python*", "Library/Python/*/lib/python")
+            for folder in _matches(self._real, f"{pattern}/site-packages")
             if any(is_within(self._paths.real(folder), each) for each in self._shown)
         }
 
@@ -310,13 +333,25 @@ class Planner:
                         self._links.setdefault(f"{own}/{name}", target)
             for real, _ in self._located(section.get("read", ()), locate):
                 self._show_despite_profiles(real)
-            logins |= {own: real for real, own in self._located(section.get("login", ()), locate)}
+            for real, own in self._located(section.get("login", ()), locate):
+                self._check_login(real)
+                logins[own] = real
             for real, own in self._located(section.get("shared", ()), locate):
                 shared.append(real)
                 self._links.setdefault(own, real)
             for edit in section.get("edit", ()):
                 edits[locate(edit["path"])[1]] = edit
         return copies, edits, logins, shared
+
+    def _check_login(self, path: str) -> None:
+        """A run with no private home can make it a link, to have any file written as a refresh."""
+        real, (folder, name) = self._paths.real(path), os.path.split(path)
+        is_a_login = os.path.basename(real) == name or is_within(real, self._paths.real(folder))
+        if not is_a_login and real not in map(self._paths.real, self._asked.read):
+            raise PolicyError(
+                f"the login {printable(path)} is a link to {printable(real)}, which the run could "
+                "then replace; remove the link, or if you made it, name it with --read"
+            )
 
     def _located(self, texts: Iterable[str], locate: Locate) -> Iterator[tuple[str, str]]:
         """Those of a profile's paths that exist and may be passed on, with * expanded."""

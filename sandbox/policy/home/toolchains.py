@@ -22,7 +22,7 @@ class Place(NamedTuple):
 
 
 # Managers of toolchains, whose launchers look for them beneath HOME. Each is linked into the
-# private home; with /*, each of its entries is, so that the run can install more beside them.
+# private home; with a pattern, each entry that matches is, so that the run can install more.
 MANAGERS = (
     Place("NVM_DIR", ".nvm"),
     Place("PYENV_ROOT", ".pyenv"),
@@ -35,9 +35,16 @@ MANAGERS = (
     Place("", ".local/share/mise/installs/*"),
     Place("", ".local/share/pnpm/global"),
     Place("", ".cache/node/corepack/v1/*"),
-    Place("", ".cache/ms-playwright/*"),
+    # Beside its browsers, Playwright keeps their profiles, with the user's cookies.
+    *(
+        Place("", f".cache/ms-playwright/{name}*-[0-9]*")
+        for name in ("chromium", "ffmpeg", "firefox", "webkit")
+    ),
     Place("", ".tool-versions"),
 )
+
+# Settings within a manager's folder or an installation that often hold a token.
+PRIVATE_SETTINGS = ("etc/npmrc", "versions/node/*/etc/npmrc", "pip.conf", "vars")
 
 # A tool's name -> its folder, and the parts of that which hold nothing but fetched dependencies.
 CACHES = {
@@ -97,7 +104,7 @@ class Programs:
             elif os.path.basename(real) in (*_PROGRAM_FOLDERS, ".bin", "shims"):
                 if self._may_show(folder):
                     yield folder
-                    yield from _around(real, self._home)
+                    yield from self._around(real)
                     for entry in filter(os.DirEntry.is_symlink, _entries(folder)):
                         yield from self.one(entry.path, beside=real)
             elif self._may_show(folder):  # its other files may be anything
@@ -118,24 +125,29 @@ class Programs:
         if found:
             yield f"{above}/node_modules"
         elif os.path.basename(folder) in _PROGRAM_FOLDERS:
-            yield from _around(folder, self._home)
+            yield from self._around(folder)
             is_venv = os.path.exists(f"{os.path.dirname(folder)}/pyvenv.cfg")
             if is_venv and depth < _MOST_LINKS_DEEP:
                 yield from self.one(f"{folder}/python", folder, depth + 1)
 
+    def _around(self, programs_folder: str) -> Iterator[str]:
+        if (above := os.path.dirname(programs_folder)) == self._home:
+            return
+        name = os.path.basename(above)
+        # It has every application's data, whatever else has been installed there.
+        is_local = name == ".local" or above == self._paths.real(f"{self._home}/.local")
+        if name == "node_modules" or (not is_local and _is_installation(above)):
+            yield above
+            return
+        for part in (*_PARTS, "pyvenv.cfg" if is_local else "share"):
+            real = self._paths.real(path := f"{above}/{part}")
+            # In another project, a run of that project may have made a link.
+            if os.path.exists(real) and (is_within(real, above) or not is_within(real, self._home)):
+                yield path
+
 
 def _is_installation(folder: str) -> bool:
     return any(os.path.exists(f"{folder}/{sign}") for sign in _SIGNS)
-
-
-def _around(programs_folder: str, home: str) -> Iterator[str]:
-    above = os.path.dirname(programs_folder)
-    if os.path.basename(above) == "node_modules" or (above != home and _is_installation(above)):
-        yield above
-    elif above != home:
-        yield from filter(os.path.isdir, (f"{above}/{part}" for part in _PARTS))
-        if above != f"{home}/.local" and os.path.isdir(shared := f"{above}/share"):
-            yield shared  # in ~/.local it holds every application's data
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:

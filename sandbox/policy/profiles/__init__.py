@@ -84,13 +84,22 @@ def find(text: str, environ: Mapping[str, str], folder: str = "", project: str =
         return name
     if name not in own:
         raise PolicyError(f"--profile: {_why_unknown(text, [*names(), *own])}")
-    holds_home = is_within(RunUser(None, environ).home or "/", project or "/")
-    if is_within(own[name], project or "/") and not holds_home:
+    if project and _leads_through(own[name], project, RunUser(None, environ).home or "/"):
         raise PolicyError(
-            f"--profile: {printable(own[name])} lies in the working folder, where a run may have "
-            "changed it; look it over, and give its path instead of its name"
+            f"--profile: {printable(own[name])} lies in the working folder or its project, where a "
+            "run may have changed it; look it over, and give its path instead of its name"
         )
     return own[name]
+
+
+def _leads_through(file: str, folder: str, home: str) -> bool:
+    """Whether the file, or a link on the way to it, is in the project around `folder`."""
+    from sandbox_platform.posix import gitfolders, pathrules
+
+    top = gitfolders.project_around(os.path.realpath(folder), [os.path.realpath(home)])
+    real, links = pathrules.follow(file)
+    is_inside = any(pathrules.is_within(each, top) for each in (real, *links))
+    return is_inside and not is_within(home, top)
 
 
 def stack(
