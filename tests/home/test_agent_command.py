@@ -8,6 +8,7 @@ import pytest
 
 from sandbox.errors import PolicyError
 from sandbox.home import settings
+from sandbox.home.folder import read_real_file
 from sandbox.policy import Policy, agents, merge, profiles
 from support import wait_for
 
@@ -169,13 +170,13 @@ def test_a_link_makes_no_other_file_a_login(one_house):
     assert "mine" in (house.home / LOGIN).read_text()
 
 
-def test_a_login_in_the_project_is_not_followed_out_of_it(house):
-    same, plant = '{"a": "mine"}', """echo '{"a": "planted"}' >"""
-    house.put({"src/my project/a/b/auth.json": same, "other/b/auth.json": same})
-    house.env["CODEX_HOME"] = f"{house.project}/a/b"
-    script = f"mv a old && ln -s {house.home}/other a; {plant}~/.codex/auth.json"
-    house.agent(script=script, name="codex")
-    assert (house.home / "other/b/auth.json").read_text() == same
+def test_a_login_is_not_sought_through_a_link_that_has_come_since(folder):
+    (real := folder.resolve() / "a/b/auth.json").parent.mkdir(parents=True)
+    real.write_text("{}")
+    assert read_real_file(str(real)) == b"{}"
+    (folder / "a").rename(folder / "other")
+    (folder / "a").symlink_to("other")
+    assert read_real_file(str(real)) is None
 
 
 @pytest.mark.parametrize(

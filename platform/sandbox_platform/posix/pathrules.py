@@ -103,7 +103,10 @@ def resolve(request: Request) -> FileRules:
     for access, names in ((WRITE, request.write), (READ, request.read), (HIDE, request.hide)):
         for name in names:
             _check(f"--{access}", name, must_exist=access != HIDE)
-            rules.add(PathRule(name, access))
+            twin = rules.rule_for((rule := PathRule(name, access)).path)
+            if twin and (twin.path, twin.access) == (rule.path, access):
+                rule.links += twin.links  # each of its names has to work
+            rules.add(rule)
     for name in request.offered:
         if rules.access(os.path.realpath(name)) == HIDE:
             rules.add(PathRule(name, READ))
