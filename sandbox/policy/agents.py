@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from sandbox.errors import PolicyError
-from sandbox.policy import profiles
+from sandbox.policy import merge, profiles
 from sandbox.policy.options import Policy, suggest
 from sandbox.text import printable, quoted
 from sandbox_platform.posix import gitfolders
@@ -40,6 +40,10 @@ def as_agent(
     if not (name or policy.profile or policy.policy):
         raise PolicyError(_how_to_write_a_profile(words[at], environ))
     wanted = [each for each in (name, UNATTENDED, registry) if each]
+    if file := profiles.own_files(environ).get(name or ""):
+        given = (merge.callers_path(each, environ) for each in policy.profile)
+        if os.path.realpath(file) in map(os.path.realpath, given):
+            del wanted[0]  # its name is refused if it lies in the project
     command = list(argv)
     if name and (at or os.path.basename(words[0]) != name):
         # A profile's arguments are added by the command's first word, which this is not.
@@ -67,6 +71,8 @@ def _identify(word: str, is_package: bool, cwd: str, environ: Mapping[str, str])
     if name in profiles.names() or name in own:
         return name
     real = os.path.realpath(os.path.join(cwd, word)) if "/" in word and not is_package else ""
+    if not is_package and "/node_modules/" not in real:
+        return None  # with no profile read, so an unusable one stops no other program
     for each in (*profiles.names(), *own):
         profile = list(profiles.stack([each], environ, cwd).values())[-1]
         for package in profile.get("packages", ()):

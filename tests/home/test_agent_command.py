@@ -71,6 +71,15 @@ def test_an_unknown_program_is_told_how_to_get_a_profile(one_house):
     assert (done.out, done.report["profiles"][-1]) == ("1\n", "unattended")
 
 
+def test_a_profile_in_the_project_serves_by_its_path_alone(one_house):
+    house, own = one_house, ".config/sandbox/profiles/acme.toml"
+    house.put({own: f"-> {house.project}/acme.toml", "src/my project/acme.toml": "env = 'A=1'"})
+    done = house.start_agent(script="true", name="acme").finish()
+    assert done.returncode == 125 and "give its path" in done.err
+    for name in ("acme", "other"):
+        assert house.agent("--profile", "./acme.toml", script="echo $A", name=name).out == "1\n"
+
+
 def test_it_takes_the_options_of_run(one_house):
     done = one_house.sandbox("agent", "--dry-run", "--memory=1G", "codex", "exec")
     assert done.returncode == 0, done.err
