@@ -137,7 +137,7 @@ def _commands():
 def _command(page):
     words = page.partition("\n\n")[0].partition("[OPTIONS]")[2].split()
     flags = {}
-    listing = page.partition("\nOptions:\n")[2]
+    listing = re.split(r"(?m)^\w[\w -]*:$", page, maxsplit=1)[1]  # from the first heading on
     for spellings, value in re.findall(r"(?m)^  (-[\w-]+(?:, -[\w-]+)*)(?: (\S+))?", listing):
         choices = {"choices": value.split("|")} if "|" in value else {}
         flags |= dict.fromkeys(spellings.split(", "), {"takes_value": bool(value)} | choices)

@@ -6,6 +6,7 @@ and that the repository lacks is read, checked against its name, and written to 
 
 from __future__ import annotations
 
+import binascii
 import heapq
 import io
 import os
@@ -115,7 +116,7 @@ class Transfer:
             for name in self._needed:
                 kind, content = self._read_copied(name)
                 packed = _entry_header(kind, len(content)) + zlib.compress(content, 1)
-                places.append((bytes.fromhex(name.decode()), file.tell(), zlib.crc32(packed)))
+                places.append((bytes.fromhex(name.decode()), file.tell(), binascii.crc32(packed)))
                 checksum.update(packed)
                 file.write(packed)
             file.write(checksum.digest())
