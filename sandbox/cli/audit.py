@@ -58,7 +58,7 @@ def audit(
     jobs: int,
     as_json: bool,
 ) -> None:
-    """Run process trees under WRAPPER, and show which it leaves behind.
+    """Show which process trees WRAPPER leaves behind.
 
     The tree's command is added at the end, or in place of {command}. {timeout} stands for the
     deadline in seconds, and {folder} for a folder that the tree must be able to write to.

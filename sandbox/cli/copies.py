@@ -27,7 +27,7 @@ _MOST_NAMED = 20
 def apply(
     wanted: str, paths: tuple[str, ...], branch: str | None, force: bool, as_json: bool
 ) -> None:
-    """Bring the files and commits of a run with --copy into the project.
+    """Bring the files and commits of a run's copy into the project.
 
     At a conflict it stops, with nothing changed. Protected paths, and git's settings and hooks,
     come back only when named. With PATHs, only those files come back; .git stands for the commits.
@@ -76,7 +76,7 @@ def _named(paths: list[str]) -> str:
 @run_argument
 @json_option
 def discard(wanted: str, as_json: bool) -> None:
-    """Remove a run's copy, and with it whatever work has not been applied."""
+    """Remove a run's copy, with any work that was not applied."""
     with review.opened_store() as store:
         run_id = copies.discard(store, wanted)
     if as_json:

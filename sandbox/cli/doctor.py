@@ -41,7 +41,7 @@ class Check(NamedTuple):
 @click.command()
 @json_option
 def doctor(as_json: bool) -> int:
-    """Try each backend, seal, limit and confinement, and say what works here.
+    """Try each mechanism, and say what works on this machine.
 
     For what does not work it gives the reason and the fix. It ends with a verdict and the next
     step. Exits 0 if a default run works.

@@ -159,7 +159,7 @@ def _final_report(runs: Runs, run_id: str) -> Report:
 @click.option("--copies", "with_copies", is_flag=True, help="Also remove every unapplied copy.")
 @json_option
 def gc(dry_run: bool, with_copies: bool, as_json: bool) -> int:
-    """End what is left of runs whose keeper has gone, and remove what is stale.
+    """End what is left of lost runs, and remove what is stale.
 
     It never touches a live run, or a process that is not a run's. Exits 122 if a process
     survives, 121 if something remains that cannot be named, and 125 if it could not tidy all.

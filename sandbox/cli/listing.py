@@ -171,7 +171,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
 @run_argument
 @json_option
 def tree(wanted: str, as_json: bool) -> None:
-    """Show a live run's processes, and which a plain killpg would miss.
+    """Show a live run's processes, and which killpg would miss.
 
     RUN is an id, a unique prefix of one, or a --name.
     """

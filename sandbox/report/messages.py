@@ -92,7 +92,7 @@ def change_lines(report: Report) -> list[str]:
     if not changes["settled"]:
         parts = [f"UNSETTLED, as the run may still be writing: {'; '.join(parts) or 'no change'}"]
     elif not parts:
-        exited = "exited with 0 and " if report["command_exit"]["code"] == 0 else ""
+        exited = "exited with 0 and " if report["exit_code"] == 0 else ""
         return [f"the run {exited}changed nothing{' else' if changes['put_back'] else ''}"]
     if changes["mode"] == "copy":
         advice = f"then `sandbox apply {run}` or `sandbox discard {run}`"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from sandbox.supervisor.record import RunRecord
 from sandbox.supervisor.spec import Launch
 from sandbox_platform import host
 from sandbox_platform.contract import Part, Refused, Request, Seal, Service
+from sandbox_platform.posix import gitfolders
 from sandbox_platform.posix.pathrules import listed
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class CheckpointPart(Part):
                 "a checkpoint needs the state folder; set SANDBOX_STATE_DIR to a writable folder"
             )
         self.copy: Copy | None = None
+        self.redirections = [] if launch.policy.copy else _redirections(request.write)
         if launch.policy.copy:
             home = launch.sandbox.home
             self._make_copy(launch.policy.checkpoint_skip, home.project if home else None)
@@ -81,7 +83,8 @@ class CheckpointPart(Part):
             way_out = "use a seal" if is_off else "give --write for just the folders that it needs"
             self.notices.append(f"the run could destroy its own checkpoint; {way_out}")
         names = [name for layer in seal.layers for name in layer.unguarded]
-        if names := [*self._put_back, *(request.protect if is_off else names)]:
+        names = [*self._put_back, *(request.protect if is_off else names), *self.redirections]
+        if names:
             self.enforcement["put_back"] = f"after verification, if changed: {listed(names)}"
             if not self._is_dry:
                 recording.cover(request, names, self._tell)
@@ -91,6 +94,15 @@ class CheckpointPart(Part):
             self._next_look = host.now() + _BETWEEN_LOOKS
             self._stop_if_ended()
             self._pace(words)
+
+
+def _redirections(writable: Sequence[str]) -> list[str]:
+    """Git takes its settings and hooks from the folder that a `commondir` names. No seal can keep
+    a run from making one, since git would stop at a placeholder."""
+    paths = set(map(os.path.realpath, writable))
+    folders = {found.folder for path in paths if (found := gitfolders.find(path))}
+    guarded = [each for each in folders if each and f"{each}/config" not in paths]
+    return sorted(f"{each}/commondir" for each in guarded)
 
 
 def _skips(launch: Launch) -> list[str]:

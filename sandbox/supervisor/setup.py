@@ -147,7 +147,8 @@ class Setup:
         if request.confines_files or self._policy.explain or self._launch.sandbox.dry_run:
             prepared = prepared._replace(programs=self._prepare_to_explain(prepared.seal))
         self._announce(self._weaker_choices({"backend": backend.name, "seal": prepared.seal.name}))
-        self._write_down(prepared, self._survey_protected_paths(request))
+        redirections = checkpoint.redirections if checkpoint else []
+        self._write_down(prepared, self._survey_protected_paths(request, redirections))
         if self.gateway:
             instructions = self.inspection.instructions() if self.inspection else None
             self.gateway.await_ready(lambda: self._endings.chosen, instructions)
@@ -384,8 +385,8 @@ class Setup:
             opened = ", ".join(self._policy.allow_socket)
             self._record.notice(f'"clean" does not cover work started through {opened}')
 
-    def _survey_protected_paths(self, request: Request) -> RunLocation:
-        request = request._replace(protect=(*request.protect, *self._policy.put_back))
+    def _survey_protected_paths(self, request: Request, more: Sequence[str]) -> RunLocation:
+        request = request._replace(protect=(*request.protect, *self._policy.put_back, *more))
         has_some = request.protect or request.write  # git's come unasked
         if self._launch.sandbox.dry_run or not has_some:
             return {}

@@ -157,3 +157,11 @@ def test_a_commit_is_signed_if_the_run_has_the_key_and_gets_a_hint_if_not(house)
         lambda *more, script: house.run("--profile=workspace", *more, script=script),
     ):
         assert "sign" not in hints(run("--read", "~/.ssh/signing", script=script)) and is_signed()
+
+
+def test_a_file_that_sends_git_to_other_settings_is_taken_away(house):
+    house.outside("git init -q")
+    plant = "mkdir evil; cp -R .git/objects .git/refs evil; echo ../evil > .git/commondir"
+    done = house.agent(script=plant)
+    assert done.report["changes"]["put_back"] == [".git/commondir"]
+    assert house.outside("git rev-parse --git-common-dir") == ".git\n"

@@ -7,6 +7,7 @@ many programs ask as a matter of course.
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from contextlib import ExitStack, suppress
@@ -44,4 +45,8 @@ def _set_on_a_copy(listener: Listener, call: Call) -> None:
 
 
 def _is_udp(file: int | str) -> bool:
-    return os.getxattr(file, "system.sockprotoname").startswith(b"UDP")
+    """Not by `os.getxattr`, which a Python that is built on musl may lack."""
+    name = ctypes.create_string_buffer(32)
+    call, subject = ("fgetxattr", file) if isinstance(file, int) else ("getxattr", file.encode())
+    libc.call(call, subject, b"system.sockprotoname", name, len(name))
+    return name.value.startswith(b"UDP")
