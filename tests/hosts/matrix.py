@@ -39,8 +39,8 @@ def check_here(python):
 
 
 def conda_python(version):
-    python = from_conda_forge(f"python-{version}", f"python={version}") / "bin" / "python"
-    call(*PIP, "--python", python, "install", "--root-user-action=ignore", ROOT)
+    python = from_conda_forge(f"python-{version}", f"python={version}", "pip") / "bin/python"
+    call(python, *PIP[1:], "install", "--root-user-action=ignore", ROOT)
     return check_here(python)
 
 
