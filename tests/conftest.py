@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import shutil
@@ -33,8 +34,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "default_setup: the contract on systemd, with no --seal")
 
 
+@functools.cache
+def _words_in(path):
+    return set(re.findall(r"\w+", path.read_text()))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        for mark, word in {"rough": "rough", "smoke": "smoke", "default_setup": "backend"}.items():
+            if item.get_closest_marker(mark):  # vagrant/guest/suite.py finds its files by the word
+                assert word in _words_in(item.path), f"{item.path} must have the word {word!r}"
         if not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(min(120 * SLOWDOWN, 600)))
         if item.get_closest_marker("rough") and not IN_GUEST:

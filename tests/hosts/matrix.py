@@ -114,7 +114,8 @@ def gvisor():
 
 
 def smoke_and_check(system, *seals):
-    smoke = "in-shape root python3 -m pytest -q -m 'smoke and not agents'"
+    files = "$(grep -rlw smoke tests --include='test_*.py')"
+    smoke = f"in-shape root python3 -m pytest -q -m 'smoke and not agents' {files}"
     return in_guest(system, f"{smoke} && in-shape user {CHECK} systemd {' '.join(seals)}")
 
 

@@ -1,13 +1,16 @@
 """Run the guest's tests on each host shape, and print a table of the results."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 SHAPES = ("root", "user", "no-manager", "runner", "container", "hybrid")
 NO_TESTS_COLLECTED = 5
+NEED_A_HARNESS = "tests/adapters/harnesses"
 
 
 def chosen_shapes() -> list[str]:
@@ -20,15 +23,29 @@ def chosen_shapes() -> list[str]:
     return shapes or list(SHAPES)
 
 
+def files_with(*words: str) -> set[str]:
+    """Under emulation, collecting every file takes longer than most passes' tests.
+
+    tests/conftest.py checks that the file of each marked test has its mark's word.
+    """
+    pattern = re.compile(rf"\b({'|'.join(words)})\b")
+    paths = set(Path("tests").rglob("test_*.py")) - set(Path(NEED_A_HARNESS).iterdir())
+    return {str(path) for path in paths if pattern.search(path.read_text())}
+
+
 def passes(depth: str, shape: str) -> list[tuple[str, list[str]]]:
-    """The markers and the options of each call of pytest."""
+    """The markers and the further arguments of each call of pytest."""
     if depth == "full":
         return [("contract or smoke or rough", [])]
     # Rough tests change the host, so they run alone. The rest mostly wait for deadlines.
-    rough = "rough" if shape == "root" else "smoke and rough"
+    if shape == "root":
+        rough = ("rough", sorted(files_with("rough")))
+    else:
+        rough = ("smoke and rough", sorted(files_with("smoke") & files_with("rough")))
     if shape in ("root", "user"):
-        return [(rough, []), ("(smoke or default_setup) and not rough", ["-n", "3"])]
-    return [(rough, []), ("smoke and not rough", ["-n", "2"])]
+        files = sorted(files_with("smoke", "backend"))
+        return [rough, ("(smoke or default_setup) and not rough", ["-n", "3", *files])]
+    return [rough, ("smoke and not rough", ["-n", "2", *sorted(files_with("smoke"))])]
 
 
 def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
@@ -42,10 +59,12 @@ def run_pytest(shape: str, selection: str, extra: list[str]) -> int:
 
 def main() -> int:
     extra = shlex.split(os.environ.get("PYTEST_ARGS", ""))
+    names_files = any(word.startswith("tests") for word in extra)
     rows, statuses = [], []
     for shape in chosen_shapes():
-        for selection, options in passes(sys.argv[1], shape):
+        for selection, arguments in passes(sys.argv[1], shape):
             started = time.monotonic()
+            options = [word for word in arguments if not (names_files and word.endswith(".py"))]
             status = run_pytest(shape, selection, [*options, *extra])
             result = {0: "passed", NO_TESTS_COLLECTED: "no tests"}.get(status, f"FAILED ({status})")
             rows.append(f"{shape:<12}{result:<14}{time.monotonic() - started:5.0f} s  {selection}")
