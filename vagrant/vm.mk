@@ -10,12 +10,16 @@ override CMD := $(value CMD)
 override PYTEST_ARGS := $(value PYTEST_ARGS)
 export CMD PYTEST_ARGS VM_TEST_SHAPES
 
-.PHONY: vm-run vm-test vm-test-full vagrant-test vagrant-validate
+.PHONY: vm-run vm-test vm-test-short vm-test-full vagrant-test vagrant-validate
 
 vm-run:
 	@$(VM) -- "$$CMD"
 
-vm-test: VM_TIME_LIMIT = 2100
+vm-test-short: VM_TEST_SHAPES := $(or $(VM_TEST_SHAPES),root user runner)
+vm-test-short:
+	@$(VM) 'python3 vagrant/guest/suite.py short'
+
+vm-test: VM_TIME_LIMIT = 3600
 vm-test:
 	@$(VM) 'python3 vagrant/guest/suite.py quick'
 

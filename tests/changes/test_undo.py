@@ -347,7 +347,8 @@ def test_a_link_that_looks_like_a_placeholder_does_not_stop_an_undo(cli):
 def test_roundabout_ways_to_run_code_later_are_named(cli):
     script = "mkdir x; ln -s x .vscode; echo ../x >.git/commondir; echo >tool; chmod 4755 tool"
     done = change(project(cli), script)
-    assert done.report["changes"]["runs_later"] == [".git/commondir", ".vscode"]
+    assert done.report["changes"]["runs_later"] == [".vscode"]
+    assert done.report["changes"]["put_back"] == [".git/commondir"]
     assert "# set-id file, mode 4755: tool" in succeed(cli, "diff").out
 
 

@@ -84,6 +84,7 @@ def test_the_full_seal_on_a_stock_runner(on_runner, folder):
 
 
 @pytest.mark.rough
+@pytest.mark.long
 def test_a_profile_finds_the_agents_folder_through_sudo(on_runner, folder):
     command = "sh -c 'touch $CODEX_HOME/made; touch ../outside; true'"
     done = on_runner({"command": command, "profile": "codex"})
@@ -102,6 +103,7 @@ def test_an_agent_gets_a_private_home_and_a_checkpoint_through_sudo(on_runner, f
 
 
 @pytest.mark.rough
+@pytest.mark.long
 def test_a_cancellation_passes_through_sudo_and_stray_options_get_no_root(on_runner):
     stray = "sh -c 'trap \"\" TERM; echo I am $(id -un); echo started; sleep 55'"
     done = on_runner({"command": "unused", "options": f"--grace 50 {stray}"}, "cancel")

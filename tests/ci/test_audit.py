@@ -98,6 +98,7 @@ def test_an_interrupted_audit_leaves_nothing(cli, number):
 
 
 @pytest.mark.rough
+@pytest.mark.long
 def test_gnu_timeout_leaks_in_silence(cli):
     trees = ["ten-levels", "new-group", "threads-only", "respawns", "exits-with-child", "hopper"]
     trees.append("kills-wrapper")
@@ -140,6 +141,7 @@ def test_a_slow_wrapper_is_given_more_time(cli):
 
 
 @pytest.mark.rough
+@pytest.mark.long
 def test_the_recipes_give_the_classic_table(cli):
     done = cli.popen("audit", "--recipes", "--timeout", TIMEOUT).finish(timeout=300)
     rows = [[c.strip() for c in line.split("  ") if c.strip()] for line in done.out.splitlines()]

@@ -38,11 +38,13 @@ def passes(depth: str, shape: str) -> list[tuple[str, list[str]]]:
     if depth == "full":
         return [("contract or smoke or rough", [])]
     # Rough tests change the host, so they run alone. The rest mostly wait for deadlines.
+    if (depth, shape) == ("short", "root"):
+        return [("rough and not long", sorted(files_with("rough")))]
     if shape == "root":
         rough = ("rough", sorted(files_with("rough")))
     else:
         rough = ("smoke and rough", sorted(files_with("smoke") & files_with("rough")))
-    if shape in ("root", "user"):
+    if depth == "quick" and shape in ("root", "user"):
         files = sorted(files_with("smoke", "backend"))
         return [rough, ("(smoke or default_setup) and not rough", ["-n", "3", *files])]
     return [rough, ("smoke and not rough", ["-n", "2", *sorted(files_with("smoke"))])]
