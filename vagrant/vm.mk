@@ -15,7 +15,7 @@ export CMD PYTEST_ARGS VM_TEST_SHAPES
 vm-run:
 	@$(VM) -- "$$CMD"
 
-vm-test-short: VM_TEST_SHAPES := $(or $(VM_TEST_SHAPES),root user runner)
+vm-test-short: VM_TEST_SHAPES := $(or $(VM_TEST_SHAPES),root runner)
 vm-test-short:
 	@$(VM) 'python3 vagrant/guest/suite.py short'
 

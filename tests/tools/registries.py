@@ -13,9 +13,6 @@ import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
-from dnslib.server import DNSLogger, DNSServer
-from dnslib.zoneresolver import ZoneResolver
-
 from agents import island
 
 WHEEL = "sample-1.0-py3-none-any.whl"
@@ -44,6 +41,9 @@ def serving(folder, certificate):
 @contextlib.contextmanager
 def named_by_dns(folder):
     """As real ones are. A name in /etc/hosts would never be asked of a run's own name server."""
+    from dnslib.server import DNSLogger, DNSServer  # a Mac does not install it
+    from dnslib.zoneresolver import ZoneResolver
+
     for name, text in (("hosts", "127.0.0.1 localhost"), ("resolv.conf", "nameserver 127.0.0.1")):
         (file := folder / f"etc-{name}").write_text(text + "\n")
         subprocess.run(["mount", "--bind", file, f"/etc/{name}"], check=True)
