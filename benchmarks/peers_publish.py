@@ -31,7 +31,7 @@ def milliseconds(seconds: float) -> str:
 
 
 def megabytes(size: float) -> str:
-    return f"{size / 1e6:.1f} MB"
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else "under 0.1 MB"
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -52,7 +52,6 @@ def cost(home: Path, options: list[str]) -> tuple[float, float]:
 
 
 def main() -> None:
-    print("| Measure | By the clock | CPU | Target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         furnish(home := Path(folder))
         for seal in ("namespaces", "landlock") if sys.platform == "linux" else ("seatbelt",):
@@ -61,10 +60,11 @@ def main() -> None:
             try:
                 rounds = [[cost(home, each) for each in variants] for _ in range(ROUNDS + 1)][1:]
             except subprocess.CalledProcessError:
-                print(f"| private home under `{seal}` | does not work here | | |")
+                print(f"| private home under `{seal}` | does not work here | |")
                 continue
             clock, cpu = (statistics.median(b[n] - a[n] for a, b in rounds) for n in (0, 1))
-            print(f"| private home under `{seal}` | {clock:.1f} ms | {cpu:.1f} ms | 20 ms |")
+            added = f"{clock:.1f} ms ({cpu:.1f} ms of CPU time)"
+            print(f"| private home under `{seal}`, added to a run | {added} | 20 ms |")
 
 
 if __name__ == "__main__":
