@@ -211,6 +211,8 @@ print(json.dumps(seen | {"ended": box.result.cleanup.ended_count}))
 @pytest.mark.parametrize("seal", SEALS)
 def test_an_ordinary_user_works_in_a_confined_one(user_cli, seal):
     seal_with(at_home(user_cli), seal)
+    if reason := user_cli.why_not("--seal", seal, "--write", "."):
+        pytest.skip(f"no file rules under {seal}: {reason}")
     done = user_cli.python(WORK, seal, scaled(0.3))
     assert done.returncode == 0, done.err
     assert json.loads(done.out) == {
