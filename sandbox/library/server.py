@@ -116,10 +116,8 @@ class _Server:
             with theirs:
                 work = partial(stand_by, theirs, self._distrust_changes, self._scheduling)
                 pid = forking.spawn(work)
-        except OSError:  # no room: the caller sees the socket close, and says so
-            self._spare = None
-            self._close()
-            self._requests.close()
+        except OSError:  # no room
+            self._give_up()
             return
         self._spare, self._lines[pid], self._has_children = pid, ours, True
         self._loop.on_readable(ours.fileno(), partial(self._hear, pid))
@@ -140,10 +138,8 @@ class _Server:
             self._spares_lost += 1
             if self._spares_lost <= _MOST_SPARES_LOST:
                 self._fork_spare()
-            else:  # the caller will start another server
-                self._spare = None
-                self._close()
-                self._requests.close()
+            else:
+                self._give_up()
 
     def _dismiss_the_long_idle(self) -> None:
         for pid, since in list(self._idle.items()):
@@ -156,6 +152,12 @@ class _Server:
         self._idle.pop(pid, None)
         with self._lines.pop(pid) as line:
             self._loop.on_readable(line.fileno(), None)
+
+    def _give_up(self) -> None:
+        """There is no spare. The caller sees the socket close, and starts another server."""
+        self._spare = None
+        self._close()
+        self._requests.close()
 
     def _close(self) -> None:
         """Take no more requests."""
