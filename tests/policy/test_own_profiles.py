@@ -45,13 +45,6 @@ def plan(home):
     return planned
 
 
-@pytest.fixture
-def in_project(cli, home):
-    kept = ("PATH", "SANDBOX_STATE_DIR", "XDG_RUNTIME_DIR")
-    environ = {name: value for name, value in cli.env.items() if name in kept}
-    return {"cwd": home / "project", "env": environ | {"HOME": str(home)}}
-
-
 @pytest.mark.parametrize(
     "data",
     [
