@@ -15,8 +15,11 @@ from sandbox_platform import host
 
 _libc = host.LIBC
 _SET_MASK = 0x08  # POSIX_SPAWN_SETSIGMASK, on Linux and macOS alike
+_IGNORE = int(signal.SIG_IGN)
 
-ALL_SIGNALS = frozenset(signal.valid_signals())
+# The `signal` module turns each number that it returns into an enum member, which for a whole mask
+# takes 0.4 ms. So the calls here that concern every signal go to the C library.
+ALL_SIGNALS = frozenset(map(int, signal.valid_signals()))
 
 
 def set_signal_mask(numbers: Iterable[int]) -> None:
@@ -26,7 +29,6 @@ def set_signal_mask(numbers: Iterable[int]) -> None:
 
 @contextmanager
 def all_signals_blocked() -> Iterator[None]:
-    """Python's own call would turn each of them into an enum member, which takes 0.4 ms."""
     everything, before = _opaque(), _opaque()
     _libc.sigfillset(everything)
     _check(_libc.pthread_sigmask(signal.SIG_SETMASK, everything, before))
@@ -39,11 +41,20 @@ def all_signals_blocked() -> Iterator[None]:
 def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
     """Set the handler, and unblock the signal."""
     signal.signal(number, handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    _check(_libc.pthread_sigmask(signal.SIG_UNBLOCK, _signal_set([number]), None))
 
 
 def ignored_signals() -> list[int]:
-    return [number for number in ALL_SIGNALS if signal.getsignal(number) == signal.SIG_IGN]
+    return [number for number, handler in _dispositions().items() if handler == _IGNORE]
+
+
+def _dispositions() -> dict[int, int]:
+    """The handler of each signal that has another than the default one."""
+    action, found = _opaque(), {}
+    for number in ALL_SIGNALS:
+        if _libc.sigaction(number, None, action) == 0 and action[0]:
+            found[number] = action[0]  # the first field of struct sigaction
+    return found
 
 
 def drop_pending_signals() -> None:
@@ -55,10 +66,8 @@ def set_dispositions(ignored: Iterable[int]) -> None:
     """Prepare for exec: ignore just these signals, and drop any that is pending for us."""
     wanted = set(ignored)
     drop_pending_signals()
-    for number in ALL_SIGNALS - {signal.SIGKILL, signal.SIGSTOP}:
-        action = signal.SIG_IGN if number in wanted else signal.SIG_DFL
-        if signal.getsignal(number) != action:
-            signal.signal(number, action)
+    for number in wanted.union(_dispositions()):
+        signal.signal(number, signal.SIG_IGN if number in wanted else signal.SIG_DFL)
 
 
 def spawn(body: Callable[[], int | None], fork: Callable[[], int] = os.fork) -> int:
