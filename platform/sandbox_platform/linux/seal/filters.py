@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import struct
 from collections.abc import Iterable
 
 from sandbox_platform.linux.seal.account import Account
@@ -34,6 +33,7 @@ _KEPT_BY_ROOT = sum(
 
 _PR_CAPBSET_DROP = 24
 _VERSION_3 = 0x20080522
+_Words = ctypes.c_uint32 * 6  # effective, permitted and inheritable, in two halves; or the header
 
 
 def finish(account: Account, environ: dict[bytes, bytes], rules: Iterable[Rule]) -> None:
@@ -114,8 +114,7 @@ def _keep_capabilities(kept: int) -> None:
 
     The ambient set empties along with the inheritable one.
     """
-    header = ctypes.create_string_buffer(struct.pack("Ii", _VERSION_3, 0))
-    sets = ctypes.create_string_buffer(24)
+    header, sets = _Words(_VERSION_3), _Words()
     libc.call("capget", header, sets)
-    kept &= struct.unpack_from("3I", sets)[1]
-    libc.call("capset", header, struct.pack("6I", kept, kept, 0, 0, 0, 0))
+    kept &= sets[1]
+    libc.call("capset", header, _Words(kept, kept))

@@ -98,6 +98,7 @@ class NamespaceSeal(Layer):
             undo.callback(self.release)
             if soft := [rule for rule in self._files.rules if rule.soft]:
                 self._hold_absent_paths(soft)
+            self._view.plan()
             self._watch_for_lapses()
             undo.pop_all()
 

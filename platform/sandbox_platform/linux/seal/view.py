@@ -41,6 +41,7 @@ class View:
         self._guards = guards
         self._account = account
         self.backing: dict[str, str] = {}  # a private folder -> the real one behind it, if any
+        self._mounts: list[PathRule] = []
 
     def access(self, path: str) -> str:
         asked, guarded = self._files.access(path), self._guards.access(path)
@@ -51,17 +52,22 @@ class View:
     def is_covered(self, path: str) -> bool:
         return self.access(path) in _COVERED
 
+    def plan(self) -> None:
+        """Settle which rules need a mount, once all of them are known."""
+        rules = {rule.path: rule for rule in (*self._guards.rules, *self._files.rules)}
+        self._mounts = [rules[path] for path in sorted(rules) if self._needs_mount(rules[path])]
+
     def guarding_mounts(self) -> list[PathRule]:
         """The rules whose mounts take something away, and lie on files of the host's."""
         return [
             rule
-            for rule in self._mounts()
+            for rule in self._mounts
             if self.access(rule.path) != WRITE and not self.is_covered(os.path.dirname(rule.path))
         ]
 
     def build(self) -> None:
         """In init: make the mounts. Raises `Refused`."""
-        rules = self._mounts()
+        rules = self._mounts
         path = "/"
         umask = os.umask(0)
         try:
@@ -85,10 +91,6 @@ class View:
             raise Refused.of(error, f"cannot apply the rule for {path}") from None
         finally:
             os.umask(umask)
-
-    def _mounts(self) -> list[PathRule]:
-        rules = {rule.path: rule for rule in (*self._guards.rules, *self._files.rules)}
-        return [rules[path] for path in sorted(rules) if self._needs_mount(rules[path])]
 
     def _needs_mount(self, rule: PathRule) -> bool:
         if not rule.exists or rule.path == "/":

@@ -12,8 +12,13 @@ assert sys.platform == "linux"
 
 # PyDLL keeps the interpreter's lock over a call, which a child of `clone` must be born holding.
 _libc = ctypes.PyDLL(None, use_errno=True)
-_libc.syscall.restype = ctypes.c_long
 LIBC = ctypes.CDLL(None, use_errno=True)  # lets other threads run meanwhile
+
+# The two that a run calls a hundred times. A `c_void_p` takes an integer, bytes or a buffer.
+_syscall, _prctl = _libc["syscall"], _libc["prctl"]
+_syscall.argtypes, _syscall.restype = [ctypes.c_void_p] * 7, ctypes.c_long
+_prctl.argtypes = [ctypes.c_void_p] * 5
+_UNUSED = (None,) * 6
 
 MACHINE = os.uname().machine
 
@@ -55,18 +60,26 @@ def failure(code: int) -> OSError:
 
 def _call(library: ctypes.CDLL, name: str, arguments: tuple[object, ...]) -> int:
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
-    result: int = getattr(library, name)(*words)
+    return _checked(getattr(library, name)(*words))
+
+
+def _checked(result: int) -> int:
     if result == -1:
         raise failure(ctypes.get_errno())
     return result
 
 
 def syscall(number: int, *arguments: object) -> int:
-    return call("syscall", number, *arguments)
+    return _checked(_syscall(number, *arguments, *_UNUSED[len(arguments) :]))
 
 
 def prctl(option: int, *arguments: object) -> int:
-    return call("prctl", option, *arguments, *[0] * (4 - len(arguments)))
+    return _checked(_prctl(option, *arguments, *_UNUSED[len(arguments) : 4]))
+
+
+def filter_program(code: bytes) -> bytes:
+    """A `struct sock_fprog`. It points into `code`, which the caller keeps meanwhile."""
+    return struct.pack("HP", len(code) // 8, ctypes.cast(code, ctypes.c_void_p).value)
 
 
 def clone(flags: int) -> int:

@@ -7,6 +7,7 @@ in progress, and `cmdline` and `environ` for the memory map: see `inspection` fo
 import errno
 import os
 import sys
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from sandbox_platform.contract import Member
@@ -148,9 +149,17 @@ class Mount:
 
 def mounts(kinds: tuple[str, ...]) -> list[Mount]:
     """The mounts of these kinds. A host may have thousands of others."""
+    return list(_mounts_in(read("/proc/self/mountinfo"), kinds))
+
+
+@lru_cache(4)
+def _mounts_in(table: bytes, kinds: tuple[str, ...]) -> tuple[Mount, ...]:
+    """A keeper that is used again mostly finds the table as it was."""
     wanted = {kind.encode() for kind in kinds}
-    lines = read("/proc/self/mountinfo").split(b"\n")
-    return [Mount(line) for line in lines if line.partition(b" - ")[2].split(b" ")[0] in wanted]
+    lines = table.split(b"\n")
+    return tuple(
+        Mount(each) for each in lines if each.partition(b" - ")[2].split(b" ")[0] in wanted
+    )
 
 
 def _unescape(field: bytes) -> str:

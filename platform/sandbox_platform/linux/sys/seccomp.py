@@ -8,7 +8,6 @@ x32 fails as on a kernel without it, and 32-bit code is killed unless `with_32_b
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import struct
 import sys
@@ -172,11 +171,9 @@ def install(
     fails with EBUSY under another filter whose listener is still open.
     """
     program = assemble(rules, with_32_bit)
-    code = ctypes.create_string_buffer(program, len(program))
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
     forbid_new_privileges()
     flags |= _SPEC_ALLOW | (_NEW_LISTENER if listen else 0)
-    return libc.syscall(number("seccomp"), _SET_MODE_FILTER, flags, header)
+    return libc.syscall(number("seccomp"), _SET_MODE_FILTER, flags, libc.filter_program(program))
 
 
 def assemble(rules: Sequence[Rule], with_32_bit: bool = False) -> bytes:

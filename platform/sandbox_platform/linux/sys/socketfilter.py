@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import socket
 import struct
 import sys
 from collections.abc import Sequence
+
+from sandbox_platform.linux.sys import libc
 
 assert sys.platform == "linux"
 
@@ -17,7 +18,6 @@ _SO_ATTACH_FILTER, _SO_LOCK_FILTER = 26, 44
 
 def attach(target: socket.socket, program: Program) -> None:
     """For good: no holder of the socket can take it off."""
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    header = struct.pack("HP", len(program), ctypes.addressof(code))
-    target.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, header)
+    code = b"".join(struct.pack("HBBI", *step) for step in program)
+    target.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, libc.filter_program(code))
     target.setsockopt(socket.SOL_SOCKET, _SO_LOCK_FILTER, 1)
