@@ -120,6 +120,7 @@ class Store:
         if found > FORMAT:
             raise StoreError(f"the store {self.path} has format {found}; use a newer sandbox")
         self.index.execute("PRAGMA synchronous = NORMAL")
+        self.index.execute("PRAGMA checkpoint_fullfsync = ON")  # for macOS, as in `host.flush`
 
     def have_alone(self) -> bool:
         """Whether nobody else has it open; then nobody can, until it is closed."""
@@ -198,7 +199,7 @@ class Store:
             for digest, start, size in self.index.execute(query, [name]).fetchall():
                 write_all(pack.fd, os.pread(self._open_pack(name), size, start).ljust(size))
                 pack.note(digest, size)
-            os.fsync(pack.fd)
+            host.flush(pack.fd)
             pack.register(replaces=True)
             undo.pop_all()
 
@@ -218,7 +219,7 @@ class Store:
             elif not at_once and made_at > time.time() - _WRITTEN_BACK_SECONDS:
                 continue
             if os.path.exists(self.pack_path(name)):
-                os.fsync(self._open_pack(name))
+                host.flush(self._open_pack(name))
             done.append([name])
         with self.index:
             self.index.executemany("UPDATE packs SET boot = NULL WHERE name = ?", done)

@@ -228,6 +228,9 @@ class Commands:
             if not self.live.isdisjoint(doomed):
                 return
             self.runners.drop_idle()  # a command may have changed its runner's priority or limits
+            if not request.only and (stray := self._stray()):
+                self.sandbox.endings.abandon(f"process {stray.pid} had left its command's tree")
+                return  # `hang_up` answers, once that process has been ended too
             whole = _combined(cleanups, self.prepared.backend.guarantee)
             # If the sandbox has ended meanwhile, so have the commands that were to be spared.
             is_futile = self.sandbox.endings.chosen and whole["verdict"] == "clean"
@@ -240,6 +243,18 @@ class Commands:
         for command in doomed:
             command.endings.cancel("`end_all` ended it", _CANCELLED)
             command.end_early(request.grace)
+
+    def _stray(self) -> Member | None:
+        """A process that the sandbox's scan finds, and no command's. A subreaper loses none."""
+        backend = self.prepared.backend
+        if backend.adopts_orphans or self._main or self.sandbox.endings.chosen:
+            return None
+        strays = {each.pid for each in backend.members() if each.ppid != self.prepared.leader}
+        strays -= {self.prepared.leader}
+        for command in self.live if strays else ():
+            strays -= {each.pid for each in command.subject.tree.members()}
+        # Looked for again, as a short-lived one may have exited before its command's scan.
+        return next((e for e in backend.members() if e.pid in strays), None) if strays else None
 
     def _drop(self, channel: Channel) -> None:
         command = self._connections.pop(channel)

@@ -24,6 +24,7 @@ import fcntl
 import os
 import resource
 import select
+import socket
 import sys
 import zlib
 from ctypes import c_char, c_int32, c_uint32, c_uint64
@@ -228,6 +229,15 @@ def install():
             for function in (*functions, devname, sandbox_init_with_parameters):
                 setattr(self, function.__name__, function)
             self.waitid = darwin_waitid
+            set_flags = self.posix_spawnattr_setflags  # POSIX_SPAWN_SETSID is 0x400 there
+            self.posix_spawnattr_setflags = lambda it, flags: set_flags(
+                it, flags & 0xFF | 0x80 * bool(flags & 0x400)
+            )
+
+    def getsockopt(self, level, option, *size, real=socket.socket.getsockopt):
+        if (level, option) == (0, 2) and self.family == socket.AF_UNIX:  # LOCAL_PEERPID
+            return real(self, socket.SOL_SOCKET, socket.SO_PEERCRED)
+        return real(self, level, option, *size)
 
     def darwin_fcntl(fd, command, *argument):
         if command == 50:
@@ -244,7 +254,7 @@ def install():
 
     real_getsignal, _signal.getsignal = _signal.getsignal, getsignal
     ctypes.CDLL, fcntl.fcntl, os.getsid, sys.platform = LibSystem, darwin_fcntl, getsid, "darwin"
-    psutil.Process.environ = environ
+    psutil.Process.environ, socket.socket.getsockopt = environ, getsockopt
     vars(select).update(kqueue=Kqueue, kevent=kevent, KQ_NOTE_FORK=0x40000000)
     vars(select).update(KQ_FILTER_READ=-1, KQ_FILTER_WRITE=-2, KQ_FILTER_PROC=-5)
     vars(select).update(KQ_FILTER_TIMER=-7, KQ_EV_ADD=1, KQ_EV_DELETE=2, KQ_EV_ONESHOT=0x10)

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import socketserver
+import subprocess
 import sys
 import threading
 
@@ -17,15 +18,16 @@ from support import LINUX, PYTHON, ROOT, scaled
 from support.cli import SANDBOX, Sandbox
 from support.keyed_server import KEY, Mirror
 from support.marks import needs_linux
+from support.projects import refused
 
 STAND_IN = [sys.executable, "-P", str(ROOT / "tests/darwin/stand_in.py")]
 
 
 @pytest.fixture
 def mac(folder):
-    sandbox = Sandbox(folder, STAND_IN if LINUX else SANDBOX)
-    yield sandbox
-    sandbox.close()
+    cli = Sandbox(folder, STAND_IN if LINUX else SANDBOX)
+    yield cli
+    cli.close()
 
 
 def public_names(path):
@@ -125,18 +127,51 @@ os.wait()
 @pytest.mark.parametrize("options", [[], ["--seal", "seatbelt"]], ids=["unsealed", "sealed"])
 def test_only_the_mark_is_sure_to_find_a_detached_system_program(mac, options):
     done = mac.run(*options, command=[PYTHON, "-c", DETACHES_A_SYSTEM_PROGRAM])
-    try:
-        daemon = psutil.Process(int(done.out))
-        if has_survived := daemon.status() != psutil.STATUS_ZOMBIE:
-            daemon.kill()
-    except psutil.NoSuchProcess:
-        has_survived = False
+    if has_survived := is_running(int(done.out)):
+        os.kill(int(done.out), signal.SIGKILL)
     assert done.report["cleanup"]["guarantee"] == "best_effort"
     assert "verified" not in done.err
     if options:
         assert not has_survived
     else:
         assert "a daemon can escape the scan" in done.err
+
+
+ENDS_ALL = """
+import sys
+if sys.platform == "linux":
+    import stand_in; stand_in.install()
+import sandbox
+box = sandbox.Sandbox.attach(sys.argv[1])
+service = box.start(["sleep", "50"])
+print(box.end_all(keep=service).verdict, flush=True)
+box.run([sys.executable, "-c", sys.argv[2]], keep=False)
+try:
+    print(box.end_all(keep=service).verdict)
+except sandbox.ClosedError:
+    print("closed")
+"""
+
+
+def test_an_open_sandbox_does_not_pass_over_a_daemon_that_has_left_its_command(mac):
+    assert "one command from another" in refused(mac, "open", "--seal", "seatbelt", "--strict")
+    opened = mac("open", "--seal", "seatbelt", "--timeout", 50)
+    assert opened.returncode == 0 and "can outlive its command's verdict" in opened.err
+    try:
+        argv = [sys.executable, "-c", ENDS_ALL, opened.out.strip(), DETACHES_A_SYSTEM_PROGRAM]
+        said = subprocess.check_output(argv, env=mac.env, cwd=ROOT / "tests/darwin", text=True)
+        first, daemon, second = said.split()
+        assert first == "clean" and not is_running(int(daemon))
+        assert second in ("closed", "clean")  # the command's scan may have seen it in passing
+    finally:
+        mac("kill", opened.out.strip())
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_tools_that_ignore_tmpdir_are_pointed_at_the_runs_folder_too(mac, folder):

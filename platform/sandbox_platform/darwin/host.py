@@ -42,7 +42,7 @@ FD_FOLDER = "/dev/fd"
 SYSTEM_PYTHON: str | None = None  # /usr/bin/python3 may only offer to install one
 
 _SOL_SOCKET, _SO_NWRITE = 0xFFFF, 0x1024  # bsd/sys/socket.h
-_F_GETPATH = 50  # bsd/sys/fcntl.h
+_F_GETPATH, _F_FULLFSYNC = 50, 51  # bsd/sys/fcntl.h
 _SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # bsd/sys/un.h
 _PATH_MAX = 1024  # bsd/sys/syslimits.h
 _PARENT_CHECK_PAUSE = 0.25
@@ -287,6 +287,14 @@ def current_umask() -> int:
 def clone_file(source: int, sink: int) -> bool:
     """APFS clones only to a new name, never into an open file."""
     return False
+
+
+def flush(fd: int) -> None:
+    """`fsync` leaves the contents in the drive's cache here: see xnu's bsd/man/man2/fsync.2."""
+    try:
+        fcntl.fcntl(fd, _F_FULLFSYNC)
+    except OSError:  # a file system over the network lacks it
+        os.fsync(fd)
 
 
 def dates_every_write(fd: int) -> bool:

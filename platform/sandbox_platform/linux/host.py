@@ -387,6 +387,11 @@ def clone_file(source: int, sink: int) -> bool:
     return True
 
 
+def flush(fd: int) -> None:
+    """Return once a file's contents would survive a loss of power."""
+    os.fsync(fd)
+
+
 def dates_every_write(fd: int) -> bool:
     """False on a file system in memory, where a write through `mmap` leaves the times alone."""
     return libc.file_system_type(fd) not in _IN_MEMORY

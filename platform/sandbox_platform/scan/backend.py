@@ -24,6 +24,10 @@ from sandbox_platform.scan.readings import table
 from sandbox_platform.scan.sentinel import Sentinel
 
 NOTICE = "processes are found by a scan, which a daemon that clears its environment can escape"
+_COMMANDS_NOTICE = (
+    "the Seatbelt mark does not tell one command from another, so a daemon can outlive its "
+    "command's verdict; it is ended with the sandbox"
+)
 
 _HANDLES_AT_ONCE = 32  # a library's caller may have few descriptors to spare
 _SETTLING_PASSES = 5
@@ -51,12 +55,14 @@ class SessionBackend(Backend):
         self._tracker: Tracker | None = None
         self._refused: set[tuple[int, int]] = set()
         self._doubtful_since: float | None = None
+        self._stays_open = False
 
     @classmethod
     def create(cls, request: Request) -> SessionBackend:
         table.require()
         backend = cls(request.run_id, Sentinel.hand_out(request))
         backend.notices.append(NOTICE)
+        backend._stays_open = request.stays_open
         return backend
 
     @classmethod
@@ -88,8 +94,11 @@ class SessionBackend(Backend):
         No process can shed that mark, so with it the notice does not hold.
         """
         self._family.has_seatbelt_mark = trusted
-        self.notices[:] = [text for text in self.notices if text != NOTICE]
-        self.notices += [] if trusted else [NOTICE]
+        self.notices[:] = [text for text in self.notices if text not in (NOTICE, _COMMANDS_NOTICE)]
+        if not trusted:
+            self.notices.append(NOTICE)
+        elif self._stays_open:
+            self.notices.append(_COMMANDS_NOTICE)
 
     def follow(self, lineage: Lineage) -> None:
         is_first = self.lineage.leader is None
