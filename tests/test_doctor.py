@@ -30,7 +30,8 @@ def test_the_verdict_names_the_seal_and_an_agent_that_is_installed(cli):
     (cli.folder / "gemini").touch(0o755)
     done = cli("doctor", env=cli.env | {"PATH": str(cli.folder)})
     verdict, step = done.out.splitlines()[-2:]
-    assert verdict.startswith("Verdict: ready.") and f"the {cli.host.default_seal} seal" in verdict
+    seal = cli.host.default_seal if LINUX else "seatbelt"  # which an agent's run gets there
+    assert verdict.startswith("Verdict: ready.") and f"the {seal} seal" in verdict
     assert ("--cpus" in verdict) == bool(cli.why_not("--cpus", 1))
     assert step.startswith("Next: ") and "`sandbox agent gemini`" in step
     assert "sandbox-doctor-" not in done.out  # a folder that is gone, and was never the user's

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from support import ROOT
-from support.homes import SEALS, Household
+from support.homes import Household
+from support.host import SEALS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
 AGENT = "#!/bin/sh\necho fixed >> app.py; echo test > test_app.py; rm -f notes.txt\n"

@@ -1,6 +1,7 @@
 import pytest
 
-from support.homes import SEALS, Household
+from support.homes import Household
+from support.host import SEALS
 
 
 @pytest.fixture(params=SEALS)

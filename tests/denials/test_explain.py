@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from support import LINUX
-from support.homes import SEALS
+from support.host import SEALS
 
 one_seal = pytest.mark.parametrize("house", SEALS[-1:], indirect=True)
 watching = pytest.mark.skipif(not LINUX, reason="needs Linux")

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from support.homes import SEALS
+from support.host import SEALS
 
 one_seal = pytest.mark.parametrize("house", SEALS[-1:], indirect=True)
 

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from support.homes import SEALS, Household
+from support.homes import Household
+from support.host import SEALS
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def test_no_rule_is_offered_that_would_be_refused(host, port):
 
 
 def test_the_name_server_without_names_agrees_with_dnslib_and_takes_any_bytes():
-    dnslib = pytest.importorskip("dnslib")
+    dnslib = pytest.importorskip("dnslib", reason="needs Linux")
     names, chance = NoNames(Traffic("namespace")), random.Random(1)
     query = dnslib.DNSRecord.question("PyPI.org")
     query.add_ar(dnslib.EDNS0())

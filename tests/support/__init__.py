@@ -14,7 +14,8 @@ FULL = bool(os.environ.get("SANDBOX_TEST_FULL"))  # the long versions of tests
 SLOWDOWN = float(os.environ.get("SANDBOX_TEST_SLOWDOWN", "1"))
 
 # An interpreter that any user can run, for the programs that tests start.
-PYTHON = "/usr/bin/python3" if LINUX and os.path.exists("/usr/bin/python3") else sys.executable
+_SYSTEMS = "/usr/bin/python3"
+PYTHON = _SYSTEMS if LINUX and os.path.exists(_SYSTEMS) else os.path.realpath(sys.executable)
 
 LIFE = 55  # seconds after which every test process ends by itself
 

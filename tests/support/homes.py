@@ -2,11 +2,10 @@
 
 import os
 import subprocess
-import sys
 
 import pytest
 
-SEALS = ["namespaces", "landlock"] if sys.platform == "linux" else ["seatbelt"]
+from support import LINUX, PYTHON
 
 
 class Household:
@@ -22,6 +21,8 @@ class Household:
         kept = ("SANDBOX_STATE_DIR", "XDG_RUNTIME_DIR")
         self.env = {name: value for name, value in cli.env.items() if name in kept}
         self.env |= {"HOME": str(self.home), "PATH": "/usr/bin:/bin", "GIT_CONFIG_NOSYSTEM": "1"}
+        if not LINUX:  # where it may lie in the real home, which is hidden too
+            self.env["PATH"] += f":{os.path.dirname(PYTHON)}"
         self.project.mkdir(parents=True)
         self.put({})
 

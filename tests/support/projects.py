@@ -3,7 +3,8 @@
 import pytest
 
 from support import LINUX
-from support.seals import SEALS, at_home, outside, seal_with, shell
+from support.host import SEALS
+from support.seals import at_home, outside, seal_with, shell
 
 PROJECT = """
 git init -q -b main; mkdir src; echo one >src/a; echo one >b; printf '.env\\nbuild/\\n' >.gitignore
