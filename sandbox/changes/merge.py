@@ -24,7 +24,7 @@ from sandbox.changes.manifest import (
 )
 from sandbox.changes.store import Store
 
-# Given a path and its entries in `base` and `present`: whether that difference is nobody's work.
+# Given a path, a recorded entry and the present one: whether their difference is nobody's work.
 Excuse = Callable[[str, Entry, Entry], bool]
 # Given a file's entries in `base` and `present`, where its content is not stored: whether it stays.
 Spares = Callable[[Entry | None, Entry], bool]
@@ -133,8 +133,11 @@ class _Merge:
     ) -> Entry | None:
         if base and are_alike(base, target):  # only its time or its owner is at stake
             return target if are_identical(present, base) else present
-        if not are_alike(present, target):
-            self._check_untouched(path, base, target, present)
+        if are_alike(present, target):
+            return target
+        if not self._is_as(path, base, present) and self._is_as(path, target, present):
+            return present  # the step has been taken before
+        self._check_untouched(path, base, target, present)
         return target
 
     def _folder(
@@ -169,7 +172,10 @@ class _Merge:
     ) -> None:
         # A folder and a file cannot be exchanged in one step, so a kill may leave neither.
         is_half_done = present is None and is_folder(base) != is_folder(target)
-        if are_alike(present, base) or is_half_done:
-            return
-        if not (base and present and self._excuse(path, base, present)):
+        if not (is_half_done or self._is_as(path, base, present)):
             self.conflicts.append(path)
+
+    def _is_as(self, path: str, recorded: Entry | None, present: Entry | None) -> bool:
+        if are_alike(present, recorded):
+            return True
+        return bool(recorded and present and self._excuse(path, recorded, present))

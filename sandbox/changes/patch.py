@@ -95,6 +95,15 @@ def lines(store: Store, changes: Changes, overview: Overview, is_exact: bool) ->
         yield from _file(store, Change(change.path, old, new), is_exact)
 
 
+def left_out(store: Store, overview: Overview) -> list[str]:
+    """The listed files whose change the patch only names."""
+    return [
+        change.path
+        for change in overview.listed
+        if summary.kind_of(change) and _why_not_shown(store, change)
+    ]
+
+
 def _how(change: Change) -> str:
     by_presence = "modified" if change.old and change.new else "added" if change.new else "deleted"
     return summary.kind_of(change) or by_presence

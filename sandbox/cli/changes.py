@@ -17,6 +17,7 @@ from sandbox.supervisor import review
 from sandbox.supervisor.closing import Pace
 from sandbox.supervisor.spec import current_folder
 from sandbox.text import count, printable, well_formed
+from sandbox_platform.posix.pathrules import listed
 
 _words_argument = click.argument(
     "words", nargs=-1, metavar="[RUN] [PATH...]", type=click.Path(readable=False)
@@ -50,6 +51,8 @@ def diff(words: tuple[str, ...], stat: bool, as_json: bool) -> None:
         elif not sys.stdout.isatty():
             sys.stdout.buffer.writelines(patch.lines(store, found.changes, found.overview, True))
             sys.stdout.flush()
+            if files := patch.left_out(store, found.overview):
+                complain(f"the patch cannot carry the change to {listed(files)}; see its top")
         elif any(found.overview) or patch.heading(found.changes, found.overview):
             lines = patch.lines(store, found.changes, found.overview, is_exact=False)
             os.environ.setdefault("LESS", "FRX")  # as git has it: no pager for one screenful

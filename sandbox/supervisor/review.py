@@ -75,27 +75,43 @@ def find(store: Store, wanted: str | None) -> Checkpoint:
 
 
 def split(store: Store, words: Sequence[str]) -> tuple[str | None, Sequence[str]]:
-    """`[RUN] [PATH...]`. A first word that could be either is a path, unless it is a whole id."""
-    if not words or "/" in words[0]:
+    """`[RUN] [PATH...]`. A first word that could be either is refused, unless it is a whole id.
+
+    Taken for a path, it would let a run hide the rest of its work by making a file of that name.
+    """
+    if not words or "/" in (word := words[0]):
         return None, words
-    if checkpoints.load(store, words[0]):
-        return words[0], words[1:]
-    try:
-        if os.path.lexists(words[0]) or locate(store, find(store, None), words[:1], os.getcwd()):
-            return None, words
-    except (SandboxError, FileNotFoundError):
-        pass
+    if checkpoints.load(store, word):
+        return word, words[1:]
+    is_path = _is_path(store, word)
     try:
         with Runs(lambda text: None) as runs:
-            record = runs.find(words[0])
+            record = runs.find(word)
     except SandboxError as error:
-        raise SandboxError(f"{quoted(words[0])} is not a recorded path, and {error}") from None
-    if len(words[0]) < _SHORTEST_PREFIX and record.report["name"] != words[0]:
+        if is_path:
+            return None, words
+        raise SandboxError(f"{quoted(word)} is not a recorded path, and {error}") from None
+    is_run = len(word) >= _SHORTEST_PREFIX or record.report["name"] == word
+    if is_path and is_run and checkpoints.load(store, record.id):
         raise SandboxError(
-            f"{quoted(words[0])} is not a recorded path; to mean run {record.id}, "
+            f"{quoted(word)} is both a run and a path; write {record.id} for the run, "
+            f"or {quoted(f'./{word}')} for the path"
+        )
+    if is_path:
+        return None, words
+    if not is_run:
+        raise SandboxError(
+            f"{quoted(word)} is not a recorded path; to mean run {record.id}, "
             f"give at least {_SHORTEST_PREFIX} characters of its id"
         )
     return record.id, words[1:]
+
+
+def _is_path(store: Store, word: str) -> bool:
+    try:
+        return os.path.lexists(word) or bool(locate(store, find(store, None), [word], os.getcwd()))
+    except (SandboxError, FileNotFoundError):
+        return False
 
 
 def locate(

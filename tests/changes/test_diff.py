@@ -10,7 +10,7 @@ import jsonschema
 from sandbox.cli.github import feedback
 from sandbox.report import messages
 from support import ROOT
-from support.projects import change, project, succeed
+from support.projects import change, project, refused, succeed
 from support.seals import outside
 from support.terminals import Pty
 
@@ -163,3 +163,17 @@ def test_on_a_terminal_it_is_coloured_and_paged_and_the_runs_text_stays_text(cli
         assert b"\x1b]" not in terminal.shown
     finally:
         terminal.close()
+
+
+def test_a_patch_that_lacks_a_file_says_so_on_stderr(cli):
+    change(project(cli), r"echo more >>b; printf '\0' >logo.png")
+    assert "cannot carry the change to logo.png" in succeed(cli, "diff").err
+    assert succeed(cli, "diff", "b").err == ""
+
+
+def test_a_run_cannot_narrow_its_diff_with_a_file_of_its_own_name(cli):
+    done = change(project(cli), "echo bad >>b; echo harmless >job", "--name", "job")
+    for verb in ("diff", "undo"):
+        assert f"both a run and a path; write {done.report['id']}" in refused(cli, verb, "job")
+    assert "+bad" in succeed(cli, "diff", done.report["id"]).out
+    assert "+bad" not in succeed(cli, "diff", "./job").out

@@ -12,6 +12,7 @@ import pytest
 
 from sandbox_platform.posix.pathrules import NOWHERE
 from support import FULL, LINUX, PYTHON, damage, wait_for
+from support.marks import needs_linux
 from support.projects import PROJECT, WAYS, change, project, refused, sealed, succeed, with_git
 from support.seals import outside, seal_with, shell
 
@@ -225,6 +226,7 @@ def test_an_undo_that_is_killed_at_any_moment_loses_nothing(request, who, seed):
     assert done.returncode == 0, done.err
 
 
+@needs_linux
 def test_what_landlock_cannot_guard_is_put_back(user_cli):
     cli = seal_with(project(user_cli), "landlock")
     outside(cli, "mkdir -p ~/agent; echo safe >~/agent/settings")
@@ -377,3 +379,12 @@ def test_root_undoes_a_run_of_another_user(as_root, cli, user_cli):
     succeed(cli, "undo", cwd=folder)
     assert damage.describe(folder) == whole
     assert {path.lstat().st_uid for path in folder.rglob("*")} == {folder.stat().st_uid}
+
+
+def test_a_second_undo_has_nothing_to_do_although_git_has_refreshed_the_index(cli):
+    change(project(cli), "echo more >>b; git commit -qam more")
+    succeed(cli, "undo")
+    index = (cli.folder / ".git/index").read_bytes()
+    outside(cli, "touch -t 200101010000 src/a; git status")
+    assert (cli.folder / ".git/index").read_bytes() != index
+    assert "was left to undo" in succeed(cli, "undo").out
