@@ -14,11 +14,11 @@ from typing import Any, Unpack
 from sandbox.errors import LeakError, NotStartedError, PolicyError, UnverifiedError
 from sandbox.library.access import Owned
 from sandbox.library.arguments import Command, CommandKeywords, Duration, SandboxKeywords
-from sandbox.library.box import Sandbox
+from sandbox.library.box import Sandbox, Spared
 from sandbox.library.handle import Run
 from sandbox.policy import Policy, merge
 from sandbox.policy.user import RunUser
-from sandbox.report.result import Cleanup, Result
+from sandbox.report.result import Cleanup, Restored, Result
 from sandbox.state.scratch import OWN_CWD_PREFIX
 from sandbox.text import quoted
 
@@ -88,6 +88,10 @@ class SampleSandbox(Sandbox):
     def end_agent(self, grace: Duration = None) -> Cleanup:
         """End all but the services, and verify that it is gone. Raises as `end_all` does."""
         return self.end_all(keep=self._services, grace=grace)
+
+    def restore(self, checkpoint: str | None = None, *, keep: Spared | None = None) -> Restored:
+        """As a `Sandbox`'s, but by default the services go on running."""
+        return super().restore(checkpoint, keep=self._services if keep is None else keep)
 
 
 def assignments(variables: Mapping[str, str] | None) -> list[str]:

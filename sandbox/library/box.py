@@ -25,6 +25,8 @@ from sandbox.supervisor.connection import command_spec
 from sandbox.text import printable
 from sandbox_platform.contract.causes import in_words
 
+Spared = Iterable[Run[Any] | Result[Any] | str] | Run[Any] | Result[Any] | str
+
 
 class Sandbox:
     """A sandbox that stays open, for `with` and `async with`.
@@ -140,7 +142,7 @@ class Sandbox:
     def end_all(
         self,
         *,
-        keep: Iterable[Run[Any] | Result[Any] | str] | Run[Any] | Result[Any] | str = (),
+        keep: Spared = (),
         grace: Duration = None,
     ) -> Cleanup:
         """End every command, and all that any has left running, and verify that it is gone.
@@ -173,7 +175,7 @@ class Sandbox:
         self,
         checkpoint: str | None = None,
         *,
-        keep: Iterable[Run[Any] | Result[Any] | str] | Run[Any] | Result[Any] | str = (),
+        keep: Spared = (),
     ) -> Restored:
         """End all commands as `end_all` does, and make the working folder as it was at a
         checkpoint, or else when the sandbox opened. Whatever has changed since is overwritten."""

@@ -55,6 +55,14 @@ def test_only_the_services_outlive_the_agent(options, trees):
     assert service.is_gone()
 
 
+def test_a_restore_spares_the_services(options):
+    with SampleSandbox(checkpoint=True, **options) as box:
+        service, agent = box.start_service(["sleep", "50"]), box.start(["sleep", "50"])
+        box.restore()
+        assert agent.wait().outcome == "cancelled"
+        assert [each.command for each in service.processes()] == [["sleep", "50"]]
+
+
 def test_a_killed_harness_leaves_no_folder(cli, temporary):
     cli.env["TMPDIR"] = str(temporary)
     done = cli.python(
