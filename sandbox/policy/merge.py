@@ -25,7 +25,7 @@ class Plan(NamedTuple):
     policy: Policy  # the effective one
     missing: dict[str, str]  # what must be made for it: path -> content
     home: Home | None = None  # the private one, which the keeper makes
-    notices: tuple[str, ...] = ()  # of the agent's credentials that stay with the run
+    notices: tuple[str, ...] = ()  # of credentials that stay with the run, and of empty rules
 
 
 def resolve(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = "") -> Plan:
@@ -56,7 +56,8 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
     if policy.given.keys().isdisjoint(
         (*_PATH_LISTS, *_OUTPUTS, *HOME_OPTIONS, "profile", "policy", "copy")
     ):
-        return Plan(_with_implied_hosts(policy), {})
+        effective = _with_implied_hosts(policy)
+        return Plan(effective, {}, notices=_empty_rules([policy], effective))
     files = [callers_path(path, environ) for path in files_of(policy)]
     sources = sources_of(policy, environ)
     user = next((source.user for source in reversed(sources) if source.user), None)
@@ -75,7 +76,19 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
             effective = _merge([Policy(protect=file), effective])
     if effective.put_back:
         effective = _merge([effective, Policy(checkpoint=True)])
-    return Plan(_with_implied_hosts(effective), missing, home, said)
+    effective = _with_implied_hosts(effective)
+    return Plan(effective, missing, home, said + _empty_rules(sources, effective))
+
+
+def _empty_rules(sources: list[Policy], effective: Policy) -> tuple[str, ...]:
+    """An empty list of what is allowed reads as "nothing", but is no rule, and so allows all."""
+    named = {name for source in sources for name in source.given}
+    said = []
+    if "write" in named and not effective.write and "/" not in effective.read:
+        said.append('the list for write is empty, so writes are not confined; add read="/"')
+    if "allow_host" in named and not effective.allow_host and "net" not in effective.given:
+        said.append('the list for allow_host is empty, so the network is open; add net="none"')
+    return tuple(said)
 
 
 def _with_implied_hosts(policy: Policy) -> Policy:
