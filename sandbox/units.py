@@ -36,7 +36,7 @@ def _seconds_in(text: str) -> float | None:
     if len(text) > _LONGEST_TEXT:
         return None
     text = text.strip().lower()
-    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text)
+    sign, text = (-1, text[1:]) if text.startswith("-") else (1, text.removeprefix("+"))
     if text.isascii() and text.replace(".", "", 1).isdigit():
         return sign * float(text)
     if re.fullmatch(_AMOUNT, text):

@@ -36,3 +36,16 @@ def test_sigalrm_times_out_one_command_of_an_open_sandbox(cli, tree):
         assert cli("exec", box, "true").returncode == 0
     finally:
         cli("kill", box)
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "ours"),
+    [
+        ("10m true", 127, "--timeout 10m"),
+        ("-k 5 true", 125, "--grace"),
+        ("-s9 true", 125, "--signal"),
+    ],
+)
+def test_its_own_spelling_leads_to_ours(cli, words, code, ours):
+    done = cli("run", *words.split())
+    assert done.returncode == code and ours in done.err

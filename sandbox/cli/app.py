@@ -46,6 +46,12 @@ _GUESSED_COMMANDS = {
     "redo": "`sandbox undo --redo` takes back an undo",
     "help": "`sandbox --help` lists the commands, and `sandbox COMMAND --help` explains one",
 }
+_FOR_GNU_TIMEOUTS = {
+    **dict.fromkeys(("-k", "--kill-after"), "--grace sets the time before KILL"),
+    "-s": "--signal names the first signal",
+    "--preserve-status": "the command's own status is in the file of --report",
+    "--foreground": "the command gets a terminal without it",
+}
 
 
 def _no_such_command(word: str) -> str:
@@ -269,6 +275,9 @@ def main() -> None:
             click.echo(error.ctx.get_help(), err=True)
             sys.exit(EXIT_FAILED)
         where = error.ctx.command_path if error.ctx else "sandbox"
+        wrong = error.option_name if isinstance(error, click.NoSuchOption) else ""
+        if where == "sandbox run" and wrong in _FOR_GNU_TIMEOUTS:
+            refuse(f"{wrong} is an option of GNU timeout; here {_FOR_GNU_TIMEOUTS[wrong]}")
         refuse(f"{error.format_message()} See `{where} --help`.")
     except OSError as error:
         is_stdout = error.errno in _WRITE_ERRORS and not error.filename  # others are caught sooner

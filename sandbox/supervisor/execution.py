@@ -99,6 +99,8 @@ def _explain(word: bytes, code: int, path: bytes | None) -> ExecFailed:
     name = quoted(os.fsdecode(word))
     if path is None:
         hint = "; give each word as an argument of its own" if b" " in word else ""
+        if word.rstrip(b"smhd").replace(b".", b"", 1).isdigit():  # as GNU timeout has it
+            hint = f"; for a deadline, write --timeout {word.decode()}"
         return ExecFailed(EXIT_NOT_FOUND, f"{name} was not found on PATH{hint}")
     cause = os.strerror(code)
     if code == errno.ENOENT and os.path.exists(path):

@@ -344,10 +344,8 @@ class Setup:
                     raise Refused(
                         f"the {name} {kind} ran out of resources: {error}; {fix}"
                     ) from None
-        subject = (
-            f"no {kind} can do what was asked" if wanted == "auto" else f"that {kind} does not work"
-        )
-        raise Refused(f"{subject} here. {_reasons(self._passed_over(kind))}")
+        subject = f"no {kind} can" if wanted == "auto" else f"that {kind} cannot"
+        raise Refused(f"{subject} do what was asked here. {_reasons(self._passed_over(kind))}")
 
     def _passed_over(self, kind: str) -> list[PassedOver]:
         return [entry for entry in self._record.report["passed_over"] if entry["kind"] == kind]

@@ -83,8 +83,8 @@ class Planner:
         chosen = map(self._paths.real, (*self._asked.write, *given.read, *self._asked.hide))
         if here not in chosen and any(is_within(home, here) for home in self._hidden):
             raise PolicyError(
-                f"{self._flag} hides the home folder, which {quoted(self._cwd)} holds; "
-                "start in a project's folder"
+                f"{quoted(self._cwd)} is or holds your home folder, which {self._flag} and "
+                "`sandbox agent` hide; start in a project's folder"
             )
         write = [] if given.write or here in named else [self._cwd]
         self._writable = [self._project, *map(self._paths.real, (*given.write, self._homes))]
