@@ -94,10 +94,7 @@ class WholeRun:
 
 
 class Connections(Protocol):
-    """The pool of connections to an open sandbox's keeper.
-
-    An open sandbox's, which are used again.
-    """
+    """The connections to an open sandbox's keeper, which are used again."""
 
     def take(self) -> Connection: ...
     def give_back(self, connection: Connection) -> None: ...

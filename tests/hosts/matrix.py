@@ -110,7 +110,8 @@ def engine(name, shape, *seals):
 
 def gvisor():
     runsc = "runsc --network=none --ignore-cgroups do --cwd /srv/checkout"
-    return in_guest("engines", f"{runsc} {CHECK} subreaper")
+    slower = "SANDBOX_TEST_SLOWDOWN=$((5 * SANDBOX_TEST_SLOWDOWN))"  # it traps every system call
+    return in_guest("engines", f"{slower} {runsc} {CHECK} subreaper")
 
 
 def smoke_and_check(system, *seals):
