@@ -110,7 +110,7 @@ def engine(name, shape, *seals):
 
 def gvisor():
     runsc = "runsc --network=none --ignore-cgroups do --cwd /srv/checkout"
-    slower = "SANDBOX_TEST_SLOWDOWN=$((5 * SANDBOX_TEST_SLOWDOWN))"  # it traps every system call
+    slower = "SANDBOX_TEST_SLOWDOWN=$((2 * SANDBOX_TEST_SLOWDOWN))"  # it traps every system call
     return in_guest("engines", f"{slower} {runsc} {CHECK} subreaper")
 
 
