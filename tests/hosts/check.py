@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -37,6 +38,9 @@ class Witness:
     def __exit__(self, *_):
         for fd in (self._lifeline, self._heard):
             os.close(fd)
+
+    def await_the_daemon(self):
+        select.select([self._heard], [], [], 55 * SLOWDOWN)
 
     def saw_it_end(self):
         os.close(self.stdin)
@@ -70,6 +74,26 @@ def the_library_ends_a_daemon():
         script = f"{DAEMON}; sleep 55"
         result = sandbox.run(["sh", "-c", script], timeout=2 * SLOWDOWN, **witness.streams)
         assert result.outcome == "timed_out" and witness.saw_it_end()
+
+
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def keeper_of(run):
+    return parent_of(run.processes()[0].ppid)
+
+
+def one_server_serves_and_a_killed_keeper_is_made_up_for():
+    argv = ["sh", "-c", f"{DAEMON}; sleep 55"]
+    with sandbox.start(["sleep", "55"]) as earlier, Witness() as witness:
+        server = parent_of(keeper_of(earlier))
+        with sandbox.start(argv, **witness.streams) as run:
+            keeper = keeper_of(run)
+            assert parent_of(keeper) == server
+            witness.await_the_daemon()
+            os.kill(keeper, signal.SIGKILL)
+            assert run.wait().cleanup.verdict == "clean" and witness.saw_it_end()
 
 
 def an_open_sandbox_keeps_a_server_and_ends_a_command():
@@ -140,6 +164,7 @@ def main(backend, *wanted):
         chosen = (report["backend"], report["seal"])
         assert chosen == (backend, (*seals, "off")[0]), report
         the_library_ends_a_daemon()
+        one_server_serves_and_a_killed_keeper_is_made_up_for()
         an_open_sandbox_keeps_a_server_and_ends_a_command()
         doctor_agrees(seals)
         for seal in ("namespaces", "landlock"):

@@ -314,7 +314,8 @@ def pid_space() -> str:
         boot = procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
     except FileNotFoundError:  # gVisor before 2024
         boot = procfs.read("/proc/stat").partition(b"btime ")[2].partition(b"\n")[0].decode()
-    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    number = os.readlink("/proc/self/ns/pid")[5:-1]  # on gVisor, each `stat` gives another
+    return f"{boot}/{number}"
 
 
 def describe(
@@ -350,11 +351,13 @@ def inherited_traits() -> object:
     kept = (b"Uid", b"Gid", b"Groups", b"Cap", b"NoNewPrivs", b"Seccomp")
     status = procfs.read("/proc/thread-self/status").splitlines()
     spaces = os.listdir("/proc/thread-self/ns")  # gVisor, and a kernel built without one, has fewer
+    # Threads share their user namespace, but gVisor makes up a number for each.
+    links = [f"/proc/{'self' if name == 'user' else 'thread-self'}/ns/{name}" for name in spaces]
     root = os.stat("/")
     return (
         [line for line in status if line.startswith(kept)],
         procfs.read("/proc/self/cgroup"),
-        [os.readlink(f"/proc/thread-self/ns/{name}") for name in spaces],
+        {link: os.readlink(link) for link in links},
         (root.st_dev, root.st_ino),
     )
 
