@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import sandbox
@@ -149,6 +150,7 @@ def an_agents_damage_is_undone(top, seal):
 
 
 def main(backend, *wanted):
+    warnings.simplefilter("ignore", sandbox.SandboxWarning)
     seals = [each.removesuffix("-without-files") for each in wanted]
     with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         top = Path(name)

@@ -32,7 +32,6 @@ _STATE_ENTRIES = {"tag", "open", "done", COPIES_FOLDER}
 
 _AS_ROOT = "use `sudo sandbox run --user NAME`"
 _IN_A_CONTAINER = "in a container, add CAP_SYS_ADMIN and allow mounts"
-_SIGNS_OF_A_CONTAINER = ("/.dockerenv", "/run/.containerenv")  # Docker's and Podman's
 _RAISE_QUOTA = "run fewer at once, or raise the sysctls user.max_*_namespaces and fs.mount-max"
 _DENIED = (errno.EPERM, errno.EACCES)
 # A setting, its value that turns user namespaces off, the errors that follow, and the fix.
@@ -432,5 +431,5 @@ def explain_refusal(error: OSError) -> Unavailable:
             pass
     if error.errno in (errno.ENOSPC, errno.EUSERS):
         return Unavailable("a quota of namespaces or mounts is used up", _RAISE_QUOTA, error.errno)
-    would_sudo_help = os.geteuid() and not any(map(os.path.exists, _SIGNS_OF_A_CONTAINER))
-    return Unavailable(reason, _AS_ROOT if would_sudo_help else _IN_A_CONTAINER, error.errno)
+    fix = f"{_AS_ROOT} and, {_IN_A_CONTAINER}" if os.geteuid() else _IN_A_CONTAINER
+    return Unavailable(reason, fix, error.errno)
