@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from dulwich import index, objects, pack, refs
 
-from sandbox.changes import manifest
+from sandbox.changes import gitindex, manifest
 from sandbox.changes.manifest import TOP, Entry, Manifest, Reader, join
 from sandbox.changes.store import Store
 from sandbox.report.model import Branch
@@ -197,4 +197,6 @@ def is_only_refreshed(store: Store, path: str, one: Entry, other: Entry) -> bool
     """Whether two files are an index that stages the same. Even `git status` rewrites that."""
     if path.rpartition("/")[2] != "index":
         return False
-    return (rows := staged(store, one)) is not None and rows == staged(store, other)
+    if (rows := staged(store, one)) is None or rows != staged(store, other):
+        return False
+    return all(gitindex.is_whole(store.read(each.content)) for each in (one, other))

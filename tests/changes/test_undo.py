@@ -388,3 +388,12 @@ def test_a_second_undo_has_nothing_to_do_although_git_has_refreshed_the_index(cl
     outside(cli, "touch -t 200101010000 src/a; git status")
     assert (cli.folder / ".git/index").read_bytes() != index
     assert "was left to undo" in succeed(cli, "undo").out
+
+
+def test_split_indexes_that_only_look_alike_are_a_conflict(cli):
+    outside(project(cli), "git update-index --split-index")
+    change(cli, "touch n m; git add n; git update-index --split-index; git add m")
+    outside(cli, "git rm -q --cached m")
+    assert ".git/index" in refused(cli, "undo")
+    succeed(cli, "undo", "--force")
+    assert outside(cli, "git status --short") == ""

@@ -12,6 +12,5 @@ Afterwards:
     sorting      which changed paths are files to bring back, git's own, or held back
     repository   the run's branches, HEAD and index, carried over to the real repository
     objects      the commits and contents that those need
-    gitindex     git's index file
     keeping      where copies lie, and removing them
 """

@@ -17,8 +17,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dulwich.errors import PackedRefsException
 from dulwich.refs import check_ref_format, read_packed_refs_with_peeled
 
-from sandbox.changes import manifest
-from sandbox.changes.copies import gitindex, keeping
+from sandbox.changes import gitindex, manifest
+from sandbox.changes.copies import keeping
 from sandbox.changes.copies.objects import GITLINK, Transfer, Unusable
 from sandbox.changes.copies.sorting import LARGEST_GIT_FILE, Sorting
 from sandbox.changes.manifest import Entry, Reader, Selection, join

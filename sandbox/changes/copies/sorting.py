@@ -10,9 +10,8 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from sandbox.changes import manifest
+from sandbox.changes import gitindex, manifest
 from sandbox.changes.checkpoints import Folder
-from sandbox.changes.copies import gitindex
 from sandbox.changes.copies.making import LONGEST_POINTER, folded, pointer_target, relative_paths
 from sandbox.changes.manifest import TOP, Change, Entry, Listing, Reader, is_folder, join
 from sandbox.changes.store import Store

@@ -60,12 +60,24 @@ def is_fit(path: bytes, entries: list[Staged]) -> bool:
 def parse(data: bytes) -> Index:
     """Raises `ValueError`, also for a split or a sparse index."""
     try:
-        return _parse(data) if data else {}
+        index, extensions = _parse(data) if data else ({}, [])
     except (struct.error, IndexError):
         raise ValueError("it is cut short") from None
+    if not all(name[:1].isupper() for name in extensions):  # those are caches, which git makes anew
+        raise ValueError("it is split or sparse")
+    return index
 
 
-def _parse(data: bytes) -> Index:
+def is_whole(data: bytes) -> bool:
+    """Whether it has all of its entries. A split index leaves most of them to another file."""
+    try:
+        return b"link" not in _parse(data)[1]
+    except (ValueError, struct.error, IndexError):
+        return False
+
+
+def _parse(data: bytes) -> tuple[Index, list[bytes]]:
+    """The entries, and the names of the extensions."""
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("its format is unknown")
@@ -81,12 +93,12 @@ def _parse(data: bytes) -> Index:
         path = path[: len(path) - dropped] + data[at:end]
         at = end + (1 if version == 4 else 8 - (end - start) % 8)
         index.setdefault(path, []).append(entry)
+    extensions = []
     while at < len(data) - _CHECKSUM_SIZE:
         name, size = _EXTENSION.unpack_from(data, at)
-        if not name[:1].isupper():  # the others are caches, which git makes anew
-            raise ValueError("it is split or sparse")
+        extensions.append(name)
         at += _EXTENSION.size + size
-    return index
+    return index, extensions
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
