@@ -106,7 +106,11 @@ class Runs:
         return record is not None and record.state == "live"
 
     def find(self, wanted: str) -> Record:
-        """By id, name or unique prefix, in that order. A name means its live run, or its last."""
+        """Raises `SandboxError` unless just one run fits."""
+        return _only(self.fitting(wanted), wanted)
+
+    def fitting(self, wanted: str) -> list[Record]:
+        """By id, name or prefix, in that order. A name means its live runs, or its last."""
         prefix = wanted.lower()
         opened = self.open()
         named = [record for record in opened if record.report["name"] == wanted]
@@ -116,8 +120,8 @@ class Runs:
             older = (record for record in self.finished() if record.report["name"] == wanted)
             live = [record for record in named if record.state == "live"]
             if by_name := live or named[-1:] or list(filter(None, [next(older, None)])):
-                return _only(by_name, wanted)
-        return _only(by_id if prefix else [], wanted)
+                return by_name
+        return by_id if prefix else []
 
     def read_open(self, run_id: str) -> Record | None:
         live = self.is_locked(run_id)  # first: a run that ends meanwhile is then not "lost"

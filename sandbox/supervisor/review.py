@@ -83,28 +83,29 @@ def split(store: Store, words: Sequence[str]) -> tuple[str | None, Sequence[str]
         return None, words
     if checkpoints.load(store, word):
         return word, words[1:]
-    is_path = _is_path(store, word)
-    try:
-        with Runs(lambda text: None) as runs:
-            record = runs.find(word)
-    except SandboxError as error:
-        if is_path:
+    with Runs(lambda text: None) as runs:
+        if _is_path(store, word):
+            fitting = [each.id for each in runs.fitting(word) if _is_enough(word, each)]
+            if len(fitting) > 1 or (fitting and checkpoints.load(store, fitting[0])):
+                raise SandboxError(
+                    f"{quoted(word)} is both a run and a path; write {' or '.join(fitting[:8])} "
+                    f"for the run, or {quoted(f'./{word}')} for the path"
+                )
             return None, words
-        raise SandboxError(f"{quoted(word)} is not a recorded path, and {error}") from None
-    is_run = len(word) >= _SHORTEST_PREFIX or record.report["name"] == word
-    if is_path and is_run and checkpoints.load(store, record.id):
-        raise SandboxError(
-            f"{quoted(word)} is both a run and a path; write {record.id} for the run, "
-            f"or {quoted(f'./{word}')} for the path"
-        )
-    if is_path:
-        return None, words
-    if not is_run:
+        try:
+            record = runs.find(word)
+        except SandboxError as error:
+            raise SandboxError(f"{quoted(word)} is not a recorded path, and {error}") from None
+    if not _is_enough(word, record):
         raise SandboxError(
             f"{quoted(word)} is not a recorded path; to mean run {record.id}, "
             f"give at least {_SHORTEST_PREFIX} characters of its id"
         )
     return record.id, words[1:]
+
+
+def _is_enough(word: str, record: Record) -> bool:
+    return len(word) >= _SHORTEST_PREFIX or record.report["name"] == word
 
 
 def _is_path(store: Store, word: str) -> bool:

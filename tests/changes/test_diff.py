@@ -177,3 +177,7 @@ def test_a_run_cannot_narrow_its_diff_with_a_file_of_its_own_name(cli):
         assert f"both a run and a path; write {done.report['id']}" in refused(cli, verb, "job")
     assert "+bad" in succeed(cli, "diff", done.report["id"]).out
     assert "+bad" not in succeed(cli, "diff", "./job").out
+    namesakes = [succeed(cli, "run", "--detach", "--name", "job", "sleep", "20") for _ in range(2)]
+    assert "both a run and a path" in refused(cli, "diff", "job")
+    for each in namesakes:
+        cli("kill", each.out.strip())
