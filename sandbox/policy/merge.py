@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -57,7 +57,7 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
         (*_PATH_LISTS, *_OUTPUTS, *HOME_OPTIONS, "profile", "policy", "copy")
     ):
         effective = _with_implied_hosts(policy)
-        return Plan(effective, {}, notices=_empty_rules([policy], effective))
+        return Plan(effective, {}, notices=_empty_rules(policy.given, effective))
     files = [callers_path(path, environ) for path in files_of(policy)]
     sources = sources_of(policy, environ)
     user = next((source.user for source in reversed(sources) if source.user), None)
@@ -77,12 +77,21 @@ def plan(policy: Policy, cwd: str, environ: Mapping[str, str], program: str = ""
     if effective.put_back:
         effective = _merge([effective, Policy(checkpoint=True)])
     effective = _with_implied_hosts(effective)
-    return Plan(effective, missing, home, said + _empty_rules(sources, effective))
+    tables = [*(source.given for source in sources), *_tables_of_profiles(effective)]
+    named = {key.replace("-", "_") for table in tables for key in table}
+    return Plan(effective, missing, home, said + _empty_rules(named, effective))
 
 
-def _empty_rules(sources: list[Policy], effective: Policy) -> tuple[str, ...]:
+def _tables_of_profiles(policy: Policy) -> Iterable[dict[str, Any]]:
+    if not policy.profile:
+        return ()
+    from sandbox.policy import profiles
+
+    return profiles.stack(policy.profile).values()
+
+
+def _empty_rules(named: Container[str], effective: Policy) -> tuple[str, ...]:
     """An empty list of what is allowed reads as "nothing", but is no rule, and so allows all."""
-    named = {name for source in sources for name in source.given}
     said = []
     if "write" in named and not effective.write and "/" not in effective.read:
         said.append('the list for write is empty, so writes are not confined; add read="/"')
@@ -153,11 +162,7 @@ def notices(rules: list[dict[str, Any]], argv: list[bytes]) -> list[str]:
 
 def bookkeeping(policy: Policy) -> dict[str, str]:
     """What its agents change in protected paths in the course of ordinary work."""
-    if not policy.profile:
-        return {}
-    from sandbox.policy import profiles
-
-    stack = profiles.stack(policy.profile).values()
+    stack = _tables_of_profiles(policy)
     return {
         name: harmless for each in stack for name, harmless in each.get("bookkeeping", {}).items()
     }
@@ -165,12 +170,7 @@ def bookkeeping(policy: Policy) -> dict[str, str]:
 
 def background_hosts(policy: Policy) -> list[str]:
     """Those that its agents call for updates and statistics, and work without."""
-    if not policy.profile:
-        return []
-    from sandbox.policy import profiles
-
-    stack = profiles.stack(policy.profile).values()
-    return [host for each in stack for host in each.get("background", ())]
+    return [host for each in _tables_of_profiles(policy) for host in each.get("background", ())]
 
 
 def _with_its_files(policy: Policy, environ: Mapping[str, str]) -> list[Policy]:

@@ -119,8 +119,9 @@ def test_an_empty_list_of_what_is_allowed_is_no_rule_and_says_so(folder, name, m
     def notices(**options):
         return merge.plan(Policy(**options), str(folder), os.environ).notices
 
-    (folder / "empty.toml").write_text(f"{name.replace('_', '-')} = []")
+    (folder / "empty.toml").write_text(f"{name.replace('_', '-')} = []\ngrace = 1")
     (notice,) = notices(policy=folder / "empty.toml")
     assert f"the list for {name} is empty" in notice
+    assert notices(profile=folder / "empty.toml") == (notice,)
     assert notice in sandbox.run(["true"], **{name: []}).notices
     assert notices(**{name: []}, **mend) == notices(**{name: []}, profile="workspace") == ()
