@@ -309,6 +309,19 @@ def test_each_run_takes_the_callers_state_at_the_time_of_the_call(folder):
     assert out == ["0027", "0", "99", str(folder), "new", nice, "alive"]
 
 
+def test_what_system_ignores_meanwhile_is_not_inherited():
+    source = """
+        import os, sandbox, signal, threading
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        (began, tell), (hold, release) = os.pipe(), os.pipe()
+        os.dup2(tell, 8); os.dup2(hold, 0)
+        threading.Thread(target=os.system, args=["echo >&8; read line"], daemon=True).start()
+        os.read(began, 1)
+        print(sandbox.run(["sh", "-c", "kill -INT $$"], quiet=True).exit_code)
+    """
+    assert program(source).communicate(timeout=PATIENCE)[0].split() == ["130"]
+
+
 def test_a_caller_that_gives_up_root_does_not_keep_a_root_server(as_root):
     source = """
         import os, sandbox

@@ -15,7 +15,6 @@ from sandbox_platform import host
 
 _libc = host.LIBC
 _SET_MASK = 0x08  # POSIX_SPAWN_SETSIGMASK, on Linux and macOS alike
-_IGNORE = int(signal.SIG_IGN)
 
 # The `signal` module turns each number that it returns into an enum member, which for a whole mask
 # takes 0.4 ms. So the calls here that concern every signal go to the C library.
@@ -45,16 +44,14 @@ def catch_signal(number: int, handler: Callable[[int, object], None]) -> None:
 
 
 def ignored_signals() -> list[int]:
-    return [number for number, handler in _dispositions().items() if handler == _IGNORE]
+    """Those that Python knows of: C's `system` in another thread ignores two while it waits."""
+    return [number for number in _not_by_default() if signal.getsignal(number) == signal.SIG_IGN]
 
 
-def _dispositions() -> dict[int, int]:
-    """The handler of each signal that has another than the default one."""
-    action, found = _opaque(), {}
-    for number in ALL_SIGNALS:
-        if _libc.sigaction(number, None, action) == 0 and action[0]:
-            found[number] = action[0]  # the first field of struct sigaction
-    return found
+def _not_by_default() -> list[int]:
+    """The signals that are ignored or caught. The handler comes first in a struct sigaction."""
+    action = _opaque()
+    return [n for n in ALL_SIGNALS if _libc.sigaction(n, None, action) == 0 and action[0]]
 
 
 def drop_pending_signals() -> None:
@@ -66,7 +63,7 @@ def set_dispositions(ignored: Iterable[int]) -> None:
     """Prepare for exec: ignore just these signals, and drop any that is pending for us."""
     wanted = set(ignored)
     drop_pending_signals()
-    for number in wanted.union(_dispositions()):
+    for number in wanted.union(_not_by_default()):
         signal.signal(number, signal.SIG_IGN if number in wanted else signal.SIG_DFL)
 
 
