@@ -79,7 +79,8 @@ def prctl(option: int, *arguments: object) -> int:
 
 def filter_program(code: bytes) -> bytes:
     """A `struct sock_fprog`. It points into `code`, which the caller keeps meanwhile."""
-    return struct.pack("HP", len(code) // 8, ctypes.cast(code, ctypes.c_void_p).value)
+    address = ctypes.cast(ctypes.c_char_p(code), ctypes.c_void_p).value
+    return struct.pack("HP", len(code) // 8, address)
 
 
 def clone(flags: int) -> int:
