@@ -15,6 +15,7 @@ from sandbox_platform import host
 
 _libc = host.LIBC
 _SET_MASK = 0x08  # POSIX_SPAWN_SETSIGMASK, on Linux and macOS alike
+_Opaque = ctypes.c_long * 128  # room for any of the C library's structures here: 336 bytes at most
 
 # The `signal` module turns each number that it returns into an enum member, which for a whole mask
 # takes 0.4 ms. So the calls here that concern every signal go to the C library.
@@ -28,7 +29,7 @@ def set_signal_mask(numbers: Iterable[int]) -> None:
 
 @contextmanager
 def all_signals_blocked() -> Iterator[None]:
-    everything, before = _opaque(), _opaque()
+    everything, before = _Opaque(), _Opaque()
     _libc.sigfillset(everything)
     _check(_libc.pthread_sigmask(signal.SIG_SETMASK, everything, before))
     try:
@@ -50,7 +51,7 @@ def ignored_signals() -> list[int]:
 
 def _not_by_default() -> list[int]:
     """The signals that are ignored or caught. The handler comes first in a struct sigaction."""
-    action = _opaque()
+    action = _Opaque()
     return [n for n in ALL_SIGNALS if _libc.sigaction(n, None, action) == 0 and action[0]]
 
 
@@ -184,7 +185,7 @@ class Spawner:
 
     def __init__(self, new_session_flag: int, blocked_signals: Iterable[int]) -> None:
         """Each program leads a session, and starts with just those signals blocked."""
-        self._attributes, mask = _opaque(), _signal_set(blocked_signals)
+        self._attributes, mask = _Opaque(), _signal_set(blocked_signals)
         _check(_libc.posix_spawnattr_init(self._attributes))
         _check(_libc.posix_spawnattr_setsigmask(self._attributes, mask))
         _check(_libc.posix_spawnattr_setflags(self._attributes, _SET_MASK | new_session_flag))
@@ -193,7 +194,7 @@ class Spawner:
         self, path: bytes, argv: Sequence[bytes], environ: Sequence[bytes], fds: Mapping[int, int]
     ) -> int:
         """Returns the pid. `fds` maps the program's numbers to ours, which are all higher."""
-        actions, pid = _opaque(), ctypes.c_int()
+        actions, pid = _Opaque(), ctypes.c_int()
         _check(_libc.posix_spawn_file_actions_init(actions))
         try:
             for number, fd in fds.items():
@@ -205,13 +206,8 @@ class Spawner:
         return pid.value
 
 
-def _opaque() -> ctypes.Array[ctypes.c_long]:
-    """Zeroed room for any of the C library's structures here. The largest has 336 bytes."""
-    return (ctypes.c_long * 128)()
-
-
 def _signal_set(numbers: Iterable[int]) -> ctypes.Array[ctypes.c_long]:
-    made = _opaque()
+    made = _Opaque()
     for number in numbers:
         _libc.sigaddset(made, number)
     return made
