@@ -30,8 +30,9 @@ class CgroupBackend(SubreaperBackend):
     name = "cgroup"
     proof = "the cgroup is empty and no descendant is left"
 
-    def __init__(self, box: Cgroup) -> None:
+    def __init__(self, box: Cgroup, removes_box: bool = True) -> None:
         super().__init__()
+        self._removes_box = removes_box
         self.box = box
         self.leaf: Cgroup | None = None
 
@@ -75,7 +76,10 @@ class CgroupBackend(SubreaperBackend):
         except OSError:
             return None
         if cgroupfs.is_cgroup(box.fd):
-            return cls(box)
+            # With the keeper gone, systemd removes the scope as soon as it is empty. If we remove a
+            # part meanwhile, it can give up and leave the rest.
+            is_in_scope = os.path.dirname(path).endswith(f"/sandbox-{run_id}.scope")
+            return cls(box, removes_box=not is_in_scope)
         box.close()
         return None
 
@@ -133,9 +137,9 @@ class CgroupBackend(SubreaperBackend):
     def release(self) -> None:
         if self.leaf:
             self.leaf.close()
-        if self.box.fd >= 0:
+        if self.box.fd >= 0 and self._removes_box:
             self.box.remove()
-            self.box.close()
+        self.box.close()
 
     def _terminate_frozen(self, signal: int) -> list[Member]:
         """Signal each process of a frozen, sealed cgroup.
