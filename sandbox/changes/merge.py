@@ -133,9 +133,9 @@ class _Merge:
     ) -> Entry | None:
         if base and are_alike(base, target):  # only its time or its owner is at stake
             return target if are_identical(present, base) else present
-        if are_alike(present, target):
+        if are_alike(present, target) or self._is_as(path, base, present):
             return target
-        if not self._is_as(path, base, present) and self._is_as(path, target, present):
+        if self._is_as(path, target, present):
             return present  # the step has been taken before
         self._check_untouched(path, base, target, present)
         return target
