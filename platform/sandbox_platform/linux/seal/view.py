@@ -41,7 +41,7 @@ class View:
         self._guards = guards
         self._account = account
         self.backing: dict[str, str] = {}  # a private folder -> the real one behind it, if any
-        self._mounts: list[PathRule] = []
+        self._mounts: list[PathRule]  # no default: a view that was not planned must not be built
 
     def access(self, path: str) -> str:
         asked, guarded = self._files.access(path), self._guards.access(path)
