@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 from functools import partial
@@ -40,8 +39,6 @@ class Foreground(StandIn):
         self._told: set[str] = set()
 
     def run(self) -> Report:
-        gc.freeze()  # a collection in a fork would copy every page that it looks at
-        gc.enable()
         self._catch_signals()
         self.loop.on_signal(signal.SIGCHLD, self._reap)
         self._bridge = self._make_bridge()

@@ -115,7 +115,7 @@ def main(given: bytes) -> None:
     sys.meta_path[sys.meta_path.index(PathFinder)] = UnchangedFinder
     # Our two packages come from where the caller found them, and the caller's other folders last.
     standard = sys.path[:]
-    gc.disable()  # imports make no garbage
+    gc.disable()  # until `forbid_imports`: loading makes no garbage
     try:
         sys.path[:] = standard + homes
         for package in _OURS:
@@ -125,6 +125,4 @@ def main(given: bytes) -> None:
     except Exception as error:
         os.write(1, os.fsencode(str(error) or repr(error)))
         sys.exit(1)
-    gc.freeze()
-    gc.enable()
     getattr(program, function)(fd)

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import errno
 import fcntl
-import gc
 import os
 import resource
 import signal
@@ -54,7 +53,6 @@ def become_spawner(
     inherited = launch.plan.inherited
     os.umask(inherited.umask)
     forking.set_dispositions(set(inherited.ignored_signals) - {signal.SIGCHLD})
-    gc.freeze()
     runners: set[int] = set()
     orders: list[Message] = []
 

@@ -10,6 +10,7 @@ waits for its parent, a message or another timer.
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 from collections import ChainMap
@@ -62,6 +63,7 @@ def become_keeper(
     Every descriptor is closed but the run's and the `spared`. `on_loaded` is called once the run is
     set up, and so has imported all that it needs.
     """
+    gc.disable()  # until `forbid_imports`
     waker = host.Waker()
     if os.getsid(0) != os.getpid():
         os.setsid()  # before anything is made, so that a kill of the client's group leaves nothing

@@ -73,6 +73,7 @@ def serve(requests: int) -> NoReturn:
     mechanisms.warm_up()
     prepare_loaders()
     sys.dont_write_bytecode = True  # what it loads from now on, a keeper has loaded first
+    gc.enable()
     _Launcher(socket.socket(fileno=requests)).run()
     os._exit(0)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -111,9 +112,11 @@ def forbid_imports() -> None:
     """Make every import fail, for the rest of this process's life and its forks'.
 
     Each of ours outside the seal calls this before the launch: a file that it loaded later might be
-    one that the run has written.
+    one that the run has written. The garbage collector, which was off while it loaded, starts here.
     """
     sys.meta_path[:] = [_NoImports]
+    gc.freeze()  # a collection would copy every page that it looks at, and that a fork shares
+    gc.enable()
 
 
 def allow_many_descriptors() -> None:
