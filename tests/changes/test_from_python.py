@@ -56,7 +56,7 @@ def test_an_open_sandbox_goes_back_to_a_known_state(folder):
 def test_the_code_of_checkpoints_is_not_taken_from_where_an_earlier_run_wrote(cli):
     (cli.folder / "harness.py").write_text("""
 import sys, sandbox
-plant = "for name in sqlite3 dulwich; do echo 'raise SystemExit(9)' >$name.py; done"
+plant = "for name in sqlite3 pickle; do echo 'raise SystemExit(9)' >$name.py; done"
 sandbox.run(["sh", "-c", plant], write=".", check=True)
 assert "sqlite3" not in sys.modules and "sandbox.features.changes.store" not in sys.modules
 print(sandbox.run(["touch", "a"], write=".", checkpoint=True).undo().files)

@@ -11,7 +11,6 @@ DEPENDENCIES = (
     "psutil",
     "dnslib",
     "cryptography",
-    "dulwich",
     "h11",
     "wsproto",
 )

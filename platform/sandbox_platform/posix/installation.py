@@ -19,7 +19,7 @@ from sandbox_platform.posix.pathrules import (
 
 _PACKAGES = (
     *("sandbox", "sandbox_platform", "click", "psutil", "dnslib", "pystemd"),
-    *("cryptography", "dulwich", "cffi", "_cffi_backend", "h11", "wsproto"),
+    *("cryptography", "cffi", "_cffi_backend", "h11", "wsproto"),
 )
 
 

@@ -9,6 +9,7 @@ import re
 from sandbox.features.changes import git, in_home, manifest, obeyed
 from sandbox.features.changes.checkpoints import Checkpoint, Folder
 from sandbox.features.changes.manifest import TOP, Change, Entry, Reader, Selection, is_folder
+from sandbox.features.changes.repositories.comparing import compare
 from sandbox.features.changes.store import Store
 from sandbox.records.model import Changes
 from sandbox.text import well_formed
@@ -125,7 +126,7 @@ def _add(store: Store, checkpoint: Checkpoint, folder: Folder, changes: Changes)
         changes["folders"] += is_folder(old) or is_folder(new)
     changes["git_files"] += git_files
     if repository and git_files:
-        commits, branches = git.compare(store, folder.before, folder.after, repository)
+        commits, branches = compare(store, folder.before, folder.after, repository)
         changes["commits"] += commits
         changes["branches"] += branches
 

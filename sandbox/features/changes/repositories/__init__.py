@@ -11,6 +11,7 @@ itself is never run. The caller holds the project's lock, and does these in orde
     copying, worktrees, committing      making a copy's git folder, a worktree and a commit
     exchange, applying, undoing         the plans, of which `plans` has the common part
     waiting, recorded                   what only a copy has, and what a checkpoint has
+    comparing                           what became of the branches, for the report
     noting                              what a run with --copy does there, step by step
 """
 

@@ -31,7 +31,7 @@ _CACHE_BYTES = 32 << 20
 _INDEX_START = b"\xfftOc\0\0\0\2"
 _NAMES_AT = len(_INDEX_START) + 256 * 4
 _LARGE_FILE = re.compile(rb"version https://git-lfs\S+\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\n")
-_DAMAGE = (zlib.error, struct.error, ValueError, IndexError, KeyError, OverflowError)
+DAMAGE = (zlib.error, struct.error, ValueError, IndexError, KeyError, OverflowError)
 
 
 class Object(NamedTuple):
@@ -52,7 +52,7 @@ class Object(NamedTuple):
         return f"lfs/objects/{digest[:2]}/{digest[2:4]}/{digest}"
 
 
-class _Pack:
+class Pack:
     def __init__(self, index: Span, data: Span, width: int) -> None:
         self._index, self._data, self._width = index, data, width
         start = index.read(_NAMES_AT, 0)
@@ -159,7 +159,7 @@ class Objects:
         self.width = hashlib.new(algorithm, usedforsecurity=False).digest_size
         self.made: dict[str, Object] = {}  # those that exist only here so far
         self._resources = ExitStack()
-        self._packs: dict[int, list[_Pack]] = {}
+        self._packs: dict[int, list[Pack]] = {}
 
     def close(self) -> None:
         """It can be used again, and then sees what `git gc` has done since."""
@@ -170,7 +170,7 @@ class Objects:
         self.made[name := Object(kind, data).name(self.algorithm)] = Object(kind, data)
         return name
 
-    def _packs_in(self, number: int) -> list[_Pack]:
+    def _packs_in(self, number: int) -> list[Pack]:
         if number not in self._packs:
             files, way = self.places[number]
             self._packs[number] = []
@@ -179,8 +179,8 @@ class Objects:
                 index = name.endswith(".idx") and files.open(f"{stem}.idx", self._resources)
                 if index and (data := files.open(f"{stem}.pack", self._resources)):
                     try:
-                        self._packs[number].append(_Pack(index, data, self.width))
-                    except _DAMAGE:
+                        self._packs[number].append(Pack(index, data, self.width))
+                    except DAMAGE:
                         continue  # git passes over it too
         return self._packs[number]
 
@@ -208,7 +208,7 @@ class Objects:
                     whole = zlib.decompressobj().decompress(packed, LARGEST)
                     header, _, data = whole.partition(b"\0")
                     found = Object(_NUMBERS[header.partition(b" ")[0]], data)
-            except _DAMAGE:
+            except DAMAGE:
                 continue
             if found and found.name(self.algorithm) == name:
                 return found

@@ -44,6 +44,10 @@ def is_ref(name: str) -> bool:
     return name.startswith(keys.REFS) and not _BAD_NAME.search(name)
 
 
+def packed_refs_in(text: str) -> dict[str, str]:
+    return {name: value for value, name in re.findall(r"(?m)^([^#^ \n]+) (.*)$", text)}
+
+
 class Repository:
     """`own` holds a work tree's HEAD and index, and `common` what all worktrees share."""
 
@@ -122,8 +126,7 @@ class Repository:
             self.common.names("refs")  # a link there raises, and must not pass for no refs
             # In git's order, so that a ref which is being packed is seen in one place or the other.
             loose = {name: self._loose(name, mode) for name, mode in self.common.walk("refs")}
-            packed = re.findall(r"(?m)^([^#^ \n]+) (.*)$", self.common.text("packed-refs"))
-            found = {name: value for value, name in packed}
+            found = packed_refs_in(self.common.text("packed-refs"))
             found |= {name: value for name, value in loose.items() if value is not None}
         return {
             name: self._value(value)
