@@ -30,10 +30,6 @@ for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "default_setup: the contract on systemd, with no --seal")
-
-
 @functools.cache
 def _words_in(path):
     return set(re.findall(r"\w+", path.read_text()))
@@ -41,13 +37,15 @@ def _words_in(path):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        for mark, word in {"rough": "rough", "smoke": "smoke", "default_setup": "backend"}.items():
-            if item.get_closest_marker(mark):  # vagrant/guest/suite.py finds its files by the word
+        for mark, word in {"rough": "rough", "smoke": "smoke", "on_systemd": "backend"}.items():
+            if item.get_closest_marker(mark):  # vagrant/vm/suite.py finds its files by the word
                 assert word in _words_in(item.path), f"{item.path} must have the word {word!r}"
         if not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(min(120 * SLOWDOWN, 600)))
         if item.get_closest_marker("rough") and not IN_GUEST:
-            item.add_marker(pytest.mark.skip(reason="rough: runs only in the VM (make vm-test)"))
+            item.add_marker(
+                pytest.mark.skip(reason="rough: runs only in the VM (make vm-test-full)")
+            )
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -1,6 +1,7 @@
 # Test machines: see docs/test-machines.md.
 #
-#   VM_TEST_SHAPES     the shapes to test, as in 'root container'; all by default
+#   VM_TEST_PARTS      the parts to test, as in 'rough container'; all by default
+#   VM_GUESTS          how many parts run at once; one for each processor by default
 #   PYTEST_ARGS        more arguments for pytest
 #   SYSTEM             debian-13, debian-12, arm64, or engines, which adds Docker and gVisor
 #   KERNEL             6.1 takes Debian 12's kernel, with the same programs
@@ -25,25 +26,26 @@ VM = python3 vagrant/vm $(WITH_KERNEL) $(if $(SYSTEM),--system '$(SYSTEM)') --ti
 # These reach the guest as typed: make expands no `$` in them.
 override CMD := $(value CMD)
 override PYTEST_ARGS := $(value PYTEST_ARGS)
-export CMD PYTEST_ARGS VM_TEST_SHAPES
+export CMD PYTEST_ARGS VM_TEST_PARTS
 
-.PHONY: vm-run vm-test vm-test-short vm-test-full vagrant-test vagrant-validate
+.PHONY: vm-run vm-test-short vm-test-full vm-soak vagrant-test vagrant-validate
 
 vm-run:
 	@$(VM) -- "$$CMD"
 
-vm-test-short: VM_TEST_SHAPES := $(or $(VM_TEST_SHAPES),root runner)
-vm-test-short:
-	@$(VM) 'python3 vagrant/guest/suite.py short'
-
-vm-test: VM_TIME_LIMIT = 3600
-vm-test:
-	@$(VM) 'python3 vagrant/guest/suite.py quick'
-
-vm-test-full: VM_TIME_LIMIT = 14400
+vm-test-full: VM_TIME_LIMIT = 3600
 vm-test-full: export SANDBOX_TEST_FULL = 1
-vm-test-full:
-	@$(VM) 'python3 vagrant/guest/suite.py full'
+vm-test-short vm-test-full: vm-test-%:
+	@python3 vagrant/vm/suite.py $* $(WITH_KERNEL) --time-limit '$(VM_TIME_LIMIT)' \
+	  $(if $(VM_GUESTS),--guests '$(VM_GUESTS)')
+
+vm-soak: VM_TIME_LIMIT = 7200
+vm-soak: export VM_CORES ?= 1
+vm-soak: export SANDBOX_TEST_SOAK_RUNS ?= 1000
+vm-soak: export SANDBOX_TEST_SOAK_LANES ?= 3
+vm-soak: export SANDBOX_TEST_SOAK_SANDBOXES ?= 100
+vm-soak:
+	@$(VM) 'in-shape root python3 -m pytest -s tests/test_soak.py tests/open/test_open_soak.py'
 
 vagrant-test:
 	@python3 vagrant/vm/vagrant_test.py $(WITH_KERNEL) $(MACHINE)

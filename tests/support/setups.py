@@ -33,13 +33,18 @@ def _full():
     for name in BACKENDS:
         for seal in ("off", *SEALS):
             yield from (Setup(name, seal, as_user) for as_user in (False, True))
+
+
+def _in_guest():
+    """The rest of the grid needs no guest."""
+    yield from _quick()
     # The guest has pystemd, so the systemd backend's other route has to be asked for.
-    if SHAPE in ("root", "user"):
-        yield from (Setup("systemd", seal, route="busctl") for seal in ("off", "auto"))
+    if SHAPE == "root":
+        yield Setup("systemd", "off", route="busctl")
 
 
 def setups(wanted=lambda setup: True):
-    chosen = _full() if FULL else _quick()
+    chosen = _in_guest() if SHAPE else _full() if FULL else _quick()
     if os.geteuid() != 0:
         chosen = (setup._replace(as_user=False) for setup in chosen)
     return [
@@ -50,8 +55,8 @@ def setups(wanted=lambda setup: True):
 
 
 def _marks(setup):
-    is_default = setup == Setup("systemd", "auto")
-    return [pytest.mark.contract, *[pytest.mark.default_setup] * is_default]
+    on_systemd = setup == Setup("systemd", "auto") or setup.route is not None
+    return [pytest.mark.contract, *[pytest.mark.on_systemd] * on_systemd]
 
 
 def _only(wanted):

@@ -19,7 +19,7 @@ import payload
 from image import GuestError, say
 from systems import DEFAULT, KERNEL_SUITES, SYSTEMS
 
-PASSED_VARIABLES = ("CI", "PYTEST_ARGS", "VM_TEST_SHAPES")
+PASSED_VARIABLES = ("CI",)
 
 
 def parse_arguments() -> argparse.Namespace:
