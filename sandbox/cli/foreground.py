@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -98,21 +99,31 @@ class Foreground(StandIn):
         return report
 
     def _start_keeper(self) -> Client:
+        launch, load_finishing = self._launch, None
+
         def load_client() -> None:  # beside the set-up, at whose end the keeper waits for us
+            nonlocal load_finishing
             from sandbox.client.client import finishing_modules
 
-            for name in finishing_modules(self._launch):
-                import_module(name)
+            names = finishing_modules(launch)
+            # The carry's code takes a tenth of a start to load, and serves only if the keeper dies.
+            if launch.policy.has_copy and not launch.may_write_our_code:
+                from sandbox.core.unchanged import load_unchanged
 
-        started = start_keeper(self._launch, self._launcher, load_client)
+                load_finishing = partial(load_unchanged, names, since=time.time_ns())
+            else:
+                for name in names:
+                    import_module(name)
+
+        started = start_keeper(launch, self._launcher, load_client)
         self._keeper_pid, to_keeper, to_init = started
         from sandbox.client import client
 
         forking.forbid_imports()
         # Only the run may hold the caller's pipes, or their ends would be seen late.
-        self._launch.descriptors.close(keep=["report"])
+        launch.descriptors.close(keep=["report"])
         forking.silence([0, 1])
-        return client.Client(self._launch, self.loop, to_keeper, to_init)
+        return client.Client(launch, self.loop, to_keeper, to_init, load_finishing)
 
     def _on_launch(self, draft: Report) -> None:
         if self._bridge:

@@ -33,7 +33,7 @@ _LOOKS = 50  # at an overdue keeper. One that is runnable at any of them gets it
 
 
 def finishing_modules(launch: Launch) -> list[str]:
-    """What its client imports before the launch, in case it has to finish the run."""
+    """What its client needs if it has to finish the run."""
     entries = (entry for entry in features.wanted_by(launch) if entry.saves)
     return [name for entry in entries for name in (entry.module, *entry.finishes_with(launch))]
 
@@ -44,8 +44,17 @@ class Client:
     It needs no signal handler and no child, so any thread can run it.
     """
 
-    def __init__(self, launch: Launch, loop: Loop, keeper: Channel, init: Channel) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        loop: Loop,
+        keeper: Channel,
+        init: Channel,
+        load_finishing: Callable[[], object] | None = None,
+    ) -> None:
+        """`load_finishing` is given if the `finishing_modules` have not been imported."""
         self.launch = launch
+        self._load_finishing = load_finishing
         self.loop = loop
         self.keeper = keeper
         self.init = ReaperLink(init)
@@ -209,6 +218,9 @@ class Client:
                 backend.release()
             if self.report["cleanup"]["verdict"] != "leaked":
                 remains.clear_placeholders(self.location)
+            if not self._can_finish():
+                closing.write_report(self.launch, self.report)
+                return  # the record stays open, for `gc`
             secrets = self.launch.plan.secrets
             closing.finish_features(self.location, self.report, self.on_progress, secrets=secrets)
 
@@ -221,6 +233,16 @@ class Client:
             )
             publish(is_cleared=True)
             self.is_cleared = True
+
+    def _can_finish(self) -> bool:
+        try:
+            if self._load_finishing and not self.report["changes"]:
+                self._load_finishing()
+        except (ImportError, OSError):
+            cause = "sandbox's keeper has gone, and its code has changed since the run began"
+            report.fail(self.report, f"{cause}; `sandbox gc` collects the run's last work")
+            return False
+        return True
 
     def _take_over_record(self, held: ExitStack) -> StateFolder | None:
         try:

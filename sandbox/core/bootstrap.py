@@ -59,7 +59,8 @@ class UnchangedFinder:
             if spec is None or spec.origin is None:
                 continue
             file = getattr(spec.loader, "archive", spec.origin)
-            if cls.has_changed(os.lstat(file)) or cls.has_changed(os.stat(file)):
+            looks = (os.lstat, os.stat) if cls.exposed_since else ()
+            if any(cls.has_changed(look(file)) for look in looks):
                 changed = changed or file
                 continue
             if isinstance(spec.loader, SourceFileLoader):

@@ -20,6 +20,7 @@ from sandbox.text import well_formed
 from sandbox_platform import host
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import forking
+from sandbox_platform.posix.pathrules import is_within
 
 # Python ignores these at start-up and forgets how they were, so they go back to the default.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -203,6 +204,15 @@ class Launch(NamedTuple):
         draft["cwd"] = well_formed(plan.cwd) or None
         draft["profiles"] = list(plan.policy.profile)
         return draft
+
+    @property
+    def may_write_our_code(self) -> bool:
+        if not self.policy.confines_writes:
+            return True
+        plan = self.plan
+        writable = [os.path.realpath(path) for path in self.policy.write]
+        places = [os.path.realpath(os.path.join(plan.cwd, path)) for path in plan.installation]
+        return any(is_within(a, b) or is_within(b, a) for a in writable for b in places)
 
     @property
     def output_policy(self) -> Policy:

@@ -20,7 +20,6 @@ from sandbox.errors import SandboxError
 from sandbox.forks import fork_lock
 from sandbox_platform import host
 from sandbox_platform.posix.channel import Channel
-from sandbox_platform.posix.pathrules import is_within
 
 _LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
@@ -43,7 +42,7 @@ def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
         traits = _inherited_traits()
         with fork_lock:
             launcher, before = _launcher_with(traits), interpreter.exposed_since
-            if not before and _may_write_our_code(launch):
+            if not before and launch.may_write_our_code:
                 interpreter.exposed_since = time.time_ns()
             keeper, init = launcher.request(launch, before)
             not_for_forks.update((keeper, init))
@@ -60,16 +59,6 @@ def request_keeper(launch: Launch) -> tuple[Channel, Channel]:
 def _inherited_traits() -> object:
     """What a command inherits from its keeper, and a launch cannot carry."""
     return host.inherited_traits(), list(map(resource.getrlimit, _LIMITS)), host.scheduling()
-
-
-def _may_write_our_code(launch: Launch) -> bool:
-    if not launch.policy.confines_writes:
-        return True
-    writable = [os.path.realpath(path) for path in launch.policy.write]
-    places = [
-        os.path.realpath(os.path.join(launch.plan.cwd, path)) for path in launch.plan.installation
-    ]
-    return any(is_within(a, b) or is_within(b, a) for a in writable for b in places)
 
 
 def _launcher_with(traits: object) -> Launcher:

@@ -13,7 +13,7 @@ import pytest
 
 from sandbox.features.changes.live.watching import Watcher
 from sandbox_platform import host
-from support import LINUX, wait_for
+from support import LINUX, ROOT, wait_for
 from support.seals import SEALS, at_home, outside, seal_with, shell
 from support.terminals import Pty
 
@@ -122,6 +122,26 @@ def test_the_last_work_arrives_after_a_killed_keeper(user, with_client):
         assert not (user.folder / "last").exists()
         wait_for(lambda: user("gc").returncode == 0 and (user.folder / "last").exists(), "gc")
     assert (user.folder / "last").read_text() == "last\n"
+
+
+def test_a_client_without_a_keeper_leaves_the_last_work_to_gc_if_our_code_has_changed(
+    cli, tmp_path_factory
+):
+    code = shutil.copytree(ROOT / "sandbox", tmp_path_factory.mktemp("code") / "sandbox")
+    script = "touch began; read x; echo last >last; echo done; sleep 50"
+    run = start(cli, script, stdin=-1, env=cli.env | {"PYTHONPATH": str(code.parent)})
+    arrives(cli, "began")
+    (helper := helper_of(run)).suspend()
+    print(file=run.stdin, flush=True)
+    assert run.stdout.readline() == "done\n"
+    with open(code / "features/changes/carry/pair.py", "a") as file:
+        file.write("os._exit(9)\n")
+    helper.parent().kill()
+    assert run.finish().returncode == 125, run.err
+    assert "its code has changed" in run.report["error"] and "`sandbox gc`" in run.err
+    assert run.report["cleanup"]["verdict"] == "clean" and not (cli.folder / "last").exists()
+    said(cli, "gc")
+    assert (cli.folder / "last").read_text() == "last\n"
 
 
 def test_the_next_start_keeps_the_work_of_a_run_whose_processes_were_all_killed(each_seal):
