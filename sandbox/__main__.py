@@ -3,9 +3,15 @@
 import gc
 import sys
 
+from sandbox.core.frames import call_with_room
+
 
 def main() -> None:
-    gc.disable()  # imports make no garbage, and collecting during them costs 2 ms
+    gc.disable()  # until a command has been loaded: imports make no garbage
+    call_with_room(_dispatch)
+
+
+def _dispatch() -> None:
     from sandbox.cli import quick
     from sandbox.cli.output import refuse
 
@@ -16,7 +22,6 @@ def main() -> None:
             run(*parsed, is_agent=sys.argv[1] == "agent")
         from sandbox.cli.app import main as parse_and_run
 
-        gc.enable()
         parse_and_run()
     except ImportError as error:
         refuse(error)

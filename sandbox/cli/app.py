@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import importlib
 import os
 import sys
@@ -83,6 +84,8 @@ class _Commands(click.Group):
                 refuse(_no_such_command(cmd_name))
             return None
         names = vars(importlib.import_module(_COMMANDS[cmd_name]))
+        gc.freeze()  # no collection need look at what is loaded, nor need those at the exit
+        gc.enable()
         command: click.Command = names.get(f"{cmd_name}_") or names[cmd_name]
         return command
 
