@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 from sandbox_platform.contract import OFFERED_IN_IMAGE, Refused, Rootfs, Step, Unavailable
-from sandbox_platform.linux.sys import libc, mountapi
+from sandbox_platform.linux.sys import mountapi
 from sandbox_platform.linux.sys.mountapi import NO_DEVICES, NO_SUID, READ_ONLY
 from sandbox_platform.posix import forking
 from sandbox_platform.posix.pathrules import parents
@@ -51,19 +51,9 @@ class ImageRoot:
         return Step("enter the image", [partial(self._enter, kept)], Unavailable.of)
 
     def _mount(self) -> None:
-        folder = self._rootfs.folder
-        paths = [f"{folder}/upper", f"{folder}/work", *reversed(self._rootfs.layers)]
-        upper, work, *lower = fds = [os.open(path, _FOLDER) for path in paths]
-        # The options must fit in a page, so each folder is named by its descriptor. Without
-        # `volatile`, each unmount would wait until the whole disk is in sync.
-        layers = ":".join(map(str, lower))
-        options = f"lowerdir={layers},upperdir={upper},workdir={work},userxattr,volatile"
-        os.chdir("/proc/self/fd")
-        point = os.fsencode(paths[1])
-        libc.call("mount", b"overlay", point, b"overlay", NO_DEVICES, options.encode())
-        os.chdir("/")
-        self._image = mountapi.copy(paths[1])
-        forking.close_each(fds)
+        upper, work = (f"{self._rootfs.folder}/{name}" for name in ("upper", "work"))
+        mountapi.mount_overlay(self._rootfs.layers, upper, work, work, NO_DEVICES)
+        self._image = mountapi.copy(work)
 
     def _take(self, place: str, path: str) -> None:
         is_shared = self._rootfs.is_on_lan and path == f"{self._rootfs.folder}/hosts"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 from sandbox_platform.contract import (
@@ -22,21 +21,12 @@ from sandbox_platform.contract import (
 from sandbox_platform.linux.idmap import IdMap
 from sandbox_platform.linux.seal import filters, hardening, host_services, image_users
 from sandbox_platform.linux.seal.image_root import ImageRoot
-from sandbox_platform.linux.seal.namespace_seal import NamespaceSeal
+from sandbox_platform.linux.seal.namespace_seal import NamespaceSeal, refusing_switches
 from sandbox_platform.linux.sys import landlock, libc, mountapi, procfs, seccomp
 from sandbox_platform.posix import forking, pathrules
 from sandbox_platform.posix.pathrules import HIDE, PRIVATE, READ, WRITE, PathRule
 
 _NEW_HOST_NAME = 0x4000000
-_SWITCHES = (
-    ("user.max_user_namespaces", b"0", "15000"),
-    ("kernel.unprivileged_userns_clone", b"0", "1"),
-    (
-        "kernel.apparmor_restrict_unprivileged_userns",
-        b"1",
-        "0, or for sandbox alone load the AppArmor profile of docs/security.md",
-    ),
-)
 _IN_A_CONTAINER = "if this is a container, start it with `docker run --privileged`"
 _OWN = ("/", "/proc", "/dev")
 
@@ -188,10 +178,8 @@ class ImageSeal(NamespaceSeal):
 
 def how_to_allow(code: str | None) -> str | None:
     """The command that allows user namespaces, after a failure with the errno of that name."""
-    for name, refusing, fix in _SWITCHES:
-        with suppress(OSError):
-            if procfs.read(f"/proc/sys/{name.replace('.', '/')}").strip() == refusing:
-                return f"sudo sysctl {name}={fix}"
+    for _, _, fix in refusing_switches():
+        return fix
     return _IN_A_CONTAINER if code in ("EPERM", "EACCES") else None
 
 

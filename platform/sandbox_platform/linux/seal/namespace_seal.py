@@ -37,7 +37,7 @@ _STATE_ENTRIES = {"tag", "open", "done", COPIES_FOLDER}
 _SPARE = "/proc"
 
 _AS_ROOT = "use `sudo sandbox run --user NAME`"
-_LOAD_THE_PROFILE = f"load the AppArmor profile of docs/security.md, or {_AS_ROOT}"
+_LOAD_THE_PROFILE = "load the AppArmor profile of docs/security.md"
 _IN_A_CONTAINER = "in a container, add CAP_SYS_ADMIN and allow mounts"
 _RAISE_QUOTA = "run fewer at once, or raise the sysctls user.max_*_namespaces and fs.mount-max"
 _DENIED = (errno.EPERM, errno.EACCES)
@@ -496,6 +496,14 @@ def _has_other_uses(state_folder: str) -> bool:
         return False
 
 
+def refusing_switches() -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """The settings that turn user namespaces off here, each with its errors and its fix."""
+    for name, refusing, codes, fix in _SWITCHES:
+        with suppress(OSError):
+            if procfs.read(f"/proc/sys/{name.replace('.', '/')}").strip() == refusing:
+                yield name, codes, fix.format(name)
+
+
 def explain_refusal(error: OSError, step: str = "") -> Unavailable:
     """Why namespaces could not be made or used, and what would allow them."""
     outcome = step and f", so init {step}"
@@ -503,11 +511,9 @@ def explain_refusal(error: OSError, step: str = "") -> Unavailable:
         lack = "this kernel lacks the mount calls of Linux 5.12, as gVisor does"
         return Unavailable(lack, code=error.errno)
     reason = f"namespaces are refused: {error.strerror}{outcome}"
-    for name, refusing, codes, fix in _SWITCHES if os.geteuid() else ():
-        with suppress(OSError):
-            value = procfs.read(f"/proc/sys/{name.replace('.', '/')}").strip()
-            if error.errno in codes and value == refusing:
-                return Unavailable(f"{reason} ({name})", fix.format(name), error.errno, False)
+    for name, codes, fix in refusing_switches() if os.geteuid() else ():
+        if error.errno in codes:
+            return Unavailable(f"{reason} ({name})", f"{fix}, or {_AS_ROOT}", error.errno, False)
     if error.errno in (errno.ENOSPC, errno.EUSERS):
         reason = f"a quota of namespaces or mounts is used up{outcome}"
         return Unavailable(reason, _RAISE_QUOTA, error.errno)

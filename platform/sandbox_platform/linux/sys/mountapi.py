@@ -1,7 +1,7 @@
 """What a seal's steps build a tree of files from. Each call raises `OSError`.
 
-    mounts   `bind`, `Tree`, `mount_tmpfs`, `mount_proc`, `mount_terminals`, `change`,
-             `unmount`, `replace_root`
+    mounts   `bind`, `Tree`, `mount_tmpfs`, `mount_proc`, `mount_terminals`, `mount_overlay`,
+             `change`, `unmount`, `replace_root`
     files    `make_folder`, `make_file`, `make_device`, `make_mount_point`, and `os.symlink`
 
 Paths are real. Mounts go by descriptor where the kernel allows it (Linux 5.12).
@@ -14,15 +14,16 @@ import os
 import stat
 import struct
 import sys
+from collections.abc import Sequence
 
 from sandbox_platform.linux.sys import libc
 
 assert sys.platform == "linux"
 
-READ_ONLY, NO_SUID, NO_DEVICES = 1, 2, 4  # the same bits for mount(2) and mount_setattr(2)
+READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8  # the same for mount(2) and mount_setattr(2)
 PRIVATE, FOLLOWER = 1 << 18, 1 << 19  # propagation
 
-_NO_EXEC, _NO_ATIME, _NO_FOLDER_ATIME, _STRICT_ATIME = 8, 1 << 10, 1 << 11, 1 << 24
+_NO_ATIME, _NO_FOLDER_ATIME, _STRICT_ATIME = 1 << 10, 1 << 11, 1 << 24
 _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _MOUNT_SETATTR = 428, 429, 437, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _CLONE, _DETACH = 1, 2
@@ -88,11 +89,31 @@ def change(
 
 def forbid_programs(tree: int) -> None:
     """In what `copy` gave."""
-    _set_attributes(tree, _NO_EXEC, 0, 0, recursive=False)
+    _set_attributes(tree, NO_EXEC, 0, 0, recursive=False)
 
 
 def mount_tmpfs(path: str, options: str, attributes: int = NO_SUID | NO_DEVICES) -> None:
     libc.call("mount", b"sandbox", os.fsencode(path), b"tmpfs", attributes, options.encode())
+
+
+def mount_overlay(
+    layers: Sequence[str], upper: str, work: str, target: str, attributes: int
+) -> None:
+    """Mount the layers, lowest first, beneath `upper`. It leaves this process in `/`."""
+    fds: list[int] = []
+    try:
+        fds.extend(os.open(each, os.O_PATH | os.O_DIRECTORY) for each in (upper, work, *layers))
+        # The options must fit in a page, so each folder is named by its descriptor. Without
+        # `volatile`, each unmount would wait until the whole disk is in sync.
+        lower = ":".join(map(str, reversed(fds[2:])))
+        options = f"lowerdir={lower},upperdir={fds[0]},workdir={fds[1]},userxattr,volatile"
+        os.chdir("/proc/self/fd")
+        point = os.fsencode(target)
+        libc.call("mount", b"overlay", point, b"overlay", attributes, options.encode())
+        os.chdir("/")
+    finally:
+        for fd in fds:
+            os.close(fd)
 
 
 def mount_proc(like: list[str]) -> None:
@@ -100,7 +121,7 @@ def mount_proc(like: list[str]) -> None:
 
     In a user namespace they have to be those of the host's /proc.
     """
-    flags = NO_SUID | NO_DEVICES | _NO_EXEC | _NO_FOLDER_ATIME * ("nodiratime" in like)
+    flags = NO_SUID | NO_DEVICES | NO_EXEC | _NO_FOLDER_ATIME * ("nodiratime" in like)
     if "relatime" not in like:
         flags |= _NO_ATIME if "noatime" in like else _STRICT_ATIME
     libc.call("mount", b"proc", b"/proc", b"proc", flags, 0)
@@ -109,7 +130,7 @@ def mount_proc(like: list[str]) -> None:
 def mount_terminals(path: str) -> None:
     """Mount a new, empty set of pseudo-terminals."""
     options = b"newinstance,ptmxmode=0666,mode=620"
-    libc.call("mount", b"devpts", os.fsencode(path), b"devpts", NO_SUID | _NO_EXEC, options)
+    libc.call("mount", b"devpts", os.fsencode(path), b"devpts", NO_SUID | NO_EXEC, options)
 
 
 def replace_root(path: str) -> None:
