@@ -4,6 +4,7 @@ It is not put back, since later steps may run the agent's code.
 """
 
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,9 @@ _NO_SUCH_KEY = 1
 
 def remove(workspace: str | None, temp: str | None) -> None:
     for config in _git_configs(Path(workspace)) if workspace else ():
-        _remove_headers(config)  # where versions up to 5 keep the token
+        _unset(config, r"^http\.(.*\.)?extraheader$", "")  # where versions up to 5 keep the token
+        # Git fails on an included file that it may not read, as under Landlock.
+        _unset(config, r"^include(if\..*)?\.path$", r"/git-credentials-[^/]*\.config$")
     if temp:
         for file in Path(temp).glob("git-credentials-*.config"):  # and where later ones do
             file.write_bytes(b"")
@@ -34,15 +37,15 @@ def _git_configs(workspace: Path) -> Iterator[Path]:
             folders.remove("node_modules")
 
 
-def _remove_headers(config: Path) -> None:
-    if b"extraheader" not in config.read_bytes().lower():
-        return
+def _unset(config: Path, key_pattern: str, value_pattern: str) -> None:
+    if not re.search(rb"(?i)extraheader|git-credentials-", config.read_bytes()):
+        return  # git need not even be installed
     git = ["git", "config", "--file", str(config)]
-    pattern = r"^http\.(.*\.)?extraheader$"
     found = subprocess.run(
-        [*git, "--null", "--name-only", "--get-regexp", pattern], stdout=subprocess.PIPE
+        [*git, "--null", "--name-only", "--get-regexp", key_pattern, value_pattern],
+        stdout=subprocess.PIPE,
     )
     if found.returncode != _NO_SUCH_KEY:
         found.check_returncode()
     for key in set(found.stdout.split(b"\0")[:-1]):
-        subprocess.run([*git, "--unset-all", os.fsdecode(key)], check=True)
+        subprocess.run([*git, "--unset-all", os.fsdecode(key), value_pattern], check=True)

@@ -56,6 +56,8 @@ def subcommand_of(inputs: dict[str, str]) -> str:
 
 def options_of(inputs: dict[str, str]) -> list[str]:
     options = [f"--profile={name}" for name in inputs.get("profile", "").replace(",", " ").split()]
+    if subcommand_of(inputs) == "run":  # `sandbox agent` confines at least as much
+        options.insert(0, f"--profile={Path(__file__).resolve().with_name('defaults.toml')}")
     for name in ("timeout", "policy"):
         if value := inputs.get(name, "").strip():
             options.append(f"--{name}={value}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -67,7 +68,9 @@ setsid sleep 55 & sleep 55
 def test_the_full_seal_on_a_stock_runner(on_runner, folder):
     (folder / "agent.sh").write_text(AGENT)
     argument = "$(touch injected) `touch injected` \"'; touch injected #"
+    (folder / "open.toml").write_text("private-home = false\nclean-env = false")
     inputs = {"command": "sh ../agent.sh", "argument": argument, "options": "--strict"}
+    inputs["policy"] = "../open.toml"
     done = on_runner(inputs | {"timeout": f"{scaled(0.5)}s"})
     assert done["returncode"] == 124, done["log"]
     assert "BAD" not in done["log"]
@@ -131,6 +134,45 @@ def test_bad_inputs_are_refused(folder, inputs, message):
     assert (kind, done.returncode) == ("error", 125)
     assert message in text
     assert done.outputs == {"outcome": "not_started", "verdict": "clean", "exit-code": "125"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "seen"),
+    [
+        ("timeout = 50", ["named", "abc"]),
+        ("private-home = false\nclean-env = false", ["variable", "named", "abc", "file", "wrote"]),
+    ],
+)
+def test_a_command_has_only_what_the_step_names(cli, folder, monkeypatch, policy, seen):
+    monkeypatch.syspath_prepend(ROOT / "action")
+    action = runpy.run_path(ROOT / "action/main.py")
+    for name in ("workspace", "home", "runner"):
+        (folder / name).mkdir()
+    (folder / "home/.npmrc").write_text("file\n")
+    (folder / "runner/program").touch()
+    (folder / "policy.toml").write_text(policy)
+    cli.env |= {"HOME": f"{folder}/home", "DEPLOY": "variable", "NAMED": "named"}
+    cli.env |= {"GITHUB_SHA": "abc", "XDG_DATA_HOME": f"{folder}/data"}
+    options = action["options_of"]({"policy": "../policy.toml", "options": "--env NAMED"})
+    script = f"""echo $DEPLOY $NAMED $GITHUB_SHA; cat {folder}/home/.npmrc; touch made
+        echo wrote >{folder}/runner/program"""
+    done = cli.run(*options, command=["sh", "-c", script], cwd=folder / "workspace")
+    assert (done.out + (folder / "runner/program").read_text()).split() == seen, done.err
+    assert (folder / "workspace/made").exists()
+
+
+def test_no_setting_of_git_names_the_checkouts_token_afterwards(folder):
+    check_out(folder)
+    config = folder / "workspace/.git/config"
+    with open(config, "a") as file:
+        file.write(
+            f'[includeIf "gitdir:/a/.git"]\npath = {folder}/_temp/git-credentials-1.config\n'
+        )
+        file.write("[include]\npath = own.config\n")
+    remove = runpy.run_path(ROOT / "action/credentials.py")["remove"]
+    remove(str(folder / "workspace"), str(folder / "_temp"))
+    assert subprocess.run(["grep", "-rE", f"{TOKEN}|git-credentials", folder]).returncode == 1
+    assert "own.config" in config.read_text()
 
 
 def test_no_expression_reaches_a_shell():
