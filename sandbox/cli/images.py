@@ -69,7 +69,8 @@ def build(
 ) -> None:
     """Build an image from a Dockerfile, and print its id.
 
-    Each RUN is a run of its own, with the network rules and limits that are given here.
+    Each RUN is a run of its own, with the network rules and limits that are given here. Without
+    network rules it reaches public names on ports 80 and 443.
 
     \b
     Examples:

@@ -15,10 +15,17 @@ from sandbox.features.images.model import ImageError, silent
 from sandbox.library import arguments
 from sandbox.library.box import Sandbox
 from sandbox.library.result import NotStartedError
+from sandbox.plan import merge
+from sandbox.policy import Policy, profiles
 from sandbox.records import messages
 from sandbox.text import printable
 
+# The host's own network would show local services too, and a cloud's metadata.
+INTERNET_PORTS = (80, 443)
+INTERNET = [f"*:{port}" for port in INTERNET_PORTS]
+
 _LINES_IN_AN_ERROR = 10
+_NETWORK_RULES = ("net", "allow_host", "allow_request", "secret")
 # Options that bound a step, and give it nothing of the host's.
 _BOUNDS = (
     *("net", "allow_host", "timeout", "idle_timeout", "grace", "quiet", "default_limits"),
@@ -40,10 +47,13 @@ def build(
     """Returns the image's id, which is a REF. Raises `PolicyError` if the build fails.
 
     `dockerfile` is a path, by default `Dockerfile` in `context`. `options` are those of `Sandbox`,
-    such as its network rules, and hold for each RUN. With one that gives a RUN something, such
-    as `env` or `read`, no RUN comes from the cache.
+    such as its network rules, and hold for each RUN. Without such rules it reaches public names on
+    ports 80 and 443. With an option that gives a RUN something, such as `env` or `read`, no RUN
+    comes from the cache.
     """
     arguments.check_opening(options)
+    if not _has_network_rules(options):
+        options["allow_host"] = INTERNET
     given = dict(build_args or {})
     if not all(
         isinstance(each, str) and "\0" not in each for pair in given.items() for each in pair
@@ -59,6 +69,17 @@ def build(
     )  # lent files and variables may have changed
     image: str = building.build(context, path, tag, given, target, cache, setting, run, tell)
     return image
+
+
+def _has_network_rules(options: Mapping[str, Any]) -> bool:
+    """Whether those options, or the files and profiles that they name, say what a RUN reaches."""
+    policy = options.get("policy")
+    lower = policy if isinstance(policy, Policy) else Policy(policy=policy)
+    policy = lower | Policy(**{name: options.get(name) for name in (*_NETWORK_RULES, "profile")})
+    sources = merge.sources_of(policy, os.environ)
+    stack = profiles.stack(name for each in sources for name in each.profile)
+    tables = [*(each.given for each in sources), *stack.values()]
+    return any(key.replace("-", "_") in _NETWORK_RULES for table in tables for key in table)
 
 
 def _run_step(

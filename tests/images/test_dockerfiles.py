@@ -191,9 +191,12 @@ def test_a_step_has_the_network_that_it_is_given(cli):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         knock = f"nc 127.0.0.1 {port} -e true"
-        assert "RUN failed" in refused(cli, f"FROM base\nRUN {knock}", "--net", "none")
-        assert "RUN failed" in refused(cli, f"FROM base\nRUN --network=none {knock}")
-        build(cli, f"FROM base\nRUN {knock}")
+        text, offline = f"FROM base\nRUN {knock}", f"FROM base\nRUN --network=none {knock}"
+        assert "RUN failed" in refused(cli, text)
+        assert "RUN failed" in refused(cli, text, "--net", "none")
+        assert "RUN failed" in refused(cli, offline, "--net", "host")
+        build(cli, text, "--net", "host")
+        build(cli, text, "--no-cache", "--allow-host", f"localhost:{port}")
     assert "line 2: RUN failed" in refused(cli, "FROM base\nRUN sleep 50", "--timeout", "0.5")
 
 

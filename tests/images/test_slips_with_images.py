@@ -75,6 +75,15 @@ def test_a_user_who_cannot_write_in_a_lent_folder_is_told_why(cli, user, mode, c
     assert ((lent / "f").exists(), "give --user root" in done.err) == (can, not can)
 
 
+@pytest.mark.parametrize("options", [["--write", "."], ["--work-copy"]])
+def test_the_images_own_user_does_not_keep_a_command_from_what_it_was_lent(cli, options):
+    ref = images.tiny(cli.folder.parent / "a", User="someone")
+    succeed(cli, "run", "--", "mkdir", "-m", "755", lent := cli.folder / "lent")
+    done = cli("run", "--image", ref, *options, "--", "touch", "f", cwd=lent)
+    assert (lent / "f").exists(), done.err
+    assert "runs as root, since the image's user 'someone'" in done.err
+
+
 def test_a_user_without_subordinate_ids_is_offered_free_ones(cli):
     if not cli.user:
         pytest.skip("needs root")

@@ -5,7 +5,6 @@ hosts, hostname, resolv.conf    mounted in /etc, so that no snapshot has them
 """
 
 import os
-import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from typing import TypedDict
 from sandbox.core.plan import JOINING
 from sandbox.features.base import Feature, Finishing, Making
 from sandbox.features.images import owners, snapshots, store
-from sandbox.features.images.model import ImageError
+from sandbox.features.images.model import ImageError, cannot_write
 from sandbox.records import model as report
 from sandbox.text import quoted, well_formed
 from sandbox_platform import ids, mechanisms
@@ -74,8 +73,7 @@ class Images(Feature):
         self.enforcement["image"] = f"{plan.image.id}, under an overlay that goes with the run"
         if user:
             self.enforcement["user"] = f"the image's {user}"
-        is_root = user.partition(":")[0] in ("", "0", "root")
-        if not is_root and any(map(_is_shut_to_others, plan.policy.write)):
+        if cannot_write(user, plan.policy.write):
             self.notices.append(
                 f"what --write lends is root's in the image, so {quoted(user)} cannot write "
                 "there; give --user root, or have root chown it in the run"
@@ -117,12 +115,6 @@ def _noting(run: Finishing, outcome: str) -> Iterator[None]:
     except (OSError, ImageError, Refused, ValueError) as error:
         cause = in_words(error) if isinstance(error, OSError) else error
         report.add_notice(run.report, well_formed(f"{outcome}: {cause}"), is_alert=True)
-
-
-def _is_shut_to_others(path: str) -> bool:
-    with suppress(OSError):  # the seal refuses such a path
-        return not os.stat(path).st_mode & stat.S_IWOTH
-    return False
 
 
 def _fill(rootfs: Rootfs, has_own_network: bool, joined: str | None) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sandbox.errors import PolicyError
@@ -53,6 +54,16 @@ class Image(NamedTuple):
     id: str
     layers: tuple[str, ...]
     config: Config
+
+
+def cannot_write(user: str, lent: Iterable[str]) -> bool:
+    """Whether one of those paths of the host's is shut to that user of an image.
+
+    They belong to the image's root. A mount that shows another owner needs the host's root.
+    """
+    if user.partition(":")[0] in ("", "0", "root"):
+        return False
+    return any(os.path.exists(path) and not os.stat(path).st_mode & stat.S_IWOTH for path in lent)
 
 
 def silent(line: str) -> None:

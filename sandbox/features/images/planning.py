@@ -9,7 +9,7 @@ from contextlib import suppress
 from sandbox.core.plan import InImage, Plan
 from sandbox.errors import PolicyError
 from sandbox.features.images import references
-from sandbox.features.images.model import DEFAULT_PATH, silent
+from sandbox.features.images.model import DEFAULT_PATH, cannot_write, silent
 from sandbox.policy import environment
 from sandbox.text import quoted
 from sandbox_platform.posix.pathrules import is_within
@@ -50,10 +50,21 @@ def in_image(
     workdir = _folder(plan, cwd, image.config.workdir, [*policy.write, *policy.read])
     if "\0" in workdir:
         raise PolicyError(f"cannot start in {quoted(workdir)}: its name holds a NUL")
-    user = policy.user or ("" if plan.home else image.config.user)  # the project's owner is root
+    user, notices = (
+        policy.user or ("" if plan.home else image.config.user),
+        list(plan.notices or ()),
+    )
+    # An open sandbox keeps the image's user, since root can prepare the folder in another command.
+    if not (policy.user or plan.stays_open) and cannot_write(user, policy.write):
+        notices.append(
+            f"the command runs as root, since the image's user {quoted(user)} could not write "
+            "what --write lends; give --user to choose"
+        )
+        user = ""
     return plan._replace(
         image=InImage(image.id, list(image.layers), workdir, user),
         environ=list(named.values()),
+        notices=notices,
         inherited=plan.inherited._replace(umask=_UMASK),
     )
 
