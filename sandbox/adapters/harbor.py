@@ -24,6 +24,7 @@ from sandbox.adapters import archives, compose, sample
 from sandbox.adapters.sample import SampleSandbox
 from sandbox.adapters.services import Stack
 from sandbox.errors import PolicyError
+from sandbox.library.images import INTERNET_PORTS
 from sandbox.text import quoted
 from sandbox_platform.posix import hostrules
 
@@ -235,7 +236,7 @@ def _rules(hosts: list[str]) -> list[str]:
         for each in hosts
         if not hostrules.is_loopback(hostrules.as_address(each) or hostrules.as_name(each) or each)
     )
-    return [hostrules.join(host, port) for host in remote for port in sample.INTERNET_PORTS]
+    return [hostrules.join(host, port) for host in remote for port in INTERNET_PORTS]
 
 
 def _download(box: SampleSandbox, source: str, target: Path) -> None:

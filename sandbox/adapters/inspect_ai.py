@@ -12,6 +12,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from subprocess import DEVNULL
 from typing import Any, Literal, Self, Unpack, overload
 
+from inspect_ai.log._samples import sample_active
 from inspect_ai.util import (
     ComposeConfig,
     ExecResult,
@@ -68,7 +69,9 @@ class SandboxProvider(SandboxEnvironment):
         super().__init__()
         self.box = box
         self._stack = stack
-        self._is_setting_up = True  # until the first command that is not about `setup`
+        # Until the first command that is not about `setup`. Inspect runs that before the model
+        # has a turn, so only in a sample without one could a model imitate it.
+        self._is_setting_up = not (active := sample_active()) or bool(active.sample.setup)
         self._setup_script: str | None = None
         self._temporary: str | None = None
         self._has_own_tmp = False  # and its own /var/tmp

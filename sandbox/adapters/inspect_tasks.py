@@ -13,20 +13,24 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import yaml
 from inspect_ai._eval.run import SandboxManager
 from inspect_ai._eval.task.resolved import ResolvedTask
 from inspect_ai._eval.task.util import task_file, task_run_dir
 from inspect_ai.dataset import Sample
 from inspect_ai.log._samples import sample_active
-from inspect_ai.util import SandboxEnvironmentSpec
+from inspect_ai.util import ComposeConfig, SandboxEnvironmentSpec
 from inspect_ai.util._sandbox.compose import COMPOSE_FILES, DOCKERFILE, is_docker_compatible_config
+from inspect_ai.util._sandbox.docker.config import COMPOSE_GENERIC_YAML
 from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 
 from sandbox.adapters import inspect_compose
 from sandbox.errors import PolicyError
+from sandbox.policy import Policy
 from sandbox.text import quoted
 
 PROVIDER = "sandbox"
+_DOCKER = SandboxEnvironmentSpec("docker")
 WAY_OUT = (
     f"Choose the provider as `--sandbox {PROVIDER}`, or as `--sandbox {PROVIDER}:FILE` with the "
     "task's Dockerfile or compose file, or run it with the provider that it was written for"
@@ -73,8 +77,12 @@ def _checked(resolved: ResolvedTask, samples: Iterable[Sample]) -> Iterator[Samp
         _paths.add(os.path.abspath(_local(location)))
     folder, chosen = task_run_dir(task), resolved.sandbox
     if chosen and _is_ours(chosen):
+        if not chosen.config and task.sandbox == _DOCKER:
+            # The frozen object is this task's own, and its samples will be started from it.
+            object.__setattr__(chosen, "config", _default_services())
         # A task that names no provider leaves the files beside it to the one that is chosen.
-        _check_declared(subject, task.sandbox or SandboxEnvironmentSpec("docker"), chosen, folder)
+        _check_declared(subject, task.sandbox or _DOCKER, chosen, folder)
+        _check_default_image(subject, task.sandbox, chosen, folder)
     for sample in samples:
         if (used := chosen or sample.sandbox) and _is_ours(used):
             _check_sample(f"the sample {quoted(str(sample.id))} of {subject}", sample, used, folder)
@@ -94,6 +102,7 @@ def _check_sample(subject: str, sample: Sample, used: SandboxEnvironmentSpec, fo
             used = own
         else:
             _check_declared(subject, own, used, folder)
+            _check_default_image(subject, own, used, folder)
     names = ["default"]
     if described := _services_in(used.config, folder):
         try:
@@ -129,8 +138,30 @@ def _check_declared(
     given = _services_in(used.config, folder)
     # Inspect prefers a file beside the task to the one that the task names.
     beside = [_services_in(name, folder) for name in (*COMPOSE_FILES, DOCKERFILE)]
-    if not given or (given in beside and given != _services_in(config, folder)):
+    unasked = [*beside, _default_services()]
+    if not given or (given in unasked and given != _services_in(config, folder)):
         raise PolicyError(f"{subject} needs {need}, and Inspect does not pass that on. {WAY_OUT}")
+
+
+def _default_services() -> ComposeConfig:
+    """What Inspect's Docker provider runs for a task that has no Docker file."""
+    return ComposeConfig(**yaml.safe_load(COMPOSE_GENERIC_YAML))
+
+
+def _check_default_image(
+    subject: str, declared: SandboxEnvironmentSpec | None, used: SandboxEnvironmentSpec, folder: str
+) -> None:
+    """The host's programs stand in for that image only if the profile `workspace` is named."""
+    config = used.config
+    if declared != _DOCKER or getattr(config, "image", None) or _services_in(config, folder):
+        return
+    named = config.split(",") if isinstance(config, str) else getattr(config, "profile", None)
+    if "workspace" not in Policy(profile=named).profile:
+        image = str(_default_services().services["default"].image)
+        raise PolicyError(
+            f"{subject} needs Inspect's default image, {quoted(image)}. Name it as `image` in a "
+            f"SandboxConfig, or use the host's programs with `--sandbox {PROVIDER}:workspace`"
+        )
 
 
 def _services_in(config: Any, folder: str) -> Any:

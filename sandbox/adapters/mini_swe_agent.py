@@ -10,13 +10,14 @@ import traceback
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any, Self
 
+from minisweagent.agents.default import DefaultAgent
 from minisweagent.environments.local import LocalEnvironment
 from minisweagent.exceptions import Submitted
 from pydantic import BaseModel
 
 from sandbox.adapters import sample
 from sandbox.adapters.sample import SampleSandbox
-from sandbox.errors import PolicyError
+from sandbox.errors import ClosedError, PolicyError
 from sandbox.library.result import Result
 from sandbox.text import quoted
 
@@ -42,6 +43,7 @@ class SandboxEnvironment(LocalEnvironment):
 
     config: Any
     _is_open = False
+    _handled_exit: object = None
 
     def __init__(self, **keywords: Any) -> None:
         keywords["image"] = keywords.get("image") or _image_of_benchmark()
@@ -86,6 +88,20 @@ class SandboxEnvironment(LocalEnvironment):
         facts = {"cwd": self.box.folder, **platform.uname()._asdict()}
         return {**self.config.model_dump(), **facts, **keywords}
 
+    def serialize(self) -> Any:
+        """An agent that stops without submitting, as at its limits, calls nothing else of ours.
+
+        So its processes are ended here, where a leak still fails its `run`.
+        """
+        last = _last_message_of_caller()
+        if self._is_open and last.get("role") == "exit" and last is not self._handled_exit:
+            self._handled_exit = last  # the trajectory of that failure must still be saved
+            try:
+                self.box.end_agent()
+            except ClosedError:
+                self.box.close()
+        return super().serialize()
+
     def cleanup(self) -> None:
         """Raises `LeakError` or `UnverifiedError` unless everything is known to be gone."""
         self._is_open = False
@@ -113,6 +129,16 @@ def _image_of_benchmark() -> str:
         if frame.f_code.co_name == "get_sb_environment":
             return str(frame.f_locals["image_name"])
     return ""
+
+
+def _last_message_of_caller() -> dict[str, Any]:
+    """That of the agent which is saving its trajectory, as it does after each step."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "serialize" else None
+        if isinstance(caller, DefaultAgent) and caller.messages:
+            last: dict[str, Any] = caller.messages[-1]
+            return last
+    return {}
 
 
 def _observation(result: Result[bytes]) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from sandbox.adapters.sample import SampleSandbox
 from sandbox.errors import ClosedError, PolicyError, SandboxError
 from sandbox.library.arguments import DEFAULT_CAPTURE_LIMIT, SandboxKeywords
 from sandbox.library.box import Sandbox
+from sandbox.records.folder import is_run_id
+from sandbox.text import quoted
 
 PROVIDER = "sandbox"
 
@@ -117,6 +119,8 @@ class SandboxBackend:
 
 
 def _join(ref: WorkspaceRef) -> Sandbox:
+    if not is_run_id(ref.id):  # a ref may come from outside, and a name or a prefix can be guessed
+        raise WorkspaceUnavailableError(f"{quoted(ref.id)} is not the whole id of a sandbox")
     try:
         return Sandbox.attach(ref.id)
     except SandboxError as error:

@@ -9,6 +9,8 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from functools import reduce
+from operator import or_
 from subprocess import DEVNULL
 from typing import Any, Unpack
 
@@ -23,7 +25,9 @@ from sandbox.library.box import Sandbox, Spared
 from sandbox.library.handle import Run
 from sandbox.library.result import LeakError, NotStartedError, Result, UnverifiedError
 from sandbox.plan import merge
-from sandbox.policy import Policy
+from sandbox.policy import Policy, profiles
+from sandbox.policy.options import FILE_RULES, HOME_OPTIONS, OPTIONS
+from sandbox.policy.profiles.expansion import Expansion
 from sandbox.policy.user import RunUser
 from sandbox.records.scratch import OWN_CWD_PREFIX
 from sandbox.records.values import Cleanup, Restored
@@ -32,9 +36,7 @@ from sandbox.text import quoted
 # An agent waits out the grace of each command that times out.
 DEFAULTS = Policy(profile="workspace", temporary_home=True, default_limits=True, grace="1s")
 IMAGE_DEFAULTS = Policy(net="none", default_limits=True, grace="1s")
-# For a task that asks for the internet. The host's own network would show it local services too.
-INTERNET_PORTS = (80, 443)
-INTERNET = [f"*:{port}" for port in INTERNET_PORTS]
+_OF_THE_HOSTS_FILES = {*FILE_RULES, *HOME_OPTIONS, "put_back", "checkpoint", "copy", "work_copy"}
 
 
 class SampleSandbox(Sandbox):
@@ -63,7 +65,8 @@ class SampleSandbox(Sandbox):
             self.image = references.resolve(ref)
             self.folder = os.path.join(self.image.config.workdir or "/", os.fsdecode(cwd or "."))
             self.folder = os.path.normpath(self.folder)
-            super().__init__(join=join, cwd=cwd and self.folder, policy=IMAGE_DEFAULTS | asked)
+            policy = IMAGE_DEFAULTS | _without_a_workspace(asked, sources)
+            super().__init__(join=join, cwd=cwd and self.folder, policy=policy)
             return
         if join:
             raise PolicyError("join= needs image=")
@@ -218,6 +221,31 @@ def read_at_most(box: Sandbox, path: str, limit: int, user: str | None = None) -
 
     box.read_file(path, sink := Bounded(), user=user)
     return sink.getvalue()
+
+
+def _without_a_workspace(asked: Policy, sources: list[Policy]) -> Policy:
+    """For a sample in an image: the options, with those of the profiles in place of their names.
+
+    The profile `workspace` and a private home would lend it the harness's folder, and replace the
+    image's home, user and working folder.
+    """
+    dropped = {"profile", *HOME_OPTIONS}
+    if all(dropped.isdisjoint(each.given) for each in sources):
+        return asked
+    stack = profiles.stack(name for each in sources for name in each.profile)
+    stack.pop("workspace", None)
+    expansion = Expansion(stack.values(), RunUser(None, os.environ), "/", os.environ, {})
+    layers = []
+    for name, profile in stack.items():
+        keys = {key.replace("-", "_") for key in profile.keys() - {"profile"}}
+        if not keys <= OPTIONS.keys() - _OF_THE_HOSTS_FILES:
+            raise PolicyError(
+                f"the profile {quoted(name)} works with the host's files, which a sample in an "
+                "image does not have; give `allow_host`, `secret` and `env` in its place"
+            )
+        layers.append(expansion.policy_of(profile))
+    layers += (Policy(**each.given | dict.fromkeys((*dropped, "policy"))) for each in sources)
+    return reduce(or_, layers)
 
 
 def _refuse_relative_hiding(sources: list[Policy]) -> None:

@@ -17,6 +17,7 @@ from sandbox.adapters.compose import Build, Healthcheck, Service
 from sandbox.adapters.sample import SampleSandbox
 from sandbox.errors import ClosedError, SandboxError, SandboxWarning
 from sandbox.library.handle import Run
+from sandbox.library.images import INTERNET
 from sandbox.library.result import NotStartedError, Result
 from sandbox.text import printable, quoted
 
@@ -36,7 +37,9 @@ def image_of(source: str | Build, options: Mapping[str, Any], afresh: bool = Fal
         return source
     asked = sample.policy_of(options)
     # A task's Dockerfile fetches what it needs, also if its samples have no network.
-    hosts = None if asked.given.get("net") == "host" else [*sample.INTERNET, *asked.allow_host]
+    network: dict[str, Any] = {"allow_host": [*INTERNET, *asked.allow_host]}
+    if asked.given.get("net") == "host":
+        network = {"net": "host"}
     with _building.setdefault(source, threading.Lock()):
         if afresh or source not in _built:
             _built[source] = sandbox.build_image(
@@ -45,8 +48,8 @@ def image_of(source: str | Build, options: Mapping[str, Any], afresh: bool = Fal
                 build_args=dict(source.arguments),
                 target=source.target,
                 tag=source.tag,
-                allow_host=hosts,
                 default_limits=True,
+                **network,
             )
         return _built[source]
 
@@ -111,7 +114,7 @@ class Stack:
             if {"net", "allow_host"} & sample.policy_of(self._options).given.keys():
                 options.pop("allow_host", None)
             elif service.has_internet:
-                options["allow_host"] = sample.INTERNET
+                options["allow_host"] = INTERNET
             peers = compose.peers_of(service, services)
             if peers or service.hostname:
                 names = [service.hostname, service.name, *service.aliases]

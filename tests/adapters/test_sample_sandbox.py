@@ -13,7 +13,7 @@ import pytest
 import sandbox
 from sandbox.adapters import sample
 from sandbox.adapters.sample import SampleSandbox
-from support import wait_for
+from support import images, wait_for
 from support.lost_proof import kill_keeper_and_init
 from support.marks import needs_linux
 
@@ -73,6 +73,20 @@ def test_what_is_private_stays_hidden_in_a_folder_that_is_opened(options, folder
         (folder / name).write_text(name)
     with SampleSandbox(read=folder, private=[folder / "answers"], **options) as box:
         assert shell(box, f"cat {folder}/manual {folder}/answers").stdout == "manual"
+
+
+@needs_linux
+@pytest.mark.parametrize("more", [{"profile": "npm"}, {"policy": "rules.toml"}])
+def test_in_an_image_a_profile_lends_nothing_of_the_harness(as_root, folder, monkeypatch, more):
+    monkeypatch.chdir(folder)
+    (folder / "rules.toml").write_text('profile = ["npm"]\ntemporary-home = true')
+    image = images.tiny(folder / "image", User="someone", WorkingDir="/app")
+    with SampleSandbox(image=image, timeout=50, **more) as box:
+        seen = shell(box, f"ls {folder}; id -un; pwd; echo $HOME $npm_config_update_notifier")
+    assert seen.stdout.split() == ["someone", "/app", "/home/someone", "false"]
+    assert "allow_host" in box.result.report["enforcement"]
+    with pytest.raises(sandbox.PolicyError, match="works with the host's files"):
+        SampleSandbox(image=image, profile="unattended")
 
 
 def test_a_folder_that_was_given_stays_whatever_its_name(options, folder):

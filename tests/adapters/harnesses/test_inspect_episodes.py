@@ -1,6 +1,7 @@
 """Whole evaluations, with Inspect's own tools and a scripted model."""
 
 import asyncio
+import contextlib
 import signal
 import sys
 
@@ -80,6 +81,20 @@ def test_an_episode_is_scored_with_only_its_service_running(evaluate, episode, t
     assert tree.is_gone()
     episode.check_afterwards()
     assert read_eval_log(log.location).eval.sandbox.config == SandboxConfig(**config)
+
+
+def test_an_imitation_of_the_setup_script_is_no_service(evaluate, options, tree):
+    async def imitate(box):
+        script = f"/tmp/{'a' * 22}"
+        with contextlib.suppress(PermissionError):  # under Landlock
+            await box.write_file(script, "")
+        assert (await box.exec(["sh", "-c", daemon, script])).success
+        await end_agent()
+        assert "ready" in tree.heard and tree.is_gone()
+
+    daemon = " ".join(tree.command("daemon", then_exit=True))
+    log = evaluate(options | {"write": [str(tree.folder)]}, [step(imitate)])
+    assert log.status == "success", log.error.traceback
 
 
 def test_the_tools_that_inspect_installs_work_and_go_with_the_sample(

@@ -2,18 +2,22 @@
 
 import json
 import os
+import subprocess
 import sys
 import sysconfig
 
 import pytest
+import yaml
 from inspect_ai import Task, eval
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import bash_session, text_editor
 from inspect_ai.util import sandbox
+from inspect_ai.util._sandbox.docker.config import COMPOSE_GENERIC_YAML
 
 from support import LINUX, ROOT, images
+from support.cli import SANDBOX
 
 LOADING = 300
 pytestmark = [
@@ -104,6 +108,13 @@ def test_a_dockerfile_is_built_once_and_samples_share_nothing(project, base):
     )
     first, *others = outputs_of("cat built; pwd; ls; touch scribble", samples=3)
     assert first[1:] == ["/app", "built"] and others == [first, first]
+
+
+def test_a_task_with_no_docker_file_gets_inspects_default_image(project, folder):
+    name = yaml.safe_load(COMPOSE_GENERIC_YAML)["services"]["default"]["image"]
+    image = images.tiny(folder / "image", images.tar_of(images.entry("mark", "default")))
+    subprocess.run([*SANDBOX, "image", "pull", "--tag", name, image], check=True)
+    assert outputs_of("cat /mark", samples=2) == [["default"]] * 2
 
 
 def test_an_images_own_command_and_healthcheck_apply(project, base):

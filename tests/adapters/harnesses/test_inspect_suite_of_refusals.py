@@ -90,9 +90,16 @@ def test_a_key_that_cannot_be_honoured_is_refused_before_the_first_sample(projec
 
 
 def test_a_task_that_asks_for_no_image_is_scored(project):
-    assert_scored(evaluate(task("docker", files={"default:a": "a"})))
+    assert_scored(evaluate(task(files={"default:a": "a"})))
     assert_scored(evaluate(task("local")))
     assert_scored(evaluate(task_with(task(FOREIGN["stack.yml"]), sandbox="sandbox")))
+
+
+def test_the_host_stands_in_for_inspects_default_image_only_if_asked(project):
+    assert_refused(evaluate(task("docker"), ("sandbox", "pypi")), "default image")
+    assert_refused(evaluate(task(sandbox="docker")), "default image")
+    assert_refused(evaluate(task("docker", sandbox=FOREIGN["stack.yml"])), "stack.yml")
+    assert_scored(evaluate(task("docker"), ("sandbox", "workspace,pypi")))
 
 
 def test_other_providers_are_left_alone(project):

@@ -38,6 +38,37 @@ def test_an_episode(episode, folder):
     assert "sandbox: timed out" in trajectory["messages"][5]["content"]
 
 
+def agent_with_one_step(environment, command, kind=DefaultAgent):
+    model = DeterministicModel(outputs=[make_output("", [{"command": command}])])
+    templates = {"system_template": "", "instance_template": ""}
+    return kind(model, environment, cost_limit=0, step_limit=1, **templates)
+
+
+def test_an_agent_that_stops_at_a_limit_leaves_nothing_running(options, tree):
+    with get_environment(NAME | {"sandbox": options | {"write": str(tree.folder)}}) as environment:
+        agent = agent_with_one_step(environment, shlex.join(tree.command("daemon", then_exit=True)))
+        assert agent.run("work")["exit_status"] == "LimitsExceeded"
+        assert "ready" in tree.heard and tree.is_gone()
+        assert environment.execute({"command": "true"})["returncode"] == 0
+
+
+@pytest.mark.parametrize("seal", ["landlock"], indirect=True)
+def test_an_end_that_is_not_proved_fails_an_agent_that_never_submits(options):
+    class Agent(DefaultAgent):
+        def query(self):
+            if self.n_calls:
+                kill_keeper_and_init(self.env.box)
+            return super().query()
+
+    environment = get_environment(NAME | {"sandbox": options | {"backend": "subreaper"}})
+    agent = agent_with_one_step(environment, "true", Agent)
+    with pytest.raises(sandbox.UnverifiedError):
+        agent.run("work")
+    assert agent.save(None)["messages"]
+    with pytest.raises(sandbox.UnverifiedError):
+        environment.cleanup()
+
+
 def test_an_environment_that_is_dropped_is_closed(options, tree, temporary):
     environment = get_environment(NAME | {"sandbox": options | {"write": str(tree.folder)}})
     environment.execute({"command": shlex.join(tree.command("daemon", then_exit=True))})

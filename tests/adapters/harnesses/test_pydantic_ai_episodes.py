@@ -4,7 +4,12 @@ import pytest
 from pydantic_ai import Agent, RunContext
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
-from pydantic_ai.workspaces import WorkspaceOutputLimitError, WorkspaceTimeoutError
+from pydantic_ai.workspaces import (
+    WorkspaceOutputLimitError,
+    WorkspaceRef,
+    WorkspaceTimeoutError,
+    WorkspaceUnavailableError,
+)
 
 import sandbox
 from sandbox.adapters.pydantic_ai import SandboxBackend
@@ -32,6 +37,9 @@ async def test_an_episode(episode):
         assert (await agent.run("work", workspace=backend)).output == "done"
         episode.check_while_open(" ".join(answers))
         assert answers[1] == "too slow"
+        guessed = WorkspaceRef(provider="sandbox", id=backend.ref.id[:8])
+        with pytest.raises(WorkspaceUnavailableError, match="not the whole id"):
+            await SandboxBackend(guessed).box()
         async with SandboxBackend(backend.ref) as joined:
             assert (await joined.run(["cat", "answer"])).stdout == "42\n"
         assert not episode.daemon.is_gone()
