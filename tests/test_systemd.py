@@ -102,6 +102,44 @@ def test_stopping_the_calling_service_ends_the_run(cli, tree, signal_name):
 
 
 @rough
+@needs_root_shape
+@pytest.mark.parametrize("limit", ["MemoryMax=900M", "TasksMax=200", "IPAddressDeny=any", "Nice=0"])
+def test_a_run_leaves_the_calling_service_only_if_that_has_no_limit(cli, limit):
+    service, report = f"limited-{os.getpid()}.service", cli.folder / "report.json"
+    caller = ["systemd-run", "--quiet", "--collect", "--wait", "--pipe", "--unit", service]
+    caller += [f"-p{limit}", f"-ESANDBOX_STATE_DIR={cli.state}"]
+    run = [*cli.argv, "run", "--seal", "off", "--report", report, "--", "cat", "/proc/self/cgroup"]
+    shown = subprocess.check_output([*caller, *run], text=True, stdin=subprocess.DEVNULL)
+    reasons = [each["reason"] for each in json.loads(report.read_text())["passed_over"]]
+    stays = limit != "Nice=0"
+    assert (f"/{service}/" in shown) == stays, reasons
+    assert any("would escape" in each for each in reasons) == stays
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("place", "file", "value", "uid", "is_left"),
+    [
+        ("user-7.slice/session-1.scope", "memory.max", "1048576", 7, True),
+        ("user-7.slice/session-1.scope", "cpu.max", "max 100000", 7, False),
+        ("user-7.slice/session-1.scope", "pids.max", "50", 7, True),
+        ("user-7.slice/session-1.scope", "pids.max", "4915", 7, False),
+        ("user-7.slice", "cpu.max", "50000 100000", 7, False),  # the scope lies in it too
+        ("user-7.slice", "cpu.max", "50000 100000", 0, True),
+    ],
+)
+def test_a_limit_counts_if_the_scope_would_lie_outside_it(folder, place, file, value, uid, is_left):
+    from sandbox_platform.linux.contain.systemd.callers_limits import limit_left_behind
+
+    (own := folder / "user.slice/user-7.slice/session-1.scope").mkdir(parents=True)
+    for each in (own, *own.parents[:3]):
+        (each / "cgroup.controllers").touch()
+    (folder / "user.slice" / place / file).write_text(f"{value}\n")
+    wanted = f"{file}={value} on {os.path.basename(place)}"
+    assert limit_left_behind(str(own), uid) == (wanted if is_left else None)
+
+
+@rough
 @pytest.mark.parametrize("rescuer", ["gc", *when_full("client")])
 def test_a_run_whose_keeper_is_killed_is_ended_by_another(cli, tree, rescuer):
     run = use(cli, "systemd").start("--grace", 0.1, command=tree.command("scrubbed_daemon"))

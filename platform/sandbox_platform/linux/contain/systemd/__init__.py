@@ -77,6 +77,14 @@ def _require_freedom_to_move(request: Request) -> None:
         raise Unavailable("a scope would lie outside the run that this one is part of")
     if os.statvfs(own).f_flag & os.ST_RDONLY:
         raise Unavailable("the cgroup hierarchy is mounted read-only")
+    if request.backend == "auto":
+        from sandbox_platform.linux.contain.systemd.callers_limits import limit_left_behind
+
+        if limit := limit_left_behind(own, os.geteuid()):
+            raise Unavailable(
+                f"a scope would escape the caller's {limit}",
+                "use --backend systemd, if the run need not keep to that limit",
+            )
 
 
 def _make_room(path: str, controllers: list[str]) -> None:
