@@ -26,6 +26,15 @@ if TYPE_CHECKING:
     from sandbox.client.launching import Launcher
 
 
+def _why_nobody_is_asked(number: int) -> str:
+    what = "its output" if number == 1 else f"its descriptor {number}"
+    way_out = "use --log in place of the pipe" if number == 1 else f"close it with {number}>&-"
+    return (
+        f"you will not be asked about this run, since {what} is a pipe or a socket, through "
+        f"which it could draw over a question; {way_out}, or open hosts with `sandbox allow`"
+    )
+
+
 class Foreground(StandIn):
     """One run of the command line, with its signals and its terminal."""
 
@@ -77,8 +86,12 @@ class Foreground(StandIn):
         real = RealTerminal.find(launch.descriptors.fds)
         try:
             if real:
-                asks = launch.policy.ask and real.can_be_asked(launch.descriptors.fds)
-                self._launch = launch.with_plan(has_person=asks)
+                asks = launch.policy.ask and real.has_person
+                notices = list(launch.plan.notices or ())
+                if asks and (number := real.way_around(launch.descriptors.fds)):
+                    asks = False
+                    notices.append(_why_nobody_is_asked(number))
+                self._launch = launch.with_plan(has_person=asks, notices=notices)
                 return Bridge(real, launch.descriptors, self.loop, launch.watches_output, asks)
         except OSError as error:
             if real and real.numbers:

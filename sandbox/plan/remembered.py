@@ -109,7 +109,7 @@ class Remembered:
         is_nearest = file.path == project_files(self._cwd, self._agreed)[-1]
         self._notices.append(
             f"{file.path} {state}, so only its rules that tighten apply; "
-            f"`sandbox trust{'' if is_nearest else f' {file.path}'}` shows the others"
+            f"`sandbox trust{'' if is_nearest else f' {file.path}'}` agrees to the others"
         )
 
     def _obey(self, path: str, policy: Policy) -> None:

@@ -159,6 +159,9 @@ def test_keys_typed_ahead_and_the_runs_own_output_do_not_answer(net, world, tmux
 def test_nobody_is_asked_where_the_run_could_draw_over_the_question(net, tmux):
     tmux.enter(f"run --ask -- {FETCH} | cat")
     tmux.wait_for("not among the allowed hosts")
+    tmux.wait_for_prompt()
+    tmux.enter(f"clear; {shlex.join(net.cli.argv)} run --ask -- true 5> >(cat)")
+    tmux.wait_for("since its descriptor 5")
 
 
 @one_route

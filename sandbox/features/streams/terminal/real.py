@@ -116,14 +116,21 @@ class RealTerminal:
         except OSError:
             return False
 
-    def can_be_asked(self, fds: Mapping[int, int]) -> bool:
-        """Whether someone is likely to answer a question here, which the run cannot draw over.
+    @property
+    def has_person(self) -> bool:
+        """Whether someone is likely to answer a question here."""
+        return self.is_controlling and 2 in self.numbers and not os.environ.get("CI")
+
+    def way_around(self, fds: Mapping[int, int]) -> int | None:
+        """The number of a descriptor through which the run could draw over a question.
 
         It could through a pipe, as to `tee`; and a pager there would take the answer.
         """
-        modes = [os.fstat(fd).st_mode for number, fd in fds.items() if number]
-        is_piped = any(stat.S_ISFIFO(each) or stat.S_ISSOCK(each) for each in modes)
-        return self.is_controlling and 2 in self.numbers and not (is_piped or os.environ.get("CI"))
+        for number, fd in sorted(fds.items()):
+            mode = os.fstat(fd).st_mode
+            if number and (stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)):
+                return number
+        return None
 
     def modes(self) -> Modes:
         """Raises `OSError` once the terminal has hung up."""
