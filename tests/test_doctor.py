@@ -30,7 +30,7 @@ def test_the_verdict_names_the_seal_and_an_agent_that_is_installed(cli):
     (cli.folder / "gemini").touch(0o755)
     done = cli("doctor", env=cli.env | {"PATH": str(cli.folder)})
     verdict, step = done.out.splitlines()[-2:]
-    seal = cli.host.default_seal if LINUX else "seatbelt"  # which an agent's run gets there
+    seal = cli.host.default_seal
     assert verdict.startswith("Verdict: ready.") and f"the {seal} seal" in verdict
     assert ("--cpus" in verdict) == bool(cli.why_not("--cpus", 1))
     assert step.startswith("Next: ") and "`sandbox agent gemini`" in step

@@ -6,13 +6,14 @@ disagreement about where a request ends can lead anywhere else.
 
 from __future__ import annotations
 
+import binascii
 import re
 import socket
 from typing import TYPE_CHECKING, NamedTuple
 
 from sandbox.gateway.pump import Tunnel
 from sandbox.gateway.traffic import HEAD_LIMIT, Denied, answer, harmless, see_out
-from sandbox_platform.contract.gateway import WEB_PORTS
+from sandbox_platform.contract.gateway import PROXY_USER, WEB_PORTS
 from sandbox_platform.posix import hostrules
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ _HEAD_END = re.compile(rb"\n\r?\n")
 _REQUEST_LINE = re.compile(rb"([A-Z-]{1,32}) ([!-~\x80-\xff]+) (HTTP/1\.[01])")
 _URL = re.compile(rb"(?i)http://([^/?#]+)([^#]*)")
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_CREDENTIALS = re.compile(rb"(?im)^proxy-authorization:[ \t]*basic +(\S+)")
 _NOT_PASSED_ON = (b"proxy-", b"connection:", b"keep-alive:", b"host:")
 
 
@@ -62,13 +64,23 @@ def _host_and_port(authority: bytes, default_port: int) -> tuple[str, int]:
     return host, port or default_port
 
 
-def serve(gateway: Gateway, client: socket.socket) -> None:
+def _gives(head: bytes, password: str) -> bool:
+    wanted = binascii.b2a_base64(f"{PROXY_USER}:{password}".encode(), newline=False)
+    # As a member of a set it is found by a salted hash, so the time taken tells nothing of it.
+    return wanted in set(_CREDENTIALS.findall(head))
+
+
+def serve(gateway: Gateway, client: socket.socket, password: str | None = None) -> None:
     client.settimeout(_PATIENCE)
     try:
         head, rest = _read_head(client)
         host, port, first = parse(head)
     except ValueError as error:
         return _answer(client, "400 Bad Request", str(error))
+    if password and not _gives(head, password):
+        reason = "this proxy is one run's own; give the name and password in its $https_proxy"
+        challenge = 'Proxy-Authenticate: Basic realm="sandbox"'  # git gives them only when asked
+        return see_out(client, answer("407 Proxy Authentication Required", reason, challenge))
     if own := gateway.own_server(host, port):
         with own:
             if first is None:

@@ -114,10 +114,11 @@ class Traffic:
                 self._omitted += 1
 
 
-def answer(status: str, reason: str) -> bytes:
+def answer(status: str, reason: str, *headers: str) -> bytes:
     """A whole reply of our own, after which the connection is closed."""
     body = f"sandbox: {reason}\n"
     head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\n"
+    head += "".join(f"{each}\r\n" for each in headers)
     return f"{head}Connection: close\r\n\r\n{body}".encode("ascii", "replace")
 
 

@@ -50,7 +50,7 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
         later = (it["rule"] for it in report["allowed_later"])
         lines += denial_lines(report["network"], later, report["outcome"] == "limit")
     if not quiet:
-        lines += _refusal_lines(report)
+        lines += _refusal_lines(report) + _seatbelt_hint(report)
     failed = report["outcome"] in ("not_started", "abandoned") or is_unsound(cleanup)
     if (failed or not quiet) and (line := _closing_line(report)):
         lines.append(line)
@@ -63,6 +63,17 @@ def closing_lines(report: Report, quiet: bool, is_settled: bool = False) -> list
     if report["error"]:
         lines.append(report["error"])
     return [printable(line) for line in lines]
+
+
+def _seatbelt_hint(report: Report) -> list[str]:
+    """sandbox-exec exits 71 inside another profile, and a shell 126 for a setuid program."""
+    is_plain = report["seal"] == "seatbelt" and not report["profiles"]
+    if not is_plain or report["exit_code"] not in (71, 126):
+        return []
+    return [
+        "hint: under Seatbelt no setuid program starts, such as ps or sudo, and no second "
+        "sandbox; turn the program's own sandbox off, or use --seal off"
+    ]
 
 
 def _refusal_lines(report: Report) -> list[str]:

@@ -6,6 +6,7 @@ layer fits the rest and agrees with our reading of xnu. It cannot show that the 
 
 The signs by which a run's processes are found are as weak here as on a Mac: the environment of a
 system program such as `sleep` cannot be read, and an orphan does not lead to its first parent.
+Each start of this script has a coalition of its own, which an inherited limit plays.
 
 There is no Seatbelt here. STAND_IN_SEATBELT picks how its calls behave:
 
@@ -36,6 +37,7 @@ import psutil
 
 SEATBELT = os.environ.get("STAND_IN_SEATBELT", "works")
 MARK = resource.RLIMIT_RTTIME
+COALITION = resource.RLIMIT_MSGQUEUE
 PROTECTED_PROGRAMS = ("sh", "dash", "bash", "zsh", "sleep", "cat", "env", "perl")
 waitid = os.waitid
 
@@ -68,6 +70,7 @@ TaskInfo = structure(
     (c_int32, "policy faults pageins cow_faults sent received mach unix csw"),
     (c_int32, "threadnum numrunning priority"),
 )
+CoalitionInfo = structure((c_uint64, "resource jetsam reserved1 reserved2 reserved3"))
 Rusage = structure(
     (c_char * 16, "uuid"),
     (c_uint64, "user system idle interrupt pageins wired resident phys_footprint start exit"),
@@ -117,8 +120,13 @@ def proc_pidinfo(pid, flavor, zombies_too, buffer, size):
         return fail(errno.ESRCH, 0)
     name, state, ppid, pgid, threads = *fields[:2], int(fields[2]), int(fields[3]), int(fields[18])
     is_zombie = state in b"ZX" and threads <= 1
-    if is_zombie and (flavor == 4 or not zombies_too):
+    if is_zombie and (flavor in (4, 20) or not zombies_too):
         return fail(errno.ESRCH, 0)
+    if flavor == 20:
+        try:
+            return copy_out(CoalitionInfo(resource.prlimit(pid, COALITION)[0]), buffer)
+        except OSError as error:
+            return fail(error.errno, 0)
     status = 5 if is_zombie else 4 if state == b"T" else 2
     answers = {
         3: BsdInfo(tdev=int(fields[5])),
@@ -298,8 +306,10 @@ def install_in_a_new_keeper():
 
 
 if __name__ == "__main__":
+    most = resource.getrlimit(COALITION)[1]
+    resource.setrlimit(COALITION, (os.getpid() % abs(most), most))
     install()
-    if "--secret" in sys.argv or sys.argv[1:2] == ["agent"]:
+    if "--secret" in sys.argv or sys.argv[1:2] in (["agent"], ["doctor"]):
         install_in_a_new_keeper()
     from sandbox.__main__ import main
 

@@ -49,12 +49,23 @@ def test_macos_has_every_name_that_linux_has():
 
 
 @pytest.mark.parametrize(("script", "code"), [("exit 7", 7), ("kill -TERM $$", 143)])
-def test_an_ordinary_run_keeps_its_code_and_gets_one_notice(mac, script, code):
+def test_an_ordinary_run_keeps_its_code_and_is_sealed(mac, script, code):
     done = mac.run(command=["sh", "-c", f"echo out; {script}"])
     assert (done.returncode, done.out, done.said) == (code, "out\n", [])
-    assert (done.report["backend"], done.report["seal"]) == ("session", "off")
-    (notice,) = done.report["notices"]
-    assert "not sealed" in notice
+    assert (done.report["backend"], done.report["seal"]) == ("session", "seatbelt")
+    assert done.report["notices"] == []
+
+
+def test_a_failure_that_seatbelt_may_have_caused_names_the_way_out(mac):
+    assert "--seal off" in mac.run(command=["sh", "-c", "exit 71"]).err
+
+
+@needs_linux
+def test_inside_another_sandbox_an_ordinary_run_goes_on_and_says_so(mac):
+    mac.env["STAND_IN_SEATBELT"] = "nested"
+    done = mac.run(command=["true"])
+    assert (done.returncode, done.report["seal"]) == (0, "off")
+    assert "the run is not sealed" in done.err
 
 
 def test_the_deadline_is_kept(mac):
@@ -127,17 +138,16 @@ os.wait()
 """
 
 
-@pytest.mark.parametrize("options", [[], ["--seal", "seatbelt"]], ids=["unsealed", "sealed"])
-def test_only_the_mark_is_sure_to_find_a_detached_system_program(mac, options):
+@pytest.mark.parametrize("options", [["--seal", "off"], []], ids=["unsealed", "default"])
+def test_no_detached_system_program_survives_a_clean_verdict(mac, options):
     done = mac.run(*options, command=[PYTHON, "-c", DETACHES_A_SYSTEM_PROGRAM])
     if has_survived := is_running(int(done.out)):
         os.kill(int(done.out), signal.SIGKILL)
     assert done.report["cleanup"]["guarantee"] == "best_effort"
     assert "verified" not in done.err
-    if options:
-        assert not has_survived
-    else:
-        assert "a daemon can escape the scan" in done.err
+    assert options or not has_survived  # without the mark, the scan may see it in passing
+    assert done.returncode == (121 if has_survived else 0), done.err
+    assert not has_survived or f"process {int(done.out)} (sleep)" in done.err
 
 
 ENDS_ALL = """
@@ -222,6 +232,16 @@ def test_allow_host_goes_through_the_proxy(mac):
     assert "denied.invalid" in str(done.report["network"]["denied"])
 
 
+def test_the_proxy_serves_only_those_who_have_the_runs_password(mac):
+    ask = "curl -s -o /dev/null -w '%{http_code} ' http://denied.invalid/"
+    script = f"""place=${{http_proxy#*@}}; {ask} -x $place; {ask} -x sandbox:wrong@$place; {ask}
+        git ls-remote https://by-git.invalid/a"""
+    done = mac.run("--allow-host", "allowed.invalid", command=["sh", "-c", script])
+    assert done.out.split() == ["407", "407", "403"]
+    denied = {each["host"]: each["count"] for each in done.report["network"]["denied"]}
+    assert denied == {"denied.invalid": 1, "by-git.invalid": 1}
+
+
 def test_ask_has_a_proxy_that_says_why_with_no_host_allowed(mac):
     done = mac.run("--ask", command=["curl", "-sS", "https://denied.invalid/"])
     assert f"sandbox allow {done.report['id']} denied.invalid" in done.out, done.err
@@ -249,7 +269,7 @@ def test_what_a_rule_cannot_cover_gets_a_notice(mac, folder):
         done = mac.run("--hide", "secret", "--net", "none", command=["true"], stdin=inherited)
     assert "other hard links" in done.err
     assert "descriptor 0 is a network socket" in done.err
-    done = mac.run("--protect", "secret", command=["true"])
+    done = mac.run("--seal", "off", "--protect", "secret", command=["true"])
     assert (done.report["seal"], "the run can write" in done.err) == ("off", True)
 
 
@@ -378,7 +398,10 @@ def test_a_world_is_granted_what_it_is_lent_and_no_socket_of_the_hosts(mac, fold
     assert where("file-read-data") == [*own, *lent]
     assert where("file-write-data") == [*own, lent[-1]]
     assert where("network-outbound") == [*own, f"{folder}/engine"]
-    assert "(deny ipc-sysv*)" in profile.text
+    assert "(deny ipc-sysv*)" in profile.text and "(deny user-preference-read)" in profile.text
+    shut = "".join(line for line in profile.text.splitlines() if line.startswith("(deny mach-"))
+    assert '"com.apple.pasteboard."' in shut and '"com.apple.securityd"' in shut
+    assert "trustd" not in shut and "SecurityServer" not in shut  # TLS needs both
     asked = mac("why", "--json", *options, *places[2:5], places[6], cwd=folder / "home/project")
     assert [each["access"][0]["allowed"] for each in json.loads(asked.out)] == [True] * 3 + [False]
 
@@ -406,3 +429,13 @@ def test_an_agents_run_is_entered_and_a_port_gets_another_number(mac, folder):
     done = run.finish("\n")
     assert done.returncode == 0 and not is_running(int(guest.out))
     assert [each["pid"] for each in done.report["cleanup"]["ended"]] == [int(guest.out)]
+
+
+@needs_linux
+def test_the_verdict_passes_what_works_and_fails_what_the_stand_in_cannot_confine(mac):
+    only = [f"--only={words}" for words in ("confine files", "budget", "trusted")]
+    argv = [sys.executable, ROOT / "tests/hosts/verdict.py", *only, *STAND_IN]
+    done = subprocess.run(argv, env=mac.env, text=True, capture_output=True)
+    marks = [line.split()[0] for line in done.stdout.splitlines() if line[:2] in ("ok", "FA")]
+    assert (done.returncode, marks) == (1, ["FAILED", "ok", "ok"]), done.stdout + done.stderr
+    assert "wrote outside" in done.stdout and done.stdout.endswith("2 of 3 trials passed\n```\n")

@@ -32,6 +32,8 @@ def test_the_table_agrees_with_the_system():
     assert own.state == "R"
     assert 1 << 20 < libsystem.footprint(own.pid) < 1 << 32
     assert {1, own.pid} <= set(table.pids())
+    ours, launchds = (libsystem.pid_info(pid, libsystem.COALITION_INFO) for pid in (own.pid, 1))
+    assert ours != launchds
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         assert child.pid in table.children([own.pid])
         assert table.read(child.pid).parent_birth == own.birth < table.birth(child.pid)
@@ -118,6 +120,29 @@ def test_the_network_is_shut_but_for_what_is_allowed(cli):
 
 def test_the_records_are_out_of_reach(cli):
     assert denied(cli, ["--strict"], 'ls "$SANDBOX_STATE_DIR/open"')
+
+
+def test_a_world_gets_nothing_of_the_users_from_a_service(cli, folder):
+    """Not yet run on a Mac. The ruler's pasteboard stands for the clipboard, and spares it."""
+    world, name = ["--temporary-home"], f"sandbox.test.{os.getpid()}"
+    keychain = folder.parent / f"{name}.keychain-db"
+    plant = f"""security create-keychain -p made-up "$1"; security unlock-keychain -p made-up "$1"
+        security add-generic-password -A -a me -s {name} -w canary "$1"
+        defaults write {name} key canary; echo canary | pbcopy -pboard ruler"""
+    try:
+        subprocess.run(["sh", "-ec", plant, "-", keychain], check=True)
+        for asking in (
+            f'security find-generic-password -w -s {name} "$1"',
+            f"defaults read {name} key",
+            "pbpaste -pboard ruler",
+        ):
+            assert denied(cli, world, f"{asking} | grep canary", keychain), asking
+    finally:
+        subprocess.run(["security", "delete-keychain", keychain])
+        subprocess.run(["defaults", "delete", name])
+    roots = "/System/Library/Keychains/SystemRootCertificates.keychain"
+    verify = f'cd "$TMPDIR"; security find-certificate -p -c "Apple Root CA" {roots} >root'
+    assert works(cli, world, f"{verify} && security verify-cert -L -l -c root")  # as TLS does
 
 
 def test_a_world_has_only_its_own_terminals_and_sockets(cli, folder):

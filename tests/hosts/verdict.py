@@ -1,11 +1,13 @@
 """Try each feature on this machine, and print a verdict to paste into a bug report.
 
-    verdict.py [COMMAND...]
+    verdict.py [--only WORDS]... [COMMAND...]
 
+`--only` picks the trials whose names have those words, and leaves `sandbox doctor` out.
 COMMAND stands for `sandbox`; by default it is the one that this Python has. Everything happens in
 a temporary folder, with a home and a state folder of its own, and all traffic is on loopback.
 """
 
+import argparse
 import contextlib
 import http.server
 import json
@@ -39,8 +41,8 @@ while True:
 TRIALS = {}
 
 
-def trial(name):
-    return lambda function: TRIALS.setdefault(name, function)
+def trial(name, applies=True):
+    return lambda function: applies and TRIALS.setdefault(name, function)
 
 
 def succeed(*arguments, **keywords):
@@ -75,6 +77,17 @@ class Hello(http.server.BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
 
+    def do_POST(self):
+        """As a model would, with its bill."""
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.server.seen.append(self.path)
+        body = json.dumps({"usage": {"prompt_tokens": 300, "completion_tokens": 300}}).encode()
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
     def log_message(self, *_):
         pass
 
@@ -96,7 +109,7 @@ def deadline():
         subprocess.run(["perl", "-e", DETACH], check=True, **control.streams)
         assert not control.saw_it_end()
     with Witness() as witness:
-        options = ["--write", ".", "--timeout", 2 * SLOWDOWN]
+        options = ["--timeout", 2 * SLOWDOWN]
         script = f"perl -e '{DETACH}'; sleep 55"
         done = call("run", *options, "sh", "-c", script, **witness.streams)
         assert done.returncode == 124 and witness.saw_it_end(), done.stderr
@@ -131,6 +144,56 @@ def secret():
         shown = succeed("run", "--secret", f"KEY@{host}", "sh", "-c", script, env=env)
     assert shown.strip() and key not in shown, "the run had the key, or no stand-in"
     assert api.seen == [key], "the server did not get the key"
+
+
+@trial("A budget ends a run")
+def budget():
+    with server() as api:
+        host = f"127.0.0.1:{api.server_port}"
+        ask = f'curl -s -m 9 -H "Authorization: $KEY" -d "{{}}" {host}/v1/chat/completions'
+        options = ["--secret", f"KEY@{host}", "--max-tokens", 1000, "--timeout", PATIENCE]
+        env = os.environ | {"KEY": os.urandom(20).hex()}
+        done = call("run", *options, "sh", "-c", f"while :; do {ask}; done", env=env)
+    assert (done.returncode, len(api.seen)) == (123, 2), done.stderr
+
+
+@trial("sandbox.toml opens a host only once it is trusted")
+def trust():
+    with server() as listed:
+        host = f"127.0.0.1:{listed.server_port}"
+        Path("sandbox.toml").write_text(f'allow-host = ["{host}"]\n')
+        shut = json.loads(succeed("why", "--json", host))
+        succeed("trust")
+        succeed("run", "curl", "-m", 9, host)
+    assert not shut[0]["access"][0]["allowed"], "the host was open before"
+    assert listed.seen, "the host stayed shut"
+
+
+@trial("A world gets nothing from the Keychain, clipboard or defaults", sys.platform == "darwin")
+def services():
+    """The ruler's pasteboard stands for the clipboard, whose contents are the user's."""
+    name, keychain = f"sandbox.verdict.{os.getpid()}", os.path.abspath("../made-up.keychain-db")
+    plant = f"""security create-keychain -p made-up {keychain}
+        security unlock-keychain -p made-up {keychain}
+        security add-generic-password -A -a me -s {name} -w keychain {keychain}
+        defaults write {name} key defaults; echo clipboard | pbcopy -pboard ruler"""
+    ask = f"""security find-generic-password -w -s {name} {keychain}; defaults read {name} key
+        pbpaste -pboard ruler; true"""
+    try:
+        subprocess.run(["sh", "-ec", plant], check=True)
+        control = succeed("run", "--seal", "off", "sh", "-c", ask).split()
+        leaked = succeed("run", "--temporary-home", "sh", "-c", ask).split()
+    finally:
+        subprocess.run(f"security delete-keychain {keychain}; defaults delete {name}", shell=True)
+    assert control == ["keychain", "defaults", "clipboard"], f"even unsealed, only {control}"
+    assert not leaked, f"the run read {leaked}"
+
+
+@trial("A world can verify a certificate with Apple's TLS", sys.platform == "darwin")
+def certificates():
+    roots = "/System/Library/Keychains/SystemRootCertificates.keychain"
+    find = f'security find-certificate -p -c "Apple Root CA" {roots} >root'
+    succeed("run", "--temporary-home", "sh", "-c", f"{find} && security verify-cert -L -l -c root")
 
 
 @trial("--checkpoint and undo")
@@ -258,8 +321,15 @@ def attempt(function, folder):
     return None
 
 
-def main(*command):
-    SANDBOX[:] = command or SANDBOX
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--only", action="append")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    given = parser.parse_args()
+    names = [name for name in TRIALS if any(words in name for words in given.only or [""])]
+    if not names:
+        parser.error(f"no trial has those words; the trials are: {'; '.join(TRIALS)}")
+    SANDBOX[:] = given.command or SANDBOX
     home = str(Path.home())
     system = f"macOS {platform.mac_ver()[0]}" if sys.platform == "darwin" else platform.system()
     print("```text")
@@ -272,19 +342,20 @@ def main(*command):
         os.environ.update(HOME=str(top / "home"), SANDBOX_STATE_DIR=str(top / "state"))
         for name in [name for name in os.environ if name.startswith(("XDG_CONFIG", "GITHUB_"))]:
             del os.environ[name]
-        for number, (name, function) in enumerate(TRIALS.items()):
-            fault = attempt(function, top / str(number))
+        for number, name in enumerate(names):
+            fault = attempt(TRIALS[name], top / str(number))
             print(f"{'FAILED' if fault else 'ok':8}{name}", flush=True)
             if fault:
                 failed += 1
                 print(textwrap.indent(fault.replace(home, "~"), " " * 10))
-        doctor = call("doctor")
-        print(f"\n{doctor.stdout}{doctor.stderr}".replace(home, "~"))
+        if not given.only:
+            doctor = call("doctor")
+            print(f"\n{doctor.stdout}{doctor.stderr}".replace(home, "~"))
     finally:
         shutil.rmtree(top, ignore_errors=True)
-    print(f"{len(TRIALS) - failed} of {len(TRIALS)} trials passed\n```")
+    print(f"{len(names) - failed} of {len(names)} trials passed\n```")
     return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

@@ -144,5 +144,4 @@ class Host:
 
     @property
     def default_seal(self):
-        """Seatbelt is never applied unasked."""
-        return next((name for name in SEALS if LINUX and not self.why_no_seal(name)), "off")
+        return next((name for name in SEALS if not self.why_no_seal(name)), "off")

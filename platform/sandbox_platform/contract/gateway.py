@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from sandbox_platform.contract.messages import Network
 
 PROXY_ROUTE = "proxy"  # it needs no front end: the gateway is an HTTP proxy on each of its sockets
+PROXY_USER = "sandbox"  # that route admits only this name, with the `password` in its settings
 
 # Stand-ins come from a range that is set aside for benchmarks, and so is on no real network.
 STAND_IN_RANGE = "198.18.0.0/15"
@@ -82,7 +83,7 @@ class Gateway(Protocol):
     def forward(self, host: str, port: int, inner: socket) -> None:
         """In a `Handler`: join the run's connection to that host, if the rules allow it."""
 
-    def serve_proxy(self, client: socket) -> None:
+    def serve_proxy(self, client: socket, password: str | None = None) -> None:
         """A `Handler` that is an HTTP proxy."""
 
     def takes(self, host: str, port: int) -> bool:

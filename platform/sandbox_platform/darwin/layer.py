@@ -19,7 +19,7 @@ from sandbox_platform.contract import (
     Step,
     Unavailable,
 )
-from sandbox_platform.contract.gateway import PROXY_ROUTE
+from sandbox_platform.contract.gateway import PROXY_ROUTE, PROXY_USER
 from sandbox_platform.darwin import places, probe
 from sandbox_platform.darwin.mark import MayLookUp, carries_mark
 from sandbox_platform.darwin.profile import RESOLVER_SOCKET, Profile
@@ -52,6 +52,8 @@ class SeatbeltLayer(Layer):
         self._backend = backend
         self._seatbelt = seatbelt
         self._listener: socket.socket | None = None
+        # Loopback is every local user's, and the proxy spends this user's secrets.
+        self._password = os.urandom(16).hex()
         self.command_steps: list[Step] = []
         self.profile = Profile(request.run_id)
         self.enforcement["seal"] = "Seatbelt"
@@ -79,7 +81,7 @@ class SeatbeltLayer(Layer):
 
     def hand_over(self) -> Handover:
         assert self._listener
-        return Handover([("proxy", self._listener.fileno())], {})
+        return Handover([("proxy", self._listener.fileno())], {"password": self._password})
 
     def after_launch(self) -> None:
         if self._listener:
@@ -104,7 +106,8 @@ class SeatbeltLayer(Layer):
             inspected = _loopback_ports(request.inspected)
             direct = sorted(_loopback_ports(request.allow_host) - inspected)
             exempt = [*request.publish, *direct] if inspected else None
-            edit = partial(variables.point_at_proxy, address=_LOOPBACK, port=port, exempt=exempt)
+            address = f"{PROXY_USER}:{self._password}@{_LOOPBACK}"
+            edit = partial(variables.point_at_proxy, address=address, port=port, exempt=exempt)
             outbound += direct
             self.enforcement["allow_host"] = "a proxy on loopback"
         else:
@@ -198,7 +201,10 @@ class SeatbeltLayer(Layer):
 
     def _probe(self) -> None:
         request = self._request
-        canary = os.path.join(self._real(request.scratch()), "canary")
+        try:
+            canary = os.path.join(self._real(request.scratch()), "canary")
+        except OSError as error:
+            raise Unavailable.of(error, "no temporary folder to try it in", "set TMPDIR") from None
         self.profile.deny_writing(canary)
 
         def is_marked(pid: int) -> bool:

@@ -31,7 +31,8 @@ TASK_INFO = (4, struct.Struct("=84xii4x"))  # proc_taskinfo: threadnum, numrunni
 SHORT_INFO = (13, struct.Struct("=4xIII16s32x"))  # proc_bsdshortinfo: ppid, pgid, status, comm
 # bsd/sys/proc_info_private.h, proc_uniqidentifierinfo: p_uniqueid, p_puniqueid
 UNIQUE_INFO = (17, struct.Struct("=16xQQ24x"))
-_ZOMBIES_TOO = 1  # the `arg` of the last two (proc_pidinfo in bsd/kern/proc_info.c)
+COALITION_INFO = (20, struct.Struct("=Q32x"))  # proc_pidcoalitioninfo: the resource coalition
+_ZOMBIES_TOO = 1  # the `arg` of the short and the unique one (proc_pidinfo in bsd/kern/proc_info.c)
 
 _RUSAGE_INFO_V0 = (0, struct.Struct("=72xQ16x"))  # bsd/sys/resource.h: ri_phys_footprint
 

@@ -78,6 +78,23 @@ _WORLD = """\
   (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))
 (deny ipc-sysv*)"""
 
+# Services that would hand a world what its file rules hide: the Keychain and its dialogs, Kerberos
+# tickets, accounts, the clipboard, Spotlight's index and preferences.
+#
+# com.apple.SecurityServer stays open, since Apple's TLS fails without it, and so Codex and cargo.
+# It only decrypts what its caller has read from a keychain's file, and those files are hidden.
+# Codex does not start unless it can read its own preferences.
+_NO_SERVICES_OF_THE_USERS = """\
+(deny mach-lookup (global-name-prefix "com.apple.securityd") (global-name "com.apple.secd"))
+(deny mach-lookup (global-name "com.apple.security.keychaind"))
+(deny mach-lookup (global-name-prefix "com.apple.security.agent"))
+(deny mach-lookup (global-name-prefix "com.apple.security.authhost"))
+(deny mach-lookup (global-name "com.apple.GSSCred") (global-name-prefix "com.apple.accountsd"))
+(deny mach-lookup (global-name-prefix "com.apple.pasteboard."))
+(deny mach-lookup (global-name-prefix "com.apple.metadata.mds"))
+(deny user-preference-read)
+(allow user-preference-read (preference-domain "com.openai.codex"))"""
+
 RESOLVER_SOCKET = "/private/var/run/mDNSResponder"
 
 
@@ -124,7 +141,7 @@ class Profile:
 
     def make_world(self, terminals: Iterable[str], own_folders: Iterable[str]) -> None:
         """Shut every terminal but these and new ones, and every socket outside these folders."""
-        self._lines.append(_WORLD)
+        self._lines += [_WORLD, _NO_SERVICES_OF_THE_USERS]
         for path in terminals:
             for operation in ("file-read*", "file-write*"):
                 self._on_path("allow", operation, path, "literal")

@@ -92,6 +92,25 @@ def is_marked(run_id: str, pid: int) -> bool:
     return carries_mark(run_id, pid, libsystem.may_look_up)
 
 
+def may_be_our_orphan(process: ProcessReading) -> bool:
+    """Whether it has lost its parent, and descends from the same app or launchd job as we do.
+
+    Each of those has a coalition, which a fork inherits and only launchd can choose. Orphans with
+    our own command line are sandbox's: the keepers and runners that `fork_sibling` makes.
+    """
+    ours = _coalition(os.getpid())
+    if _coalition(process.pid) != ours or (process.ppid != 1 and _coalition(process.ppid) == ours):
+        return False
+    return describe(process.pid).get("command") != describe(os.getpid()).get("command")
+
+
+def _coalition(pid: int) -> int | None:
+    try:
+        return int(libsystem.pid_info(pid, libsystem.COALITION_INFO)[0])
+    except OSError:
+        return None
+
+
 def is_thread_blocked(thread: int) -> bool:
     return False  # only time tells
 

@@ -64,6 +64,11 @@ def is_marked(run_id: str, pid: int) -> bool:
     return False
 
 
+def may_be_our_orphan(process: ProcessReading) -> bool:
+    """Never known: Linux marks no origin, and has a subreaper to keep orphans in the tree."""
+    return False
+
+
 def is_thread_blocked(thread: int) -> bool:
     """Whether one of our own threads is waiting for a lock in the kernel."""
     status = procfs.status(thread)

@@ -6,8 +6,10 @@ not reaped until the end, so its group's id cannot go to a stranger.
 
 No search finds a daemon that forks twice, calls setsid and executes with an empty environment,
 unless it has the Seatbelt mark. If it holds the sentinel, the verdict is `unknown`. If it has
-closed that too, as Python's `subprocess` and Node do for their children, the verdict is `clean`.
-That is why the guarantee is `best_effort`, and why each run without the mark gets a notice.
+closed that too, as Python's `subprocess` and Node do for their children, macOS still shows that it
+came from the same app as the run, and the verdict is `unknown` as well. On Linux, and for a single
+command of an open sandbox, it is `clean`. That is why the guarantee is `best_effort`, and why each
+run without the mark gets a notice.
 """
 
 from __future__ import annotations
@@ -66,6 +68,7 @@ class SessionBackend(Backend):
         self._refused: set[tuple[int, int]] = set()
         self._doubtful_since: float | None = None
         self._stays_open = False
+        self._is_whole_run = variable == RUN_ID_VARIABLE
 
     @classmethod
     def create(cls, request: Request) -> SessionBackend:
@@ -176,6 +179,8 @@ class SessionBackend(Backend):
     def doubt(self) -> str | None:
         if self._family.unread:
             return f"process {min(self._family.unread)} could not be read, and may be the run's"
+        if self._is_whole_run and (stray := self._family.stray()):
+            return f"process {stray.pid} ({stray.name}) is a new orphan, and may be the run's"
         return self._sentinel.doubt() if self._sentinel else None
 
     def release(self) -> None:

@@ -100,6 +100,19 @@ class Family:
             time.sleep(0.02)
             self.search()
 
+    def stray(self) -> ProcessReading | None:
+        """An orphan that shows no sign, and yet may have begun as a member. It gets no signal."""
+        if self.has_seatbelt_mark or not self.began:
+            return None
+        everyone = self.read(set(table.pids()) - {0, 1})
+        for process in filter(None, everyone.values()):
+            leader = everyone.get(process.sid) or process  # a member cannot join an older session
+            is_young = min(process.birth, leader.birth) >= self.began
+            is_unknown = process.pid not in self.known and not process.is_dead
+            if is_young and is_unknown and table.may_be_our_orphan(process):
+                return process
+        return None
+
     def carrying_run_id(self, pids: Iterable[int]) -> list[int]:
         run_ids = self._environments.run_ids(pids)
         return [pid for pid in run_ids if run_ids[pid] == self._run_id]

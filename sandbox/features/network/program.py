@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from sandbox.gateway import core, proxy
@@ -26,8 +27,8 @@ from sandbox_platform.posix.channel import Channel
 class _WholeGateway(core.Gateway):
     """The core with the two protocols that it speaks to the run, as a front end sees it."""
 
-    def serve_proxy(self, client: socket.socket) -> None:
-        proxy.serve(self, client)
+    def serve_proxy(self, client: socket.socket, password: str | None = None) -> None:
+        proxy.serve(self, client, password)
 
     def name_server(self, prepare: Callable[[str, str], None] | None = None) -> NameServer:
         from sandbox.gateway.dns import Names
@@ -144,4 +145,4 @@ def load(route: str) -> FrontEnd:
 
 def _attach_proxy(gateway: Gateway, sockets: Sockets, settings: dict[str, Any]) -> None:
     for _, listener in sockets:
-        gateway.listen(listener, gateway.serve_proxy)
+        gateway.listen(listener, partial(gateway.serve_proxy, password=settings["password"]))
