@@ -14,18 +14,15 @@ from sandbox.client import copies, review
 from sandbox.errors import SandboxError
 from sandbox.features.changes import patch
 from sandbox.records import messages
-from sandbox.records.model import Report
+from sandbox.records.model import Changes
 from sandbox.text import count, printable
 
 _PATIENCE = 60.0  # seconds, after which a script that nobody watches goes on
 
 
-def offer(report: Report) -> None:
-    """The code for this must be loaded before the launch."""
-    if not (report["changes"] and (held := messages.waiting_paths(report["changes"], "held"))):
-        return
+def offer(run_id: str, changes: Changes, held: list[str]) -> None:
     if len(held) > messages.MOST_NAMED:  # the closing lines have not named them all
-        tell(f"held back: {path}" for path in messages.as_typed(report["changes"], held))
+        tell(f"held back: {path}" for path in messages.as_typed(changes, held))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
@@ -33,9 +30,9 @@ def offer(report: Report) -> None:
         with suppress(termios.error), open("/dev/tty", "rb", buffering=0) as terminal:
             question = f"accept the held changes to {count(len(held), 'path')}?"
             while (answer := _ask(terminal.fileno(), question)) == b"d":
-                _show(report["id"], held)
+                _show(run_id, held)
             if answer in confirming.YES:
-                _accept(report["id"], held)
+                _accept(run_id, held)
     except (OSError, SandboxError) as error:
         tell([str(error)])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -40,10 +41,15 @@ class Foreground(StandIn):
 
     client: Client
 
-    def __init__(self, launch: Launch, launcher: Launcher | None = None) -> None:
+    def __init__(
+        self, launch: Launch, launcher: Launcher | None = None, afterwards: Sequence[str] = ()
+    ) -> None:
+        """The modules in `afterwards` can be used after the run and `load_the_rest`."""
         super().__init__(launch.plan.inherited.ignored_signals)
         self._launch = launch
         self._launcher = launcher
+        self._afterwards = afterwards
+        self.load_the_rest: Callable[[], object] = lambda: None
         self._bridge: Bridge | None = None
         self._keeper_pid: int | None = None
         self._told: set[str] = set()
@@ -112,18 +118,17 @@ class Foreground(StandIn):
         return report
 
     def _start_keeper(self) -> Client:
-        launch, load_finishing = self._launch, None
+        launch = self._launch
 
         def load_client() -> None:  # beside the set-up, at whose end the keeper waits for us
-            nonlocal load_finishing
             from sandbox.client.client import finishing_modules
 
-            names = finishing_modules(launch)
-            # The carry's code takes a tenth of a start to load, and serves only if the keeper dies.
+            names = [*finishing_modules(launch), *self._afterwards]
+            # The carry's code takes a tenth of a start to load, and few clients come to need it.
             if launch.policy.has_copy and not launch.may_write_our_code:
                 from sandbox.core.unchanged import load_unchanged
 
-                load_finishing = partial(load_unchanged, names, since=time.time_ns())
+                self.load_the_rest = partial(load_unchanged, names, since=time.time_ns())
             else:
                 for name in names:
                     import_module(name)
@@ -136,7 +141,7 @@ class Foreground(StandIn):
         # Only the run may hold the caller's pipes, or their ends would be seen late.
         launch.descriptors.close(keep=["report"])
         forking.silence([0, 1])
-        return client.Client(launch, self.loop, to_keeper, to_init, load_finishing)
+        return client.Client(launch, self.loop, to_keeper, to_init, self.load_the_rest)
 
     def _on_launch(self, draft: Report) -> None:
         if self._bridge:

@@ -16,7 +16,7 @@ from sandbox.errors import PolicyError, SandboxError
 from sandbox.plan import gathering
 from sandbox.policy.options import Policy
 from sandbox.policy.user import current_folder
-from sandbox.records.messages import closing_lines
+from sandbox.records.messages import closing_lines, waiting_paths
 from sandbox.records.model import Report
 from sandbox_platform import host
 from sandbox_platform.contract import RUN_ID_VARIABLE
@@ -30,9 +30,8 @@ def run(options: Mapping[str, object], command: Sequence[str], is_agent: bool = 
             launcher = start_launcher("keep_agent")
             options, command = as_agent(options, command)
         launch = gather(options, command, fds=fds, may_ask=True)
-        if asks := launch.policy.is_carried and not launch.policy.quiet and _has_a_person():
-            from sandbox.cli import accepting
-        foreground = Foreground(launch, launcher)
+        asks = launch.policy.is_carried and not launch.policy.quiet and _has_a_person()
+        foreground = Foreground(launch, launcher, ["sandbox.cli.accepting"] if asks else [])
         if in_github_step():
             from sandbox.cli.github import Step
 
@@ -44,8 +43,20 @@ def run(options: Mapping[str, object], command: Sequence[str], is_agent: bool = 
         refuse(error)
     tell(closing_lines(report, launch.policy.quiet))
     if asks and not foreground.cancelled_by:
-        accepting.offer(report)
+        _offer_what_is_held(foreground, report)
     exit_as(report, foreground.cancelled_by)
+
+
+def _offer_what_is_held(foreground: Foreground, report: Report) -> None:
+    if not (report["changes"] and (held := waiting_paths(report["changes"], "held"))):
+        return
+    try:
+        foreground.load_the_rest()
+    except (ImportError, OSError):
+        return  # our code has changed. The closing lines have said how to accept them later.
+    from sandbox.cli import accepting
+
+    accepting.offer(report["id"], report["changes"], held)
 
 
 def as_agent(

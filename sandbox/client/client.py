@@ -50,9 +50,9 @@ class Client:
         loop: Loop,
         keeper: Channel,
         init: Channel,
-        load_finishing: Callable[[], object] | None = None,
+        load_finishing: Callable[[], object] = lambda: None,
     ) -> None:
-        """`load_finishing` is given if the `finishing_modules` have not been imported."""
+        """`load_finishing` imports the `finishing_modules`, unless the caller has done so."""
         self.launch = launch
         self._load_finishing = load_finishing
         self.loop = loop
@@ -236,7 +236,7 @@ class Client:
 
     def _can_finish(self) -> bool:
         try:
-            if self._load_finishing and not self.report["changes"]:
+            if not self.report["changes"]:
                 self._load_finishing()
         except (ImportError, OSError):
             cause = "sandbox's keeper has gone, and its code has changed since the run began"
