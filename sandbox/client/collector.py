@@ -13,8 +13,6 @@ import time
 from collections.abc import Callable
 from typing import NotRequired, TypedDict
 
-import psutil
-
 from sandbox import atomic
 from sandbox.client.recovery import Recovery
 from sandbox.core import timing
@@ -27,7 +25,7 @@ from sandbox.records.model import EXIT_FAILED, Cleanup, Ending, Process
 from sandbox.records.processes import describe
 from sandbox.records.runs import Damaged, Record, Runs, keeper_is_alive
 from sandbox.removal import remove_tree
-from sandbox_platform import remains
+from sandbox_platform import host, remains
 from sandbox_platform.contract import RunLocation
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix.loop import Loop
@@ -225,10 +223,14 @@ def _has_keeper(run_id: str, pid: int) -> bool:
 
 
 def _ancestors(pid: int) -> set[int]:
-    try:
-        return {each.pid for each in psutil.Process(pid).parents()}
-    except psutil.Error:
-        return set()
+    table, found = host.process_table(), set[int]()
+    process = table.read(pid)
+    while process and process.ppid not in found and (parent := table.read(process.ppid)):
+        if parent.birth > process.birth:
+            break  # the parent has gone, and its pid is another's
+        found.add(parent.pid)
+        process = parent
+    return found
 
 
 def _age(folder: int, name: str) -> float:

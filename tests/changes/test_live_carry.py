@@ -124,12 +124,15 @@ def test_the_last_work_arrives_after_a_killed_keeper(user, with_client):
     assert (user.folder / "last").read_text() == "last\n"
 
 
-def test_a_client_without_a_keeper_leaves_the_last_work_to_gc_if_our_code_has_changed(
-    cli, tmp_path_factory
+@pytest.mark.parametrize("is_writable", [False, True])
+def test_a_client_without_a_keeper_loads_no_code_that_has_changed(
+    cli, tmp_path_factory, is_writable
 ):
+    """What the run could write was loaded beforehand. After an upgrade, `gc` has to finish."""
     code = shutil.copytree(ROOT / "sandbox", tmp_path_factory.mktemp("code") / "sandbox")
     script = "touch began; read x; echo last >last; echo done; sleep 50"
-    run = start(cli, script, stdin=-1, env=cli.env | {"PYTHONPATH": str(code.parent)})
+    options = ["--write", ".", "--write", code] if is_writable else []
+    run = start(cli, script, *options, stdin=-1, env=cli.env | {"PYTHONPATH": str(code.parent)})
     arrives(cli, "began")
     (helper := helper_of(run)).suspend()
     print(file=run.stdin, flush=True)
@@ -138,9 +141,11 @@ def test_a_client_without_a_keeper_leaves_the_last_work_to_gc_if_our_code_has_ch
         file.write("os._exit(9)\n")
     helper.parent().kill()
     assert run.finish().returncode == 125, run.err
-    assert "its code has changed" in run.report["error"] and "`sandbox gc`" in run.err
-    assert run.report["cleanup"]["verdict"] == "clean" and not (cli.folder / "last").exists()
-    said(cli, "gc")
+    assert run.report["cleanup"]["verdict"] == "clean"
+    if not is_writable:
+        assert "its code has changed" in run.report["error"] and "`sandbox gc`" in run.err
+        assert not (cli.folder / "last").exists()
+        said(cli, "gc")
     assert (cli.folder / "last").read_text() == "last\n"
 
 
