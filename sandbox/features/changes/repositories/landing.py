@@ -209,17 +209,16 @@ class Landing:
     def part(self, store: Store) -> dict[str, Any]:
         """For the journal. What it lets go of is stored, since `git gc` may then remove that."""
         changes = self.changes
-        return {
-            "changes": changes,
-            "was": list(Position.of(self.present)),
-            "at": list(self.position),
-            "operation": keys.operation_mark(self.wanted),
-            "hash": self.own.algorithm,
-            "shallow": sorted(self.graph.shallow),
-            "files": packed(store, self.graph.objects, list(self._let_go(changes))),
-            "commits": self.commits[:_MOST_COUNTED],
-            "rewound": rewound(self.graph, changes),
-        }
+        record = record_of(changes, self.present, self.wanted, self.own.algorithm)
+        return (
+            record
+            | counts_of(self.graph, changes, self.commits)
+            | {
+                "at": list(self.position),
+                "shallow": sorted(self.graph.shallow),
+                "files": packed(store, self.graph.objects, list(self._let_go(changes))),
+            }
+        )
 
     def _let_go(self, changes: Changes) -> dict[str, int]:
         found: dict[str, int] = {}
@@ -271,6 +270,26 @@ def layout(algorithm: str, partial_from: str | None = None) -> str:
     extensions += [f"\tpartialclone = {partial_from}\n"] * bool(partial_from)
     core = f"[core]\n\trepositoryformatversion = {bool(extensions):d}\n\tbare = false\n"
     return core + "".join(["[extensions]\n", *extensions] if extensions else [])
+
+
+def record_of(changes: Changes, was: State, now: State, algorithm: str) -> dict[str, Any]:
+    """One repository's entry in a `Part`, as far as it can be told without the objects."""
+    return {
+        "changes": changes,
+        "was": list(Position.of(was)),
+        "at": list(Position.of(now)),
+        "operation": keys.operation_mark(now),
+        "hash": algorithm,
+        "shallow": keys.cut(now),
+        "files": {},
+        "commits": [],
+        "rewound": [],
+    }
+
+
+def counts_of(graph: Graph, changes: Changes, commits: Sequence[str]) -> dict[str, Any]:
+    """The part of that entry from which the report counts commits and names branches."""
+    return {"commits": commits[:_MOST_COUNTED], "rewound": rewound(graph, changes)}
 
 
 def rewound(graph: Graph, changes: Changes) -> list[str]:

@@ -9,11 +9,11 @@ from sandbox.features.changes.repositories import state as keys
 from sandbox.features.changes.repositories.exchange import is_foreign, runs_state
 from sandbox.features.changes.repositories.folders import TROUBLE
 from sandbox.features.changes.repositories.graph import Graph
-from sandbox.features.changes.repositories.landing import rewound
+from sandbox.features.changes.repositories.landing import counts_of, record_of
 from sandbox.features.changes.repositories.objects import Objects
 from sandbox.features.changes.repositories.plans import Base, Part, Plan
 from sandbox.features.changes.repositories.repository import in_copy
-from sandbox.features.changes.repositories.state import HEAD, INDEX, REFS, STASH, Position
+from sandbox.features.changes.repositories.state import HEAD, INDEX, REFS, STASH
 from sandbox.features.changes.repositories.undoing import plan_undo
 from sandbox.features.changes.repositories.waiting import news_in
 from sandbox.features.changes.store import Store
@@ -41,18 +41,8 @@ def note(store: Store, project: str, copy: str, base: Base, noted: Base) -> Part
             if changes:
                 with closing(Objects(copied.places, copied.algorithm)) as objects:
                     graph = Graph(objects, keys.cut(now))
-                    commits, lost = news_in(graph, changes, was)[0], rewound(graph, changes)
-                part[path] = {
-                    "changes": changes,
-                    "was": list(Position.of(was)),
-                    "at": list(Position.of(now)),
-                    "operation": keys.operation_mark(now),
-                    "hash": copied.algorithm,
-                    "shallow": keys.cut(now),
-                    "files": {},
-                    "commits": commits,
-                    "rewound": lost,
-                }
+                    counts = counts_of(graph, changes, news_in(graph, changes, was)[0])
+                part[path] = record_of(changes, was, now, copied.algorithm) | counts
             noted[path] = {"state": keys.save(store, now), "stamp": stamp}
     return part
 

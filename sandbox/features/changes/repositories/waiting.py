@@ -18,12 +18,12 @@ from sandbox.features.changes.repositories.exchange import (
 )
 from sandbox.features.changes.repositories.folders import TROUBLE, Unusable
 from sandbox.features.changes.repositories.graph import GITLINK, Graph
-from sandbox.features.changes.repositories.landing import packed, rewound
+from sandbox.features.changes.repositories.landing import counts_of, packed, record_of
 from sandbox.features.changes.repositories.objects import BLOB, Objects
 from sandbox.features.changes.repositories.outward import CARRIED_REFS, is_harmless, place_of
 from sandbox.features.changes.repositories.plans import Base, Part
 from sandbox.features.changes.repositories.repository import OnDisk, Repository, in_copy
-from sandbox.features.changes.repositories.state import HEAD, Changes, Position, State
+from sandbox.features.changes.repositories.state import HEAD, Changes, State
 from sandbox.features.changes.scan import scan
 from sandbox.features.changes.store import Store
 from sandbox_platform.posix import gitconfig
@@ -31,7 +31,6 @@ from sandbox_platform.posix import gitconfig
 # Up to this size all objects are stored, so that the run's commits outlast any rewriting of the
 # history on which they build. Of a larger repository only the new ones are.
 _LARGEST_STORED_WHOLE = 256 << 20
-_MOST_COUNTED = 10_000  # commits
 _FILE_WITH_OBJECT = re.compile(r"f([0-9a-f]{40}|[0-9a-f]{64})\s*")
 _AUTOSTASHES = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
 
@@ -103,17 +102,9 @@ def described_as_waiting(
 ) -> dict[str, Any]:
     settings = [k for k in changes if keys.is_setting(k) and not is_harmless(k, changes[k], agreed)]
     held = {join(path, f".git/{place_of(key)}"): "git would obey it" for key in settings}
-    return {
-        "changes": changes,
-        "was": list(Position.of(agreed)),
-        "at": list(Position.of(runs)),
-        "operation": keys.operation_mark(agreed),
-        "hash": repository.algorithm,
-        "shallow": keys.cut(runs),
+    return record_of(changes, agreed, runs, repository.algorithm) | {
+        "operation": keys.operation_mark(agreed),  # an apply needs the project to be still in it
         "held": held if agreed else {join(path, ".git"): "a new repository"},
-        "commits": [],
-        "rewound": [],
-        "files": {},
     }
 
 
@@ -137,7 +128,7 @@ def _objects_for(store: Store, copied: OnDisk, changes: Changes, agreed: State) 
             }
         if copied.common.has("lfs/objects"):
             files |= _large_files(store, copied, objects, [n for n in needed if needed[n] == BLOB])
-        counted = {"commits": commits[:_MOST_COUNTED], "rewound": rewound(graph, changes)}
+        counted = counts_of(graph, changes, commits)
     return counted | {"files": files}
 
 
