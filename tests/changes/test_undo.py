@@ -346,6 +346,22 @@ def test_what_the_run_moved_out_of_a_skipped_path_is_not_lost(cli):
     assert outside(cli, "find . -type f | sort") == "./moved/huge\n./moved/small\n"
 
 
+def test_an_undo_keeps_what_is_too_large_for_a_redo(cli):
+    outside(cli, "echo mine | tee grown file")
+    script = "rm file; mkdir d file; touch d/small; truncate -s 2G d/new grown file/inner"
+    change(cli, script)
+    kept = ["d/new", "file.undone", "grown.undone"]
+    for words in ["--dry-run"], []:
+        assert json.loads(succeed(cli, "undo", "--json", *words).out)["not_stored"] == kept
+    large = "./d/new\n./file.undone/inner\n./grown.undone\n"
+    assert outside(cli, "cat grown file; ls d") == "mine\nmine\nnew\n"
+    outside(cli, "rm grown")  # as after a kill between the rename and the write
+    succeed(cli, "undo")
+    assert outside(cli, "cat grown; find . -size +1G | sort") == f"mine\n{large}"
+    succeed(cli, "undo", "--redo")
+    assert outside(cli, "find . -size +1G | sort") == large
+
+
 def test_a_link_that_looks_like_a_placeholder_does_not_stop_an_undo(cli):
     outside(cli, "mkdir d; echo mine >a; echo too >d/b")
     change(cli, f"rm -r a d; ln -s {NOWHERE} a; ln -s {NOWHERE} d")

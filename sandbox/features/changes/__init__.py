@@ -23,6 +23,7 @@ The engine knows nothing of runs:
     overview      what a diff lists and what it sums up; `patch` writes it
     undo          undo, redo, and going back to a checkpoint
     moved_in      what a run only moved into its folder, which an undo keeps
+    unstored      files that the store lacks, which an undo keeps too
     confinement   the run's rules, for a bisect
     pruning       the store's bounds
 """

@@ -201,8 +201,10 @@ class _Merge:
     def _check_untouched(
         self, path: str, base: Entry | None, target: Entry | None, present: Entry | None
     ) -> None:
-        # A folder and a file cannot be exchanged in one step, so a kill may leave neither.
-        is_half_done = present is None and is_folder(base) != is_folder(target)
+        # A folder and a file cannot be exchanged in one step, so a kill may leave neither. The
+        # same goes for a file that is not stored, which is renamed before another takes its place.
+        takes_two_steps = is_folder(base) != is_folder(target) or (base and not base.is_stored)
+        is_half_done = present is None and takes_two_steps
         if not (is_half_done or self._is_as(path, base, present)):
             self.conflicts.append(path)
 

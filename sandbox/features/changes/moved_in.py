@@ -296,12 +296,12 @@ def keep(store: Store, present: Manifest, wanted: Manifest, paths: Collection[st
         for step in _way_to(path):
             found, other = now.entry(step), then.entry(step)
             assert found
-            above, place = place, join(place, step.rpartition("/")[2])
+            place = join(place, step.rpartition("/")[2])
             if edits is in_place and other and not (other.is_folder and found.is_folder):
                 if not entry.is_stored:  # it cannot be written under another name
                     in_place[place], place = found, path
                     break
-                edits, place = aside, _free_name(above, step.rpartition("/")[2], found, now, then)
+                edits, place = aside, free_name(step, _ASIDE, found, now, then)
             if not then.entry(place):
                 edits[place] = found._replace(content=empty) if found.is_folder else found
         if not entry.is_folder:
@@ -315,10 +315,11 @@ def _way_to(path: str) -> Iterator[str]:
     return reversed([path, *folders_above(path)][:-1])
 
 
-def _free_name(folder: str, name: str, entry: Entry, now: Reader, then: Reader) -> str:
-    """Or the one that an interrupted undo has given it."""
+def free_name(taken: str, suffix: str, entry: Entry, now: Reader, then: Reader) -> str:
+    """A path beside `taken`, which may be the one that an interrupted undo has given the entry."""
+    folder, name = manifest.parent_of(taken), taken.rpartition("/")[2]
     stem = os.fsencode(name)[:_LONGEST_NAME].decode(errors="ignore")
-    path, number = join(folder, stem + _ASIDE), 1
+    path, number = join(folder, stem + suffix), 1
     while any((other := each.entry(path)) and not are_alike(other, entry) for each in (now, then)):
-        path = join(folder, f"{stem}{_ASIDE}-{(number := number + 1)}")
+        path = join(folder, f"{stem}{suffix}-{(number := number + 1)}")
     return path

@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from sandbox.errors import ConflictError, SandboxError
-from sandbox.features.changes import checkpoints, git, manifest, moved_in, summary
+from sandbox.features.changes import checkpoints, git, manifest, moved_in, summary, unstored
 from sandbox.features.changes.checkpoints import Checkpoint, Folder, Undo
 from sandbox.features.changes.manifest import (
     EVERYTHING,
@@ -47,6 +47,7 @@ class _Plan(NamedTuple):
     present: Manifest
     merged: Merged
     first: Manifest | None = None  # a state on the way, which only adds files
+    renames: Mapping[str, str] = {}  # to be made before all else; `present` has them already
 
 
 @contextmanager
@@ -69,9 +70,9 @@ def undo(
     dry_run: bool = False,
 ) -> Restored:
     """Raises `ConflictError` unless forced, and `SandboxError` if some path could not be done."""
-    plans = []
+    plans, scanned = [], {}
     for folder, present in _scans(store, checkpoint, chosen, tell):
-        base = folder.after or present
+        base, scanned[folder.path] = folder.after or present, present
         origins = Origins(store, checkpoint, folder)
         spares = partial(_is_not_the_runs, origins)
         step = Step(folder.path, base, folder.before, present, chosen[folder.path])
@@ -81,15 +82,15 @@ def undo(
         else:
             top = manifest.top_of(store, base)
             moved = origins.moved_in(base if top and top.born else present)
-        plans.append(_keeping(store, _Plan(folder, present, merged), moved))
+        plans.append(_losing_nothing(store, _Plan(folder, present, merged), moved))
     if not force:
         _refuse_conflicts(checkpoint, plans, "the run ended", "add --force, or name other paths")
     _refuse_unsound(store, checkpoint, plans)
     if dry_run:
         return _outcome(store, checkpoint, plans, dry_run)
     for plan in plans:
-        plan.folder.after = plan.folder.after or plan.present
-    steps = {plan.folder.path: [plan.present, plan.merged.wanted] for plan in plans}
+        plan.folder.after = plan.folder.after or scanned[plan.folder.path]
+    steps = {plan.folder.path: [scanned[plan.folder.path], plan.merged.wanted] for plan in plans}
     has_work = any(
         change
         for step in steps.values()
@@ -198,6 +199,15 @@ def _keeping(store: Store, plan: _Plan, moved: Collection[str]) -> _Plan:
     return plan._replace(merged=merged, first=kept.first)
 
 
+def _losing_nothing(store: Store, plan: _Plan, moved: Collection[str]) -> _Plan:
+    """As `_keeping`, and also without the loss of any file whose content is not stored."""
+    saved = unstored.rescue(store, plan.present, plan.merged.wanted)
+    left = [*plan.merged.unstored, *saved.renames.values()]
+    rest = _Plan(plan.folder, saved.present, Merged(saved.wanted, plan.merged.conflicts, left))
+    rest = _keeping(store, rest, {*moved, *saved.staying})
+    return rest._replace(renames=saved.renames)
+
+
 def _refuse_unsound(store: Store, checkpoint: Checkpoint, plans: Sequence[_Plan]) -> None:
     paths = [
         _shown(checkpoint, plan, path)
@@ -237,14 +247,16 @@ def _carry_out(
 ) -> Restored:
     failures, done = [], _outcome(store, checkpoint, plans, dry_run=False)
     with ExitStack() as locks:
-        for folder, present, merged, _ in plans:
+        for folder, present, merged, *_ in plans:
             top = folder.written_path
             locks.enter_context(under_gits_locks(store, top, present, merged.wanted))
         for plan in plans:
-            folder, present, merged, first = plan
+            folder, present, merged, first, renames = plan
             progress = progress_of(tell, f"restoring {folder.path}")
             step = partial(restore, store, folder.written_path, progress=progress)
-            failed = step(present=present, wanted=first) if first and first != present else []
+            failed = unstored.rename(store, folder.written_path, renames)
+            if first and first != present and not failed:
+                failed = step(present=present, wanted=first)
             for path, cause in failed or step(present=first or present, wanted=merged.wanted):
                 failures.append(f"{_shown(checkpoint, plan, path)} ({cause})")
     if failures:
