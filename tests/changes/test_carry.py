@@ -188,6 +188,25 @@ def test_a_file_stays_however_much_is_rewritten_under_its_new_name(sides, is_at_
 
 
 @pytest.mark.parametrize("again", [":", "echo new >f"])
+@pytest.mark.parametrize(
+    ("made", "rewritten"),
+    [
+        ("seq 9", "tail -2 f; echo other"),
+        ("seq -f line-number-%g 30000", "echo other; tail -2 f"),
+        ("seq -s, -f minified-%g 300", "sed s/-7,/-x,/ f"),
+        ("yes $(seq -s- 200) | head -c 9M", "tr 1 2 <f"),
+    ],
+    ids=["short lines", "large", "one line", "too large to compare"],
+)
+def test_a_file_of_any_shape_stays_while_its_new_name_waits(sides, made, rewritten, again):
+    pair = sides.begin(f"{made} >f; echo x >small")
+    before = (sides.project / "f").read_bytes()
+    sides.both("echo mine >taken", f"({rewritten}) >taken; rm f small; {again}")
+    assert (sides.project / "f").read_bytes() == before
+    assert pair.waiting().keys() == {"f", "taken"}
+
+
+@pytest.mark.parametrize("again", [":", "echo new >f"])
 def test_a_file_stays_if_its_rewritten_successor_cannot_be_written(sides, monkeypatch, again):
     sides.begin(NOTES)
     before, real = held(sides.project), swapping.rename_to_new
@@ -199,6 +218,12 @@ def test_a_file_stays_if_its_rewritten_successor_cannot_be_written(sides, monkey
     monkeypatch.setattr(swapping, "rename_to_new", after_the_user)
     sides.both(run=f"head -1 f >g; echo rewritten >>g; rm f; {again}")
     assert held(sides.project) == before | {"g": "mine"}
+
+
+def test_a_large_file_goes_though_another_waits(sides):
+    sides.begin("seq -f one-of-many-%g 30000 >f")
+    sides.both("echo mine >taken", "seq -f unrelated-%g 30000 >taken; rm f")
+    assert held(sides.project) == {"taken": "mine"}
 
 
 def test_a_deletion_passes_though_a_file_that_waits_has_always_shared_a_line(sides):

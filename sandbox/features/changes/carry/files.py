@@ -6,9 +6,11 @@ touches no real file. Where both sides changed the same thing, the target keeps 
 
 from __future__ import annotations
 
+import re
 import stat
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -16,12 +18,17 @@ from typing import NamedTuple
 from sandbox.features.changes.carry import lines
 from sandbox.features.changes.carry.draft import Draft, Lookup, are_same
 from sandbox.features.changes.manifest import Change, Entry, all_above, folders_above, is_folder
-from sandbox.features.changes.store import Store
+from sandbox.features.changes.store import Store, StoreError
 
 # The files that the target has added since the base, among which it may have renamed one.
 Added = Callable[[], Iterable[tuple[str, Entry]]]
 
 _MOST_COMPARED, _LARGEST_COMPARED = 100, 256 << 10  # files and bytes, in the search for a rename
+# The bytes that are read in search of single lines. Work that is about to be written can be large
+# at every exchange, and there a miss only changes the order of the writes.
+_READ_OF_WAITING, _READ_OF_COMING = 32 << 20, 1 << 20
+_LEAST_COST = 4 << 10  # of reading a file, in such bytes
+_LONGEST_LINE, _WITHIN_LINE = 1024, re.compile(rb"[,;.>]")  # minified text is compared in pieces
 _SHORTEST_TELLING = 8  # bytes: a shorter line, such as `else:`, stands in unrelated files too
 # An editor that gives a file such a name is saving it, and is about to write the old name again.
 _SET_ASIDE = ("~", "___jb_old___")
@@ -245,7 +252,10 @@ class _Carry:
         Then the lines that wait, and those that are about to be written.
         """
         stuck, arrived = list[tuple[str, Entry]](), dict[bytes, str]()
-        waiting, coming = _Gains(self._store), _Gains(self._store)
+        waiting, coming = (
+            _Gains(self._store, _READ_OF_WAITING),
+            _Gains(self._store, _READ_OF_COMING),
+        )
         for path, old, new in others:
             if new and not new.is_folder:
                 if are_same(self.done.bases.get(path), new):
@@ -372,37 +382,62 @@ class _Gains:
     however much else was rewritten under its new name.
     """
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, budget: int) -> None:
+        self._store, self._budget, self._most = store, budget, budget // 4
         self._files: list[tuple[str, Entry, Sequence[Entry | None]]] = []
 
     def add(self, path: str, new: Entry, *olds: Entry | None) -> None:
         self._files.append((path, new, olds))
 
     def taker_of(self, path: str, old: Entry, new: Entry | None = None) -> str | None:
-        """Another file that has gained a line which this one loses."""
-        if not self._by_line:
+        """Another file that has gained a line which this one loses. Two large files that
+        cannot be compared whole are taken to share one.
+        """
+        if all(name == path for name, _, _ in self._files):
             return None
-        lost = _lines(self._store, old) - _lines(self._store, new)
-        names = (name for line in lost for name in self._by_line.get(line, ()))
-        return min((name for name in names if name != path), default=None)
+        by_line, unread = self._read
+        lost = _lines(self._store, old, self._most) - _lines(self._store, new, self._most)
+        names = [name for line in _telling(lost) for name in by_line.get(line, ()) if name != path]
+        if not names and old.size > _LARGEST_COMPARED:
+            large = (p for p, each, _ in self._files if p != path and each.size > _LARGEST_COMPARED)
+            names = [name for name in large if name in unread or old.size > self._most]
+        return min(names, default=None)
 
     @cached_property
-    def _by_line(self) -> dict[bytes, list[str]]:
-        found: dict[bytes, list[str]] = {}
-        for path, new, olds in self._files[:_MOST_COMPARED]:
-            for line in _lines(self._store, new).difference(
-                *(_lines(self._store, e) for e in olds)
-            ):
-                if len(line.strip()) >= _SHORTEST_TELLING:
+    def _read(self) -> tuple[dict[bytes, list[str]], set[str]]:
+        """The files by the lines that they have gained, and those that were not read whole."""
+        found, unread, left = dict[bytes, list[str]](), set[str](), self._budget
+        for path, new, olds in sorted(self._files, key=lambda each: each[1].size):
+            left -= max(min(new.size, self._most), _LEAST_COST)
+            if left < 0 or new.size > self._most or not new.is_stored:
+                unread.add(path)
+            if left >= 0:
+                gained, *had = (_lines(self._store, each, self._most) for each in (new, *olds))
+                for line in gained.difference(*had):
                     found.setdefault(line, []).append(path)
-        return found
+        return found, unread
 
 
-def _lines(store: Store, entry: Entry | None) -> set[bytes]:
-    if not (entry and entry.is_file and entry.is_stored and entry.size <= _LARGEST_COMPARED):
+def _telling(lost: set[bytes]) -> set[bytes]:
+    """Short lines count only in a text that mostly consists of them, such as a list of numbers."""
+    long = {line for line in lost if len(line.strip()) >= _SHORTEST_TELLING}
+    return long if 2 * sum(map(len, long)) > sum(map(len, lost)) else lost
+
+
+def _lines(store: Store, entry: Entry | None, most: int = _LARGEST_COMPARED) -> set[bytes]:
+    """Those in its first `most` bytes."""
+    if not (entry and entry.is_file and entry.is_stored):
         return set()
-    return set(store.read(entry.content).splitlines() if store.holds(entry.content) else ()) - {b""}
+    start = bytearray()
+    with suppress(StoreError):  # whoever needs the content itself tells of the damage
+        for chunk in store.chunks(entry.content):
+            start += chunk
+            if len(start) >= most:
+                break
+    found = set(bytes(start[:most]).splitlines())
+    for line in [line for line in found if len(line) > _LONGEST_LINE]:
+        found.update(_WITHIN_LINE.split(line))
+    return found - {b""}
 
 
 def new_names(store: Store, gone: Iterable[tuple[str, Entry]], added: Added) -> dict[str, str]:
