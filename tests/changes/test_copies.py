@@ -126,6 +126,20 @@ def test_a_hidden_path_is_left_out_and_stays(each_seal):
     assert read(cli, ".env") == "KEY\n"
 
 
+def test_what_git_would_show_is_hidden_only_together_with_git(user):
+    outside(user, f"{REPOSITORY}echo HUSH >key; git add key; git commit -qm key")
+    for path, way_out in ("key", "--checkpoint-skip"), (".git/objects", "hide all of .git"):
+        done = user.run("--copy", "--hide", path, command=["git", "show", "HEAD:key"])
+        assert (done.returncode, done.out, copies(user)) == (125, "", [])
+        assert way_out in done.err
+    history = outside(user, "git log")
+    script = "ls -A; git init -qb main; touch new; git add new; git commit -qm new"
+    run = in_copy(user, script, "--hide", "key", "--hide", ".git")
+    assert {"key", ".git"}.isdisjoint(run.out.split())
+    apply(user, run)
+    assert outside(user, "git log; git status -s") == f"{history}?? new\n"
+
+
 def test_why_tells_what_the_run_finds_in_its_copy(user):
     cli = seal_with(user, "namespaces")
     outside(cli, "touch free fixed hidden")

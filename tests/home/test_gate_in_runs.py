@@ -77,10 +77,11 @@ def test_a_commit_of_a_stand_in_waits_with_its_file(one_house):
     assert one_house.outside("git log --format=%s; git status -s") == "start\n"
 
 
-def test_the_runs_commits_keep_a_tracked_file_that_is_hidden(house):
+def test_the_runs_commits_keep_a_tracked_file_that_is_left_out(house):
     house.put({".gitconfig": "[user]\nname=t\nemail=t@example.com", "src/my project/own/a": "HUSH"})
     house.outside(f"{START} own; git commit -qm start")
-    house.agent("--hide", "own", script="test ! -e own; touch b; git add -A; git commit -qm work")
+    script = "test ! -e own; touch b; git add -A; git commit -qm work"
+    house.agent("--checkpoint-skip", "own", script=script)
     assert house.outside("git log --format=%s; git status -s") == "work\nstart\n"
     assert house.outside("git ls-files -t own; git show HEAD:own/a") == "H own/a\nHUSH"
 

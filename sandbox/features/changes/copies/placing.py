@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 
 from sandbox.errors import SandboxError
+from sandbox.features.changes import repositories
 from sandbox.features.changes.copies import environments, mirror, relocation, slots
 from sandbox.features.changes.copies.ledger import Ledger
 from sandbox.features.changes.copies.refreshing import Refresh
@@ -54,6 +55,7 @@ class WorkCopy:
         if any(rule.access == HIDE and rule.path == self.project for rule in rules.rules):
             raise Refused(f"the working folder {self.project} is left out of the copy; hide less")
         self._check_rules()
+        self._check_hidden(hidden)
         self.places: dict[str, str] = {}
         self.notices: list[str] = []
         self._lent: list[str] = []  # real paths
@@ -77,6 +79,19 @@ class WorkCopy:
                     raise Refused(f"{what} {real} is left out of the copy; hide or skip less")
         for name in filter(self._is_copied, self._request.allow_socket):
             raise Refused(f"--allow-socket {name}: a socket cannot be copied; move it elsewhere")
+
+    def _check_hidden(self, hidden: Sequence[str]) -> None:
+        """A repository is copied whole or not at all."""
+        for path in hidden:
+            tree, is_inside, _ = f"/{path}".partition("/.git/")
+            if is_inside and (folder := f"{tree}/.git"[1:]) not in hidden:
+                raise Refused(f"--hide cannot hide {path} alone in a copy; hide all of {folder}")
+        if hidden and (known := repositories.known_to_git(self.project, hidden)):
+            raise Refused(
+                f"--hide cannot hide {listed(known)}, which the run could read with `git show`. "
+                "Hide the repository's .git too, and the run works without git. If the history "
+                "may be read, give --checkpoint-skip in place of --hide"
+            )
 
     def make(
         self,

@@ -13,10 +13,12 @@ itself is never run. The caller holds the project's lock, and does these in orde
     waiting, recorded                   what only a copy has, and what a checkpoint has
     comparing                           what became of the branches, for the report
     noting                              what a run with --copy does there, step by step
+    hidden                              what git would show of the paths that --hide names
 """
 
 from sandbox.features.changes.repositories.applying import pause_for_files, plan_apply
 from sandbox.features.changes.repositories.exchange import plan_exchange, refresh, watched
+from sandbox.features.changes.repositories.hidden import known_to_git
 from sandbox.features.changes.repositories.noting import note, plan_undo_in_copy
 from sandbox.features.changes.repositories.outward import Rules
 from sandbox.features.changes.repositories.plans import (
@@ -40,6 +42,7 @@ __all__ = [
     "drop_side_refs",
     "held_in",
     "is_whole",
+    "known_to_git",
     "note",
     "pause_for_files",
     "plan_apply",

@@ -37,6 +37,7 @@ def refresh(store: Store, project: str, copy: str, found: Iterable[str], rules: 
                 continue
         except TROUBLE as error:  # the run can still work on the files
             base[path] = {"trouble": f"the run had no {join(path, '.git')}: {error}"}
+            base[path]["is_marked"] = True  # so one that the run makes there counts as foreign
         Folder(copy, path).remove(".git")
     with open(stamp, "w"):
         os.utime(stamp)
@@ -52,6 +53,8 @@ def _make(
     trusted_before: int = 0,
     project: str = "",
 ) -> dict[str, Any]:
+    if join(path, ".git") in rules.left_out:
+        raise Unusable("it was left out")
     start = join(path, "")
     absent = [each[len(start) :] for each in rules.left_out if each.startswith(start)]
     users = copying.make(original, Folder(copy, path), rules, trusted_before, absent)
