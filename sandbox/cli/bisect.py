@@ -57,7 +57,10 @@ def bisect(ctx: click.Context, /, wanted: str | None, as_json: bool, **options: 
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
     found = bisecting.bisect(wanted, ctx.meta["command"], given, _tell)
     if found.not_tried:
-        complain(f"the tries lacked what the run changed in {listed(found.not_tried)}")
+        complain(
+            f"the tries lacked what the run changed in {listed(found.not_tried)}, as your folder "
+            f"does; `sandbox apply {found.id} PATH` brings that to both"
+        )
     if as_json:
         print_json(asdict(found))
     else:

@@ -1,7 +1,8 @@
 """Finding the step after which a command fails. It is loaded late: see `loading`.
 
 The tries share one open sandbox, in a new copy of the project. Before each, we give that copy the
-files that the run's own had at that step, and the project's ignored folders.
+files that the run's own had at that step, less what has since been undone, and the project's
+ignored folders.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from sandbox.client import pairs, review
 from sandbox.errors import SandboxError
 from sandbox.features.changes import checkpoints, manifest
-from sandbox.features.changes.carry import journal
+from sandbox.features.changes.carry import journal, rewinding
 from sandbox.features.changes.carry.draft import Draft, are_same
 from sandbox.features.changes.carry.pair import Pair
 from sandbox.features.changes.checkpoints import Checkpoint
@@ -41,15 +43,22 @@ _MOST_OUTPUT = 1 << 16
 _LONG_AGO = 10**18  # nanoseconds, for what was built: its source may have changed later in the step
 
 
+class _State(NamedTuple):
+    """The run's copy, as it was once a move had been made."""
+
+    copy: Manifest
+    move: int
+
+
 class _Point(NamedTuple):
     """The run's copy around one step that changed it."""
 
     step: int
     # Before and after each stretch of its work. Between two, somebody else has changed the copy.
-    states: list[Manifest]
+    states: list[_State]
 
     @property
-    def after(self) -> Manifest:
+    def after(self) -> _State:
         return self.states[-1]
 
 
@@ -75,21 +84,22 @@ def _points(pair: Pair) -> list[_Point]:
     """The first is the start, as step 0."""
     with pair.locked():
         pair.catch_up()
-        points = {0: _Point(0, [pair.state.first_copy])}
+        points = {0: _Point(0, [_State(pair.state.first_copy, 0)])}
         for move in pair.journal.moves():
             if move.kind == "work" and move.step and move.before and move.after:
                 states = points.setdefault(move.step, _Point(move.step, [])).states
-                if states[-1:] == [move.before]:
-                    states[-1] = move.after
+                if states and states[-1].copy == move.before:
+                    states.pop()
                 else:
-                    states += move.before, move.after
+                    states.append(_State(move.before, move.number - 1))
+                states.append(_State(move.after, move.number))
     if len(points) == 1:
         raise SandboxError(f"no step of run {pair.run_id} has changed a file")
     return list(points.values())
 
 
 def _search(run_id: str, points: list[_Point], tries: _Tries) -> Bisected:
-    def found(outcome: Any, step: int | None, state: Manifest) -> Bisected:
+    def found(outcome: Any, step: int | None, state: _State) -> Bisected:
         output = tries.result(state).stdout or ""
         return Bisected(id=run_id, step=step, outcome=outcome, tries=tries.made, output=output)
 
@@ -165,17 +175,26 @@ class _Tries:
         self._command, self._timeout, self._tell = command, timeout, tell
         self._results: dict[Manifest, Result[str]] = {}
         self.made: list[Try] = []
+        with run.locked():
+            self._gone = rewinding.taken_back(run)
+        self._files = cache(self._standing)
 
-    def result(self, state: Manifest) -> Result[str]:
-        return self._results[state]
+    def _standing(self, state: _State) -> Manifest:
+        with self._run.locked():
+            files = rewinding.without(self._run, self._gone, state.copy, state.move)
+            self._run.save()
+        return files
 
-    def fails(self, state: Manifest, step: int, is_before: bool = False) -> bool:
-        if state not in self._results:
-            self._lay_out(state)
-            self._results[state] = done = self._try()
+    def result(self, state: _State) -> Result[str]:
+        return self._results[self._files(state)]
+
+    def fails(self, state: _State, step: int, is_before: bool = False) -> bool:
+        if (files := self._files(state)) not in self._results:
+            self._lay_out(files)
+            self._results[files] = done = self._try()
             self.made.append(Try(step=step, is_before=is_before, exit_code=done.exit_code))
             self._tell(self.made[-1])
-        return self._results[state].exit_code != 0
+        return self._results[files].exit_code != 0
 
     def _try(self) -> Result[str]:
         try:

@@ -94,6 +94,13 @@ def test_a_try_builds_from_the_source_as_it_then_was(user):
     assert bisect(user, "--", "sh", "-ec", "make; grep good x.o")["step"] == 2
 
 
+def test_a_step_that_was_undone_is_not_blamed(user):
+    take_steps(user, "touch bad1", "touch two", "touch bad3")
+    assert user("undo", "--step", "1").returncode == 0
+    found = bisect(user, "--", "sh", "-c", "! ls bad*")
+    assert (found["outcome"], found["step"]) == ("found", 3)
+
+
 def test_a_bisect_spares_what_a_run_left_in_its_copy(user):
     take_steps(user, "touch one; echo work >data/result")
     bisect(user, "--", "sh", "-c", "echo spoilt >data/result; test ! -e one")

@@ -294,6 +294,40 @@ def test_an_applied_step_is_taken_back_for_good_once_the_copy_has_gone(both):
     assert not both.pair.holds_work()
 
 
+def test_applied_commits_wait_no_more_once_their_undo_is_taken_back(both):
+    both.begin(carries=False)
+    both.steps(commit("c"), commit("d"))
+    both.close()
+    both.apply()
+    both.undo()
+    both.rewind(since=2)
+    both.replay()
+    assert both.pair.holds_work()
+    both.redo()
+    assert (both.log(), both.pair.holds_work()) == (["d", "c", "first"], False)
+
+
+def test_a_state_for_a_bisect_lacks_just_what_stays_undone(both):
+    def tried():
+        with both.pair.locked():
+            gone = rewinding.taken_back(both.pair)
+            moves = [move for move in both.pair.journal.moves() if move.after]
+            states = [rewinding.without(both.pair, gone, m.after, m.number) for m in moves]
+        return [b"".join(manifest.Reader(both.store, s).read("a", 99).split()) for s in states]
+
+    both.begin()
+    both.steps("echo 1 >>a; touch other", "echo 2 >>a")
+    both.rewind(1, None, "a")
+    both.steps("sed -i '1i 3' a")
+    assert tried() == [b"a", b"a2", b"3a2"]
+    both.replay()
+    assert tried() == (as_made := [b"a1", b"a12", b"3a12"])
+    undoing.undo(both.pair, undoing.Wish(Selection(["a"])))
+    assert tried() == [b"a"] * 3
+    both.undo()
+    assert tried() == as_made
+
+
 def test_a_step_that_was_taken_back_before_it_was_logged_has_its_files(both):
     both.begin()
     both.steps("touch new")

@@ -57,7 +57,8 @@ class State:
     git_base: dict[str, Any] = field(default_factory=dict)
     git_seen: dict[str, Any] = field(default_factory=dict)  # all that only the copy has
     git_waiting: dict[str, Any] = field(default_factory=dict)  # what is left of that to apply
-    git_unapplied: dict[str, Any] = field(default_factory=dict)  # that, before the last undo
+    # By the number of an apply's undo: the changes in `git_seen`, and `git_waiting`, before it.
+    git_unapplied: dict[str, Any] = field(default_factory=dict)
     git_noted: dict[str, Any] = field(default_factory=dict)  # with --copy: as last seen there
     git_held: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -172,6 +173,12 @@ class Journal:
         """The paths of the project whose writes that move has marked as undone."""
         query = "SELECT DISTINCT path FROM changes WHERE run = ? AND is_own = 0 AND undone_by = ?"
         return [os.fsdecode(path) for (path,) in self._index.execute(query, [self._run, number])]
+
+    def undone(self, is_own: bool) -> dict[tuple[int, str], int]:
+        """By a row's move and path, the move that has taken it back."""
+        query = "SELECT move, path, undone_by FROM changes WHERE run = ? AND is_own = ?"
+        rows = self._index.execute(f"{query} AND undone_by IS NOT NULL", [self._run, is_own])
+        return {(move, os.fsdecode(path)): by for move, path, by in rows}
 
     def has_path(self, path: str) -> bool:
         query = "SELECT 1 FROM changes WHERE run = ? AND is_own = 0 AND path = ?"

@@ -388,7 +388,7 @@ class Pair(Sides):
                 store, self.project, self.copy, state.git_base, self.run_id, sorted(self.found)
             )
             if seen != state.git_seen:
-                state.git_seen = state.git_waiting = state.git_unapplied = seen
+                state.git_seen = state.git_waiting = seen
         state.git_held = list(repositories.held_in(state.git_waiting)) if state.git_waiting else []
         if state.base != state.own:
             held = self.held(state.project)

@@ -109,6 +109,38 @@ def last_rewind(pair: Pair, wish: Wish) -> Move | None:
     )
 
 
+def taken_back(pair: Pair) -> list[tuple[Row, int]]:
+    """The run's own changes that no longer stand, each with the move that took it back.
+
+    The undo of some paths counts, but not that of the whole run, which would leave nothing.
+    """
+    log = pair.journal
+    undone, by_path = log.undone(is_own=True), dict[str, int]()
+    written = {move.number for move in log.moves() if move.kind in ("work", "apply")}
+    if pair.carries and any(row.move in written for row in log.rows(is_own=False)):
+        for (move, path), by in log.undone(is_own=False).items():
+            if move in written:
+                by_path[path] = max(by, by_path.get(path, 0))
+    found = []
+    for row in log.rows(is_own=True, with_undone=True):
+        by = undone.get((row.move, row.change.path)) or by_path.get(row.change.path, 0)
+        if by > row.move:
+            found.append((row, by))
+    return found
+
+
+def without(pair: Pair, gone: Sequence[tuple[Row, int]], copy: Manifest, move: int) -> Manifest:
+    """The `copy` as it was after that move, less what it had of the changes from `taken_back`."""
+    store, gate = pair.store, pair.gate
+    if not (changes := [row.change for row, by in gone if row.move <= move < by]):
+        return copy
+    own = gate.outward(store, copy, pair.state.base)
+    wanted = carry_rounds(pair, backwards(changes), own, force=True)[0].save()
+    inward = Reader(store, gate.inward(store, wanted))
+    edits = {path: inward.entry(path) for path, _, _ in changes_between(store, own, wanted)}
+    return Draft(store, copy).update(edits).save()
+
+
 def _places(pair: Pair, kind: Kind, rows: Sequence[Row]) -> tuple[set[str], set[str]]:
     """The paths whose change is in the project, and those whose change has to leave the copy."""
     state, in_project, in_copy = pair.state, set[str](), set[str]()

@@ -13,7 +13,15 @@ from sandbox.errors import ConflictError, SandboxError
 from sandbox.features.changes import moved_in, repositories
 from sandbox.features.changes.carry.draft import Draft, are_same, changes_between, in_order
 from sandbox.features.changes.carry.files import Carried, carry, new_names
-from sandbox.features.changes.carry.journal import EVERY_MOVE, OF_STEPS, Intent, Kind, Move, Row
+from sandbox.features.changes.carry.journal import (
+    EVERY_MOVE,
+    OF_STEPS,
+    Intent,
+    Kind,
+    Move,
+    Row,
+    State,
+)
 from sandbox.features.changes.carry.pair import Pair
 from sandbox.features.changes.manifest import EVERYTHING, Change, Entry, Manifest, Reader, Selection
 from sandbox.features.changes.scan import Progress
@@ -142,14 +150,25 @@ def _take_back(
                 if git.part or not git.notices or kind == "redo" or waits_again:
                     log.mark_git_undone([move.number for move in with_git], intent.move)
                 if with_git and not pair.carries:
-                    state = pair.state
-                    waits = state.git_seen if kind == "undo" else state.git_unapplied
-                    state.git_waiting, state.git_unapplied = waits, state.git_waiting
+                    number = intent.move if kind == "undo" else moves[0].number
+                    _note_what_git_has_left(pair.state, kind, str(number))
     there = Reader(store, present).entry
     made = ((p, old) for each in rounds for p, old, new in each if old and old.is_file and not new)
     gone = ((path, entry) for path, entry in made if kind == "undo" and not there(path))
     renamed = new_names(store, gone, lambda: _added(pair, present, draft))
     return Undone(intent.writes, sorted({*left, *kept.paths}), [*git.told, *git.notices], renamed)
+
+
+def _note_what_git_has_left(state: State, kind: Kind, undo_number: str) -> None:
+    """After an undo all of the copy's commits wait. After its redo, what waited before it does,
+    unless the copy's repositories have changed in between.
+    """
+    seen = {path: each["changes"] for path, each in state.git_seen.items()}
+    if kind == "undo":
+        state.git_unapplied[undo_number] = [seen, state.git_waiting]
+        state.git_waiting = state.git_seen
+    elif (before := state.git_unapplied.pop(undo_number, None)) and before[0] == seen:
+        state.git_waiting = before[1]
 
 
 def carry_rounds(
