@@ -2,7 +2,8 @@
 
 A file is read only if it differs from the folder's latest manifest in inode, size, mode or either
 time. One of those is the change time, which no user can set back. Where a write can leave even that
-alone, every file is read.
+alone, every file is read. Elsewhere one write is missed: through an `mmap` that had already been
+written through when the folder was last scanned, since only the first write to a page sets a time.
 """
 
 from __future__ import annotations
