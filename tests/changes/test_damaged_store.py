@@ -135,7 +135,8 @@ def test_a_copy_can_be_removed_from_a_disk_with_no_room_at_all(small, way):
 @needs_linux
 def test_a_run_that_fills_the_disk_can_be_undone(small):
     shell(small, "--checkpoint", "--write", ".", script=f"echo two >file; {FILL}")
-    succeed(small, "undo")
+    assert "too large or unreadable to record: junk" in succeed(small, "undo").err
+    (small.folder / "junk").unlink()  # the store had no room for it, so an undo must keep it
     assert {each.name: each.read_text() for each in small.folder.iterdir()} == {"file": "one"}
 
 
