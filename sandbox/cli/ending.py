@@ -170,8 +170,14 @@ def _final_report(runs: Runs, run_id: str) -> Report:
 @click.command()
 @click.option("--dry-run", is_flag=True, help="Only show what would be done.")
 @click.option("--copies", "with_copies", is_flag=True, help="Also drop all work that waits.")
+@click.option(
+    "--homes",
+    "with_homes",
+    is_flag=True,
+    help="Also remove private homes unused for 30 days, with their conversations.",
+)
 @json_option
-def gc(dry_run: bool, with_copies: bool, as_json: bool) -> int:
+def gc(dry_run: bool, with_copies: bool, with_homes: bool, as_json: bool) -> int:
     """End what is left of lost runs, and remove what is stale.
 
     It never touches a live run, or a process that is not a run's. Exits 122 if a process
@@ -207,20 +213,24 @@ def gc(dry_run: bool, with_copies: bool, as_json: bool) -> int:
     except (OSError, SandboxError) as error:
         complain(f"cannot prune the images: {error}")
         has_failed = True
-    homes, has_left_a_home = home_pruning.prune(dry_run, complain)
-    has_failed |= has_left_a_home
+    (pruning := home_pruning.Pruning(with_homes, dry_run, complain)).run()
+    homes, emptied = pruning.removed, pruning.without_caches
+    has_failed |= pruning.has_failed
     if as_json:
         facts = {"runs": findings, "stale_files": stale, "homes": homes, "copies": copies}
-        print_json({"dry_run": dry_run, **facts})
+        print_json({"dry_run": dry_run, **facts, "home_caches": emptied})
     else:
         for finding in findings:
             print_lines([_headline(finding), *messages.tree(finding["found"])])
-        removed = f"{'would remove' if dry_run else 'removed'} {count(stale, 'stale file')}"
-        is_idle = not (findings or has_failed or homes or copies)
+        verb = "would remove" if dry_run else "removed"
+        removed = f"{verb} {count(stale, 'stale file')}"
+        is_idle = not (findings or has_failed or homes or emptied or copies)
         print_lines([removed] if stale else ["nothing to do"] * is_idle)
         if homes:
-            verb = "would remove" if dry_run else "removed"
             print_lines([f"{verb} {count(len(homes), 'private home')}"])
+        if emptied:
+            unused = count(len(emptied), "unused private home")
+            print_lines([f"{verb} the caches of {unused}; --homes also removes the conversations"])
         print_lines(_about_copy(each, dry_run) for each in copies)
     unsettled = [
         each["cleanup"]["verdict"] for each in findings if each["cleanup"] and not each["settled"]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from sandbox.cli.detach import with_deadline
 from sandbox.cli.foreground import Foreground
 from sandbox.cli.run import gather
-from sandbox.core.plan import Launch
+from sandbox.core.plan import Launch, shelf_of
 from sandbox.features.explain.view import Enforced, FileView
 from sandbox.plan import merge
 from sandbox.policy.options import HOME_OPTIONS, Policy
@@ -39,6 +39,8 @@ class Rehearsal:
         unchecked = {f"{self._home.path}/"} if self._home and self._home.is_temporary else set()
         merge.check_creation(self.policy, self.missing.keys() - unchecked, os.environ)
         self._absent = {path.rstrip("/") for path in self.missing}
+        if home := self._home:
+            self._absent.update(shelf_of(home.path, tool) for tool in home.caches)
 
     def run(self) -> tuple[Report, FileView | None]:
         """The report, and the files as the run would have them, unless it would be refused.

@@ -58,17 +58,23 @@ class Home(NamedTuple):
     copies: dict[str, str]  # -> the user's file, which only the client reads
     edits: dict[str, dict[str, Any]]  # -> a profile's `[[home.edit]]` for that copy
     texts: dict[str, str]  # -> its content
-    caches: dict[str, str]  # a tool's name -> its real cache
+    caches: dict[str, list[str]]  # a tool -> its real cache, and the project's files for that tool
     git_settings: list[str]  # the user's files, the one that counts most coming last
     lent: list[str]  # what is readable though no option or profile names it
     implies_write: bool = False  # the working folder is writable for want of any --write
     contents: dict[str, bytes] = {}  # noqa: RUF012  (of the copies, with stand-ins for secrets)
     withholds: bool = False  # the client has read a secret in those files
     listed: list[str] | None = None  # folders of which it has parts, and needs to see the names
+    hooks: list[list[str]] | None = None  # the rows of pre-commit's index that it is lent
 
     @property
     def is_temporary(self) -> bool:
         return os.path.basename(os.path.dirname(self.path)).startswith(TEMPORARY)
+
+
+def shelf_of(home: str, tool: str = "") -> str:
+    """Where a private home's runs can read what a tool has fetched outside for their project."""
+    return os.path.join(os.path.dirname(home), "shelves", tool).rstrip("/")
 
 
 class InImage(NamedTuple):

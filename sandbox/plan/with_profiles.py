@@ -47,7 +47,7 @@ def with_profiles(
     home = None
     variables = environ if inherited is None else inherited
     if wish := _wish_for_home(stack.values(), asked):
-        planner = Planner(asked, bool(wish.temporary_home), account, cwd, environ, variables)
+        planner = Planner(asked, wish, account, cwd, environ, variables)
         given = stacked([Policy(), *expanded(planner)])
         layers, home = planner.finish(given, expansion.agents_places, program)
         effective = stacked(layers)
@@ -99,13 +99,12 @@ def with_profiles(
 
 
 def _wish_for_home(stack: Iterable[dict[str, Any]], asked: Policy) -> Policy | None:
-    """The options that ask for a private home, if in the end one does."""
+    """The options that choose a private home, if in the end one asks for it."""
     given: dict[str, object] = {}
     for table in (*stack, asked.given):
-        given |= {
-            name: on for key, on in table.items() if (name := key.replace("-", "_")) in HOME_OPTIONS
-        }
-    return Policy(**given) if any(given.values()) else None
+        named = {key.replace("-", "_"): value for key, value in table.items()}
+        given |= {name: named[name] for name in (*HOME_OPTIONS, "keys") if name in named}
+    return Policy(**given) if any(map(given.get, HOME_OPTIONS)) else None
 
 
 def _with_empty_lists(expanded: Policy, profile: dict[str, Any]) -> Policy:

@@ -221,18 +221,23 @@ def test_a_dry_run_makes_no_home(one_house):
     assert not one_house.homes.exists()
 
 
-def test_gc_prunes_old_homes_but_no_live_one(one_house):
+def test_gc_frees_the_caches_of_old_homes_and_the_rest_only_if_asked(one_house):
     house = one_house
-    house.put({"src/old/a": "", "src/new/a": ""})
+    house.put({"src/old/a": "", "src/new/a": "", ".cargo/registry/mine": ""})
+    script = f"mkdir ~/.cache; touch ~/.cache/a ~/conversation; ln -s {house.home}/.cargo ~"
     for name in ("old", "new"):
-        house.run(PRIVATE, script="true", cwd=house.home / "src" / name)
+        house.run(PRIVATE, script=script, cwd=house.home / "src" / name)
     live = house.start(PRIVATE, script="touch started; until [ -e go ]; do sleep 0.05; done")
     wait_for((house.project / "started").exists, "the run")
     in_use, new, old = house.private_homes()
     for home in (in_use, old):
         os.utime(home.parent / "lock", (0, time.time() - 31 * 86400))
-    assert "would remove 1 private home" in house.sandbox("gc", "--dry-run").out
-    assert json.loads(house.sandbox("gc", "--json").out)["homes"] == [str(old.parent)]
+    assert "would remove the caches of 1 unused" in house.sandbox("gc", "--dry-run").out
+    assert json.loads(house.sandbox("gc", "--json").out)["home_caches"] == [str(old.parent)]
+    assert not (old / ".cache").exists()
+    for kept in (old / "conversation", new / ".cache/a", house.home / ".cargo/registry/mine"):
+        assert kept.exists()
+    assert json.loads(house.sandbox("gc", "--homes", "--json").out)["homes"] == [str(old.parent)]
     assert house.private_homes() == [in_use, new]
     (house.project / "go").touch()
     assert live.finish().returncode == 0
@@ -309,3 +314,12 @@ def test_git_settings_in_the_project_name_no_file_by_way_of_an_include(one_house
     one_house.put({"src/my project/gitconfig": settings})
     script = "git config user.name; cat ~/.config/git/ignore || true"
     assert one_house.run(PRIVATE, script=script).out == "Me\n"
+
+
+def test_the_keys_of_a_run_that_holds_them_stay_from_other_runs(one_house):
+    key = "sk-ant-api03-made-up-0123456789abcdef"
+    one_house.put({".claude.json": json.dumps({"primaryApiKey": key})})
+    back_up = "cp ~/.claude.json ~/.claude.json.backup; cat ~/.claude.json.backup"
+    assert key in one_house.agent("--keys", "inside", script=back_up).out
+    later = one_house.agent(script="cat ~/.claude.json*").out
+    assert "primaryApiKey" in later and key not in later

@@ -71,16 +71,6 @@ def test_root_gets_a_toolchain_in_opt_but_no_private_file(as_root, cli, seal):
     assert output("--write", ".").count("planted") == 4
 
 
-def test_a_cache_is_lent_only_to_a_project_that_uses_its_tool(house):
-    maven, go = caches = [".m2/repository/a.jar", "go/pkg/mod/cache/download/a.zip"]
-    house.put(dict.fromkeys(caches, ""))
-    assert readable(house, caches) == []
-    house.put({"src/my project/services/api/go.mod": ""})
-    assert readable(house, caches) == [go]
-    house.put({"src/my project/pom.xml": ""})
-    assert readable(house, caches) == [maven, go]
-
-
 def test_an_installations_settings_are_lent_unless_they_hold_a_token(house):
     harmless = {
         "a/.condarc": "channels: [https://conda.anaconda.org/conda-forge]",
@@ -276,14 +266,6 @@ def test_poetrys_environment_can_be_used_and_added_to(house):
     assert readable(house, [f"{other}/pyvenv.cfg"]) == []
 
 
-def test_yarn_gets_the_archives_that_the_project_has_locked(one_house):
-    lock = '"@types/a@npm:^1":\n  resolution: "@types/a@npm:1.0.0"\n'
-    names = ("@types-a-npm-1.0.0-0a.zip", "b-npm-1.0.0-0b.zip")
-    one_house.put({f".yarn/berry/cache/{name}": "" for name in names})
-    one_house.put({"src/my project/yarn.lock": lock})
-    assert one_house.run(PRIVATE, script="ls ~/.yarn/berry/cache").out.split() == [names[0]]
-
-
 def test_settings_that_are_written_as_toml_read_back_the_same():
     dice = random.Random(24)
 
@@ -298,3 +280,22 @@ def test_settings_that_are_written_as_toml_read_back_the_same():
     for _ in range(300):
         sections = {text(): {text(): value(2)}}
         assert tomllib.loads(as_toml(sections)) == sections
+
+
+def test_a_link_in_another_projects_environment_lends_nothing(one_house):
+    house = one_house
+    private = [f"{top}/{part}" for top in ("a", "b", "c") for part in ("bin/x", "lib/secret")]
+    needed = ["py/bin/python3.12", "py/lib/python3.12/os.py", "src/web/node_modules/t/t", "d/bin/x"]
+    house.put(dict.fromkeys([*private, *needed], PROGRAM) | {"src/api/.venv/pyvenv.cfg": ""})
+    links = {
+        "src/api/.venv/bin/python": "py/bin/python3.12",
+        "src/api/.venv/bin/a": "a/bin/x",
+        "src/web/node_modules/.bin/t": "src/web/node_modules/t/t",
+        "src/web/node_modules/.bin/b": "b/bin/x",
+        "src/worked/tools/c": "c/bin/x",
+        "src/untouched/tools/d": "d/bin/x",
+    }
+    house.put({link: f"-> {house.home / target}" for link, target in links.items()})
+    house.run(PRIVATE, script="true", cwd=house.home / "src/worked")
+    house.env["PATH"] += "".join(f":{(house.home / link).parent}" for link in links)
+    assert readable(house, [*private, *needed]) == needed

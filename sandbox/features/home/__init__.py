@@ -15,7 +15,9 @@ answers      keeping an agent from asking the same questions at each start
 settings     fitting an agent's settings to one project
 leftovers    removing the logins that older releases copied into a home
 gitsettings  git's identity and harmless settings
-caches       making fetched dependencies usable
+needed       which fetched dependencies are the project's
+caches       making those usable
+precommit    likewise for pre-commit's hooks
 """
 
 import os

@@ -1,169 +1,140 @@
-"""Letting cargo, npm, pnpm, Yarn, uv and pre-commit use what they have fetched outside.
+"""Letting a run use what its project's tools have fetched outside.
 
-Go, Maven and Gradle can be told of a second, read-only cache. The others cannot, so their own gets
-a link to each entry of the real one, which the run can read but not change. pre-commit gets a copy
-of its index, which names the real entries.
+The run sees no real cache. What `needed` chooses is put on a *shelf* beside its home, which it can
+read but not change. Go and Maven are told of their shelf. The other tools cannot be, so their own
+cache gets a link to each entry there.
 """
 
 from __future__ import annotations
 
-import binascii
-import glob
+import json
 import os
-import re
+import stat
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 
-from sandbox.core.plan import Home
-from sandbox.features.home.folder import HomeFolder, read_file, read_users_file
-from sandbox.features.home.store import Ledger
+from sandbox.features.home.folder import HomeFolder, read_file
+from sandbox.features.home.needed import CHOOSERS, Source, time_of
 from sandbox.features.home.toolchains import CACHES
-
-_MOST_FOLDERS = 50_000
-_PRE_COMMIT_INDEX = ".cache/pre-commit/db.db"
-
-# From a real cache and the project's files: folders within that cache, each with entries to link.
-Entries = Callable[[str, Sequence[str]], Iterable[tuple[str, list[str]]]]
+from sandbox_platform import host
+from sandbox_platform.posix.pathrules import is_within
 
 
-class Mirror(NamedTuple):
-    depth: int  # of the deepest link in its folder
-    grows: str  # a pattern for the folders whose time changes when something is fetched
-    entries: Entries
+def refresh(home: HomeFolder, tool: str, shelf: str, lent: Sequence[str], is_alone: bool) -> None:
+    """`lent` is the real cache and then the project's files. Raises `OSError`.
 
-
-def _whole(cache: str, pattern: str, locks: bool = False) -> Iterator[tuple[str, list[str]]]:
-    for top in glob.glob(pattern, root_dir=cache):
-        for folder, folders, files in os.walk(f"{cache}/{top}"):
-            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
-            names = [name for name in (*files, *links) if locks or not name.endswith(".lock")]
-            yield os.path.relpath(folder, cache), names
-
-
-def _cargo(cache: str, _: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    yield from _whole(cache, "registry/cache")
-    yield from _whole(cache, "registry/index")
-
-
-def _uv(cache: str, lists: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """uv follows no link to a folder of an unpacked wheel, so each file of one needs its own.
-
-    Only the packages that the project names get them, with those that they require.
+    It takes only `stat` calls unless something has changed that the last choice depended on.
     """
-    wheels = defaultdict[str, list[str]](list)  # a package -> a link to each of its unpacked wheels
-    for folder, names in _whole(cache, "wheels-v*"):
-        yield folder, names
-        paths = (f"{cache}/{folder}/{name}" for name in names)
-        wheels[os.path.basename(folder)] += filter(os.path.islink, paths)
-    yield from _whole(cache, "simple-v*")
-    text = b"\n".join(read_file(each) or b"" for each in lists).decode(errors="replace")
-    words = set(re.findall(r"[\w.+-]+", text))
-    wanted = list(map(_package_name, words))
-    while wanted:
-        links = wheels.pop(wanted.pop(), [])
-        pinned = [link for link in links if os.path.basename(link).partition("-")[0] in words]
-        for link in pinned or links:
-            archive = f"archive-v0/{os.path.basename(os.readlink(link))}"
-            yield from _whole(cache, archive, locks=True)
-            for metadata in glob.glob(f"{archive}/*.dist-info/METADATA", root_dir=cache):
-                said = (read_file(f"{cache}/{metadata}") or b"").decode(errors="replace")
-                required = re.findall(r"(?m)^Requires-Dist: *(?!.*extra *==)([\w.-]+)", said)
-                wanted += map(_package_name, required)
-
-
-def _package_name(word: str) -> str:
-    return re.sub(r"[-_.]+", "-", word).lower()
-
-
-def _npm(cache: str, locks: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Only what the project has locked, which npm finds by its digest. The whole is too large."""
-    for name in _digests_in(locks):
-        folder = f"_cacache/content-v2/sha512/{name[:2]}/{name[2:4]}"
-        if os.path.exists(f"{cache}/{folder}/{name[4:]}"):
-            yield folder, [name[4:]]
-
-
-def _pnpm(cache: str, locks: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Likewise. A package's digest names a list of its files, and each file's names that file."""
-    wanted = {name[:64] for name in _digests_in(locks)}
-    files = defaultdict[str, list[str]](list)
-    for folder, names in _whole(cache, "store/v10/index"):
-        if lists := [name for name in names if folder[-2:] + name[:62] in wanted]:
-            yield folder, lists
-        for name in _digests_in(f"{cache}/{folder}/{each}" for each in lists):
-            files[f"store/v10/files/{name[:2]}"] += [name[2:], f"{name[2:]}-exec"]
-    for folder, names in files.items():
-        yield folder, [name for name in names if os.path.exists(f"{cache}/{folder}/{name}")]
-
-
-def _digests_in(files: Iterable[str]) -> Iterator[str]:
+    cache, *files = lent
+    if _is_current(notes := f"{shelf}.json", lent):
+        return
+    source = Source(cache)
     for file in files:
-        for digest in re.findall(rb"sha512-([A-Za-z0-9+/]{86}==)", read_file(file) or b""):
-            yield binascii.a2b_base64(digest).hex()
+        source.watch(file)
+    chosen = defaultdict[str, set[str]](set)
+    for folder, names in CHOOSERS[tool](source, files):
+        if names and ".." not in folder.split("/"):
+            chosen[folder].update(names)
+    _stock(shelf, cache, chosen)
+    if is_alone:  # or a live run may need them
+        _remove_others(shelf, chosen)
+    if CACHES[tool].depth:
+        _remove_dead_links(home, tool, shelf)
+        for folder, wanted in chosen.items():
+            with home.opened(f"{CACHES[tool].own}/{folder}", makes=True) as fd:
+                for name in wanted.difference(os.listdir(fd)):
+                    if os.path.lexists(target := os.path.join(shelf, folder, name)):
+                        os.symlink(target, name, dir_fd=fd)
+    with HomeFolder.at(os.path.dirname(notes)) as shelves:
+        shelves.write(os.path.basename(notes), json.dumps([lent, source.watched]).encode())
 
 
-def _yarn(cache: str, locks: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yarn 2 and later name each archive after its package: @types/node as @types-node-npm-..."""
-    text = b"\n".join(read_file(each) or b"" for each in locks).decode(errors="replace")
-    names = re.findall(r'(?m)^ +resolution: "(@?[^@"]+)@', text)
-    starts = tuple({f"{name.replace('/', '-')}-" for name in names})
-    yield "cache", [name for name in os.listdir(f"{cache}/cache") if name.startswith(starts)]
+def _is_current(notes: str, lent: Sequence[str]) -> bool:
+    try:
+        was_lent, watched = json.loads(read_file(notes) or b"")
+    except ValueError:
+        return False
+    return was_lent == list(lent) and all(time_of(path) == at for path, at in watched.items())
 
 
-MIRRORS = {
-    "cargo": Mirror(7, "registry/cache/*", _cargo),
-    "npm": Mirror(6, "_cacache/tmp", _npm),
-    "pnpm": Mirror(5, "store/v10/index/*", _pnpm),
-    "uv": Mirror(5, "archive-v0", _uv),
-    "yarn": Mirror(2, "cache", _yarn),
-}
+def withdraw(home: HomeFolder, tool: str, shelf: str) -> None:
+    """From a run that is not lent this shelf."""
+    if CACHES[tool].depth:
+        _remove_dead_links(home, tool, "")
+    with suppress(FileNotFoundError):
+        os.unlink(f"{shelf}.json")
 
 
-def refresh(
-    folder: HomeFolder, ledger: Ledger, home: Home, cwd: str, is_free: Callable[[str], bool]
-) -> None:
-    """It takes a few `stat` calls unless a cache or the project's list of dependencies changed.
+def _stock(shelf: str, cache: str, chosen: Mapping[str, Iterable[str]]) -> None:
+    """No link within the cache is followed, since a run may once have been let write there."""
+    with HomeFolder.at(cache) as real, HomeFolder.at(shelf) as ours:
+        for folder, names in chosen.items():
+            with ExitStack() as stack:
+                try:
+                    source = stack.enter_context(real.opened(folder))
+                except OSError:
+                    continue
+                sink = stack.enter_context(ours.opened(folder, makes=True))
+                for name in names:
+                    with suppress(FileNotFoundError, PermissionError):  # the tool fetches it
+                        _put(name, source, sink, cache, shelf)
 
-    `is_free` is false for a path at which the user has put the real folder.
+
+def _put(name: str, source: int, sink: int, cache: str, shelf: str) -> None:
+    found = os.lstat(name, dir_fd=source)
+    with suppress(FileNotFoundError):
+        there = os.lstat(name, dir_fd=sink)
+        if (there.st_size, there.st_mtime_ns) == (found.st_size, found.st_mtime_ns):
+            return
+        os.unlink(name, dir_fd=sink)
+    if stat.S_ISLNK(found.st_mode):
+        target = os.readlink(name, dir_fd=source)
+        if os.path.isabs(target) and is_within(real := os.path.realpath(target), cache):
+            target = shelf + real.removeprefix(cache)
+        os.symlink(target, name, dir_fd=sink)
+    elif stat.S_ISREG(found.st_mode):
+        _share(name, source, sink)
+
+
+def _share(name: str, source: int, sink: int) -> None:
+    """At no cost in space, unless the cache is on another disk or is another user's.
+
+    A hard link is safe here, as no run can write a shelf. A clone comes first because Seatbelt
+    judges by a file's path, of which a hard link gives it two.
     """
-    for tool, mirror in MIRRORS.items():
-        own, names = CACHES[tool].place.usual, CACHES[tool].signs
-        if not is_free(own):
-            continue
-        cache = home.caches.get(tool, "")
-        signs = [f"{top}/{name}" for top in sorted({home.project, cwd}) for name in names]
-        signs = list(filter(os.path.isfile, signs)) if cache else []
-        growing = glob.glob(mirror.grows, root_dir=cache) if signs else []
-        watched = [*signs, *(f"{cache}/{name}" for name in growing)]
-        stamp = " ".join(f"{path} {os.stat(path).st_mtime_ns}" for path in watched)
-        if stamp == ledger["caches"].get(tool, ""):
-            continue
-        _remove_dead_links(folder, own, mirror.depth, cache)
-        for relative, linked in islice(
-            mirror.entries(cache, signs) if signs else (), _MOST_FOLDERS
-        ):
-            with folder.opened(f"{own}/{relative}", makes=True) as fd:
-                for name in set(linked).difference(os.listdir(fd)):
-                    os.symlink(f"{cache}/{relative}/{name}", name, dir_fd=fd)
-        ledger["caches"][tool] = stamp
-    if is_free(_PRE_COMMIT_INDEX):
-        _copy_pre_commit_index(folder, ledger, home)
+    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=source), "rb") as file:
+        if host.clone_as(file.fileno(), sink, name):
+            return None
+        with suppress(OSError):
+            return os.link(name, name, src_dir_fd=source, dst_dir_fd=sink, follow_symlinks=False)
+        found = os.fstat(file.fileno())
+        copy = os.open(
+            name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, found.st_mode & 0o755, dir_fd=sink
+        )
+        try:
+            while host.copy_bytes(file.fileno(), copy, 1 << 24):
+                pass
+            os.utime(copy, ns=(found.st_atime_ns, found.st_mtime_ns))  # marks it as whole
+        except OSError:
+            os.unlink(name, dir_fd=sink)
+            raise
+        finally:
+            os.close(copy)
 
 
-def _copy_pre_commit_index(folder: HomeFolder, ledger: Ledger, home: Home) -> None:
-    """Only when it has changed, as the copy also lists the hooks that runs have installed."""
-    cache = home.caches.get("pre-commit")
-    data = read_users_file(f"{cache}/db.db", home.writable) if cache else None
-    if data and (stamp := str(binascii.crc32(data))) != ledger["caches"].get("pre-commit"):
-        folder.write(_PRE_COMMIT_INDEX, data)
-        ledger["caches"]["pre-commit"] = stamp
+def _remove_others(shelf: str, chosen: Mapping[str, set[str]]) -> None:
+    for path, folders, files in os.walk(shelf, topdown=False):
+        wanted = chosen.get(path[len(shelf) + 1 :], set())
+        for name in {*files, *folders} - wanted:
+            is_folder = name in folders and not os.path.islink(f"{path}/{name}")
+            with suppress(OSError):  # a folder that is not empty
+                (os.rmdir if is_folder else os.unlink)(f"{path}/{name}")
 
 
-def _remove_dead_links(folder: HomeFolder, own: str, depth: int, cache: str) -> None:
+def _remove_dead_links(home: HomeFolder, tool: str, shelf: str) -> None:
     """A tool would try to fetch the entry again, and to write it through the link."""
-    with folder.opened(own, makes=True) as top:
+    with home.opened(CACHES[tool].own, makes=True) as top:
         for path, folders, files, fd in os.fwalk(dir_fd=top):
             for name in (*files, *folders):
                 try:
@@ -171,7 +142,7 @@ def _remove_dead_links(folder: HomeFolder, own: str, depth: int, cache: str) -> 
                 except OSError:
                     continue
                 is_ours = target.endswith(tail := f"{path[1:]}/{name}") and os.path.isabs(target)
-                if is_ours and not (target == cache + tail and os.path.exists(target)):
+                if is_ours and not (target == shelf + tail and os.path.exists(target)):
                     os.unlink(name, dir_fd=fd)
-            if path.count("/") + 1 >= depth:
+            if path.count("/") + 1 >= CACHES[tool].depth:
                 folders.clear()

@@ -6,9 +6,20 @@ import os
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 
+from sandbox.core.plan import shelf_of
 from sandbox.features.base import Feature, Making, Relocation
-from sandbox.features.home import answers, caches, gitsettings, leftovers, settings, store, system
+from sandbox.features.home import (
+    answers,
+    caches,
+    gitsettings,
+    leftovers,
+    precommit,
+    settings,
+    store,
+    system,
+)
 from sandbox.features.home.folder import HomeFolder
+from sandbox.features.home.toolchains import CACHES
 from sandbox.features.home.toolsettings import environments_at
 from sandbox_platform.contract import Backend, Refused, RunLocation, Seal
 from sandbox_platform.contract.causes import in_words
@@ -29,6 +40,8 @@ class PrivateHome(Feature):
         self.enforcement["private_home"] = f"{home.path}, {kept}"
         with self._refusing():
             self._tenancy: store.Tenancy | None = store.Tenancy(home.path)
+            for tool in home.caches:
+                os.makedirs(shelf_of(home.path, tool), 0o700, exist_ok=True)
 
     def prepare(self) -> None:
         assert self._tenancy
@@ -121,7 +134,31 @@ class PrivateHome(Feature):
             has_key, self.run.authorities = gitsettings.furnish(folder, home)
             has_signing_key = has_key or ".gitconfig" in links
             self.run.drops_signing = not has_signing_key
-        caches.refresh(folder, ledger, home, self._cwd, self._is_free)
+        self._lend_caches(folder, ledger, is_alone)
+        self._list_hooks(folder, ledger)
+
+    def _lend_caches(self, folder: HomeFolder, ledger: store.Ledger, is_alone: bool) -> None:
+        for tool in (tool for tool, cache in CACHES.items() if self._is_free(cache.own)):
+            shelf = shelf_of(self._home.path, tool)
+            if lent := self._home.caches.get(tool):
+                ledger["caches"][tool] = shelf
+                try:
+                    caches.refresh(folder, tool, shelf, lent, is_alone)
+                except OSError as error:
+                    self._tell(f"cannot lend what {tool} has fetched outside: {in_words(error)}")
+            elif ledger["caches"].pop(tool, ""):
+                caches.withdraw(folder, tool, shelf)
+
+    def _list_hooks(self, folder: HomeFolder, ledger: store.Ledger) -> None:
+        """Only when they have changed, as the index also lists those that runs have installed."""
+        hooks = self._home.hooks
+        stamp = ascii(hooks) if hooks else ""
+        if stamp != ledger["caches"].get("pre-commit", "") and self._is_free(precommit.INDEX):
+            if hooks:
+                folder.write(precommit.INDEX, precommit.index_of(hooks))
+            else:
+                folder.remove(precommit.INDEX)
+            ledger["caches"]["pre-commit"] = stamp
 
     def _spread(
         self, folder: HomeFolder, links: Mapping[str, str], made: Container[str]

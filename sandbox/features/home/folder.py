@@ -28,6 +28,16 @@ class HomeFolder:
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
+    @staticmethod
+    @contextmanager
+    def at(path: str) -> Iterator[HomeFolder]:
+        """Any other folder in which no link is to be followed."""
+        fd = os.open(path, FOLDER)
+        try:
+            yield HomeFolder(fd)
+        finally:
+            os.close(fd)
+
     @contextmanager
     def opened(self, path: str, makes: bool = False) -> Iterator[int]:
         """A folder. With `makes`, whatever is in the way of it is replaced."""

@@ -7,14 +7,16 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from hashlib import blake2b
 from typing import Any
 
 from sandbox.core.late import load_late
-from sandbox.core.plan import Home
+from sandbox.core.plan import Home, shelf_of
 from sandbox.errors import PolicyError
-from sandbox.features.home import homes_folder, servers, system, toolchains, toolsettings
+from sandbox.features.home import homes_folder, precommit, servers, system, toolchains, toolsettings
+from sandbox.features.home.folder import read_users_file
 from sandbox.features.home.resolver import Resolver
 from sandbox.policy.options import Policy
 from sandbox.policy.profiles.expansion import Locate
@@ -26,6 +28,8 @@ from sandbox_platform.posix.pathrules import is_within, parents
 
 _GO_PROXIES = "https://proxy.golang.org,direct"  # Go's default
 _DEEPEST_SETTING = 8
+_WITH_KEYS = "-k"
+_ENVIRONMENT = re.compile(r"/(\.?v?env|node_modules/\.bin)(/|$)")
 
 
 class Planner:
@@ -34,7 +38,7 @@ class Planner:
     def __init__(
         self,
         asked: Policy,
-        is_temporary: bool,
+        wish: Policy,
         account: RunUser,
         cwd: str,
         environ: Mapping[str, str],
@@ -42,7 +46,8 @@ class Planner:
     ) -> None:
         """`asked` is what the user gave, with absolute paths, and `environ` the caller's.
 
-        The run's variables are made from `inherited`, which differs under the library's `env=`.
+        `wish` has the options that choose the home, from the profiles too. The run's variables are
+        made from `inherited`, which differs under the library's `env=`.
         """
         self._asked = asked
         self._assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
@@ -70,13 +75,15 @@ class Planner:
         no_projects = [*self._hidden, self._paths.real(settings)]
         self._project = gitfolders.project_around(self._paths.real(cwd), no_projects)
         # A user without a home, such as `nobody`, gets a temporary one unless they ask for more.
-        may_be_temporary = is_temporary or not asked.private_home
+        may_be_temporary = wish.temporary_home or not asked.private_home
         if may_be_temporary and not _could_make(self._homes, account):
             temporary = self._paths.real(environ.get("TMPDIR") or "/tmp")
             self._homes = os.path.join(temporary, _temporary_name())
             self.path = os.path.join(self._homes, "home")
         else:
-            name = _temporary_name() if is_temporary else _name(self._project)
+            # Agents copy the keys that they hold into backups and logs, for a later run to find.
+            name = _name(self._project) + _WITH_KEYS * (wish.given.get("keys") == "inside")
+            name = _temporary_name() if wish.temporary_home else name
             self.path = os.path.join(self._homes, name, "home")
         self._sections: list[tuple[dict[str, Any], Locate]] = []
         self._texts: dict[str, str] = {}
@@ -87,6 +94,7 @@ class Planner:
         self._own_programs: list[str] = []  # the user's own `bin` folders that are lent
         self._writable: list[str] = []
         self._shut: list[str] = []
+        self._projects: dict[str, str] = {}  # a folder -> the project that it is in, if any
 
     def add_state(self, section: dict[str, Any], locate: Locate, texts: dict[str, str]) -> None:
         """Take in a profile's `[home]`, and the files that it wants there."""
@@ -121,7 +129,9 @@ class Planner:
         else:
             self._show_system()
             self._show_toolchains(program)
-        caches = {} if given.image else self._show_caches()
+        caches = {} if given.image else self._caches()
+        hooks = [] if given.image else self._show_hooks()
+        self._use_gradles_cache(given)
         copies, edits, shared = self._agents_state()
         # Python lists a script's folder, which Landlock would refuse for a hidden one within.
         listed = [*self._show_servers(() if given.image else copies.values()), *self._own_programs]
@@ -136,7 +146,7 @@ class Planner:
         private = self._private_files(given, named)
         own = Policy(
             write=[*write, self.path, *shared],
-            read=[*project, *self._outermost()],
+            read=[*project, *self._outermost(), *(shelf_of(self.path, tool) for tool in caches)],
             hide=["/", *self._hidden, self._homes, *private],
             env=[*self._variables(profiles, caches, program), *self._from_sections("env")],
         )
@@ -156,6 +166,7 @@ class Planner:
             lent=[path for path in own.read if self._paths.real(path) not in named],
             implies_write=implies_write,
             listed=listed or None,
+            hooks=hooks,
         )
         # A profile that opens the real home has the last word on it, as the user's rules have.
         opened = Policy(
@@ -204,11 +215,38 @@ class Planner:
         links = self._paths.follow(path)[1]
         return not any(is_within(link, place) for link in links for place in self._writable)
 
+    def _leads_out_of_a_project(self, path: str) -> bool:
+        """By a link that a run there could have made, to anything but a Python or the system."""
+        real, links = self._paths.follow(path)
+        tops = filter(None, map(self._project_with, links))
+        if all(is_within(real, top) for top in tops) or toolchains.is_python(real):
+            return False
+        is_in_a_home = any(is_within(real, home) for home in self._hidden)
+        return is_in_a_home or not any(is_within(real, each) for each in self._system)
+
+    def _project_with(self, link: str) -> str:
+        """The folder around it that has an environment, or has had a run. Empty if none has."""
+        if found := _ENVIRONMENT.search(link):
+            return link[: found.start()] or "/"
+        return self._project_with_home(os.path.dirname(link))
+
+    def _project_with_home(self, folder: str) -> str:
+        if folder == "/" or folder in self._hidden:
+            return ""
+        if folder not in self._projects:
+            home = f"{self._homes}/{_name(folder)}"
+            has_home = os.access(home, os.F_OK) or os.access(home + _WITH_KEYS, os.F_OK)
+            above = self._project_with_home(os.path.dirname(folder))
+            self._projects[folder] = above or folder * has_home
+        return self._projects[folder]
+
     def _may_show(self, path: str) -> bool:
         real = self._paths.real(path)
         is_all = any(is_within(home, real) for home in self._hidden)
         is_writable = any(is_within(real, place) for place in self._writable)
-        return not (is_all or is_writable or self._is_shut(real)) and self._is_trusted(path)
+        if is_all or is_writable or self._is_shut(real):
+            return False
+        return self._is_trusted(path) and not self._leads_out_of_a_project(path)
 
     def _show(self, path: str) -> bool:
         """Make it readable if that is safe. Returns whether it is."""
@@ -376,20 +414,45 @@ class Planner:
             first.append(folder)
         return ":".join(dict.fromkeys((*first, *last)))
 
-    def _show_caches(self) -> dict[str, str]:
-        found = {}
-        names: set[str] | None = None
-        for tool, (place, parts, signs) in toolchains.CACHES.items():
-            folder = place.find(self._real, self._environ)
-            if not os.path.isdir(folder) or place.variable in self._assigned:
-                continue
-            if names is None:
-                names = toolchains.names_near_top([self._cwd, self._project])
-            if not names.isdisjoint(signs):
-                paths = [path for part in parts for path in _matches(folder, part)]
-                if paths and all(map(self._show, paths)):
-                    found[tool] = folder
+    @cached_property
+    def _build_files(self) -> dict[str, list[str]]:
+        return toolchains.files_near_top([self._cwd, self._project])
+
+    def _may_take_from(self, place: toolchains.Place, folder: str) -> bool:
+        if place.variable in self._assigned or not os.path.isdir(folder):
+            return False
+        has_hidden_part = any(is_within(each, self._paths.real(folder)) for each in self._shut)
+        return self._may_show(folder) and not has_hidden_part
+
+    def _caches(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for tool, (place, part, signs, _) in toolchains.CACHES.items():
+            folder = _join(place.find(self._real, self._environ), part)
+            if self._may_take_from(place, folder):
+                files = {path for name in signs for path in self._build_files.get(name, ())}
+                found |= {tool: [self._paths.real(folder), *sorted(files)]} if files else {}
         return found
+
+    def _show_hooks(self) -> list[list[str]]:
+        folder = toolchains.PRE_COMMIT.find(self._real, self._environ)
+        if not self._may_take_from(toolchains.PRE_COMMIT, folder):
+            return []
+        settings = self._build_files.get(precommit.SETTINGS)
+        if not (settings and (index := read_users_file(f"{folder}/db.db", self._writable))):
+            return []
+        return [
+            hook
+            for hook in precommit.hooks_for(settings, index)
+            if os.path.dirname(self._paths.real(hook[2])) == self._paths.real(folder)
+            if self._show(hook[2])
+        ]
+
+    def _use_gradles_cache(self, given: Policy) -> None:
+        """As a second cache: Gradle must write its first, so that cannot be a link to this."""
+        folder = f"{toolchains.GRADLE.find(self._real, self._environ)}/caches"
+        if (modules := f"{folder}/modules-2") in map(os.path.normpath, given.read):
+            self._links.pop(os.path.relpath(modules, self._real), None)
+            self._env["GRADLE_RO_DEP_CACHE"] = folder
 
     def _pnpm_settings(self) -> dict[str, str]:
         """Left to itself, pnpm moves its store into the project if it cannot make hard links from
@@ -413,7 +476,7 @@ class Planner:
             if any(is_within(self._paths.real(folder), each) for each in self._shown)
         }
 
-    def _variables(self, profiles: Policy, caches: Mapping[str, str], program: str) -> list[str]:
+    def _variables(self, profiles: Policy, caches: Container[str], program: str) -> list[str]:
         is_set = {*self._callers, *(item.partition("=")[0] for item in profiles.env if "=" in item)}
         values = {name: self._within(at) for name, at in toolchains.MOVED.items() if name in is_set}
         values |= self._env | {"HOME": self.path}
@@ -424,15 +487,13 @@ class Planner:
             self._texts |= dict.fromkeys((".profile", ".zprofile"), script)
         java = {"user.home": self.path}  # Java asks the list of accounts, not HOME
         if "maven" in caches:
-            java["maven.repo.local.tail"] = f"{caches['maven']}/repository"
+            java["maven.repo.local.tail"] = shelf_of(self.path, "maven")
         if "uv" in caches:
             values["UV_LINK_MODE"] = "copy"  # or it would put our links in the project
-        if "gradle" in caches:
-            values["GRADLE_RO_DEP_CACHE"] = f"{caches['gradle']}/caches"
         keeps_callers = not (profiles | self._asked).clean_env
         inherited = self._callers if keeps_callers else {}
         if "go" in caches:
-            fetched = _file_url(f"{caches['go']}/pkg/mod/cache/download")
+            fetched = _file_url(shelf_of(self.path, "go"))
             values["GOPROXY"] = f"{fetched},{inherited.get('GOPROXY') or _GO_PROXIES}"
         options = [f"-D{name}={variables.quoted_for_java(path)}" for name, path in java.items()]
         options.append(inherited.get("JAVA_TOOL_OPTIONS", ""))

@@ -1,7 +1,8 @@
 """The folder of private homes.
 
 NAME/              locked by whoever is changing the ledger, or the home from outside
-NAME/home/         the only part that a run can reach
+NAME/home/         the only part that a run can write
+NAME/shelves/      what it can read of the user's caches: see `caches`
 NAME/lock          shared by the live runs; its time is that of the last use
 NAME/ledger.json   what was put in the home, and so may be taken out again
 """
@@ -27,7 +28,7 @@ class Ledger(TypedDict):
     links: dict[str, str]  # a path within the home -> where it was made to lead
     copies: list[str]
     logins: dict[str, list[str]]  # copies that an older release made: see `leftovers`
-    caches: dict[str, str]  # a tool -> what its cache was like when it was last mirrored
+    caches: dict[str, str]  # a tool -> what it was last lent
     has_stand_ins: NotRequired[bool]  # an older release's copies had the real secrets
 
 

@@ -32,8 +32,14 @@ class Place(NamedTuple):
 
 class Cache(NamedTuple):
     place: Place
-    parts: tuple[str, ...]  # those which hold nothing but fetched dependencies
-    signs: tuple[str, ...]  # it is lent only to a project that has one of these files
+    part: str  # the folder within it that holds fetched dependencies
+    signs: tuple[str, ...]  # the files in which a project names its dependencies
+    depth: int = 0  # of the deepest entry in that part, for a tool whose own cache gets links
+
+    @property
+    def own(self) -> str:
+        """That part, within a private home."""
+        return f"{self.place.usual}/{self.part}".rstrip("/")
 
 
 XDG_FOLDERS = {
@@ -91,38 +97,31 @@ _INSTALLATIONS = (
 _TOKEN_WORDS = (b"token", b"passw", b"passphrase", b"secret", b"auth", b"key", b"header")
 _TOKEN_IN_URL = rb"://[^/\s]+@|://\S*/(t/|\w{16})"
 
-_GRADLE_FILES = ("build.gradle", "build.gradle.kts", "settings.gradle", "settings.gradle.kts")
 CACHES = {
-    "cargo": Cache(
-        Place("CARGO_HOME", ".cargo"), ("registry/index", "registry/cache"), ("Cargo.toml",)
-    ),
-    "go": Cache(Place("GOPATH", "go"), ("pkg/mod/cache/download",), ("go.mod", "go.work")),
-    "gradle": Cache(Place("GRADLE_USER_HOME", ".gradle"), ("caches/modules-2",), _GRADLE_FILES),
-    "maven": Cache(Place("", ".m2"), ("repository",), ("pom.xml",)),
+    "cargo": Cache(Place("CARGO_HOME", ".cargo"), "registry", ("Cargo.toml", "Cargo.lock"), 6),
+    "go": Cache(Place("GOPATH", "go"), "pkg/mod/cache/download", ("go.sum", "go.work.sum")),
+    "maven": Cache(Place("", ".m2"), "repository", ("pom.xml",)),
     "npm": Cache(
         Place("npm_config_cache", ".npm"),
-        ("_cacache/content-v2",),
+        "_cacache/content-v2",
         ("package-lock.json", "npm-shrinkwrap.json"),
+        4,
     ),
-    "pnpm": Cache(
-        Place("PNPM_HOME", ".local/share/pnpm"),
-        ("store/v10/index", "store/v10/files"),
-        ("pnpm-lock.yaml",),
-    ),
-    "pre-commit": Cache(
-        Place("PRE_COMMIT_HOME", ".cache/pre-commit"), ("repo*",), (".pre-commit-config.yaml",)
-    ),
+    "pnpm": Cache(Place("PNPM_HOME", ".local/share/pnpm"), "store/v10", ("pnpm-lock.yaml",), 3),
     "uv": Cache(
-        Place("UV_CACHE_DIR", ".cache/uv"),
-        ("archive-v0", "wheels-v*", "simple-v*"),
-        ("uv.lock", "pyproject.toml", "requirements.txt"),
+        Place("UV_CACHE_DIR", ".cache/uv"), "", ("uv.lock", "pyproject.toml", "requirements.txt"), 5
     ),
-    "yarn": Cache(Place("YARN_GLOBAL_FOLDER", ".yarn/berry"), ("cache",), ("yarn.lock",)),
+    "yarn": Cache(Place("YARN_GLOBAL_FOLDER", ".yarn/berry"), "cache", ("yarn.lock",), 1),
 }
+PRE_COMMIT = Place("PRE_COMMIT_HOME", ".cache/pre-commit")
+# Gradle needs its cache's index, which is binary and names every project's packages. So that cache
+# is lent only if the user opens it.
+GRADLE = Place("GRADLE_USER_HOME", ".gradle")
 
 # Variables that would lead a tool to write in the real home. One that is set is pointed here.
 MOVED = {
     **{each.place.variable: each.place.usual for each in CACHES.values() if each.place.variable},
+    **dict((PRE_COMMIT, GRADLE)),
     **XDG_FOLDERS,
     "GIT_CONFIG_GLOBAL": ".config/git/config",
     "GOCACHE": ".cache/go-build",
@@ -221,18 +220,18 @@ def may_hold_token(path: str) -> bool:
     return b"://" in text and bool(re.search(_TOKEN_IN_URL, text))
 
 
-def names_near_top(folders: Sequence[str]) -> set[str]:
-    """The names in these folders and two levels down, where a project has its build files."""
-    names: set[str] = set()
+def files_near_top(folders: Sequence[str]) -> dict[str, list[str]]:
+    """By name, those in these folders and two levels down, where a project has its build files."""
+    files: dict[str, list[str]] = {}
     pending = [(folder, 0) for folder in dict.fromkeys(folders)]
     for folder, depth in pending:
         for entry in system.entries(folder):
-            names.add(entry.name)
+            files.setdefault(entry.name, []).append(entry.path)
             is_wanted = depth < 2 and len(pending) < _MOST_FOLDERS_SEARCHED
             is_source = not entry.name.startswith(".") and entry.name != "node_modules"
             if is_wanted and is_source and entry.is_dir(follow_symlinks=False):
                 pending.append((entry.path, depth + 1))
-    return names
+    return files
 
 
 class Programs:
@@ -320,11 +319,10 @@ class Programs:
         Only a real Python is believed, and of that only the program and its libraries are lent.
         """
         real = self._paths.real(named := f"{environment}/bin/python")
-        found = re.fullmatch(r"(.+)/bin/(python3\.\d+t?)", real)
-        if found and not self._is_systems(real) and not self._is_in_a_home(real):
-            library = f"{found[1]}/lib"
-            if os.path.isfile(f"{library}/{found[2]}/os.py") and not os.path.islink(library):
-                yield from (real, library, f"{found[1]}/include")
+        if is_python(real) and not self._is_systems(real) and not self._is_in_a_home(real):
+            top = os.path.dirname(os.path.dirname(real))
+            if not os.path.islink(f"{top}/lib"):
+                yield from (real, f"{top}/lib", f"{top}/include")
                 # The name that it has outside the environment may be a link too.
                 for _ in range(_MOST_NAMES):
                     if is_within(named, environment) and os.path.islink(named):
@@ -373,6 +371,11 @@ class Programs:
             # In another project, a run of that project may have made a link.
             if os.path.exists(real) and (is_within(real, folder) or self._is_systems(real)):
                 yield path
+
+
+def is_python(real: str) -> bool:
+    found = re.fullmatch(r"(.+)/bin/((?:python|pypy)3\.\d+t?)", real)
+    return bool(found and os.path.isfile(f"{found[1]}/lib/{found[2]}/os.py"))
 
 
 def _is_installation(folder: str) -> bool:

@@ -1,0 +1,261 @@
+"""Which entries of a user's cache of dependencies a project may have.
+
+A cache also holds other projects' private packages. So an entry is chosen only if it is known to be
+a public registry's, or if the project names it, directly or through a package that it names.
+"""
+
+from __future__ import annotations
+
+import binascii
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from sandbox.features.home import system
+from sandbox.features.home.folder import read_file
+
+Entries = Iterator[tuple[str, list[str]]]  # folders of a cache, each with names that are in it
+
+_CRATES_IO = ("index.crates.io-", "github.com-1ecc6299db9ec823")
+# Maven and its plugins choose these as they run, so no POM names them. All are public.
+_MAVENS_OWN = (
+    *("org/apache/maven", "org/codehaus/mojo", "org/codehaus/plexus", "org/jacoco"),
+    *("org/jetbrains/kotlin", "org/junit"),
+)
+_SHA512 = r"sha512-([A-Za-z0-9+/]{86}==)"
+
+
+class Source:
+    """A real cache. It notes the times of the paths on which the choice has depended."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.watched: dict[str, int] = {}
+
+    def watch(self, relative: str) -> None:
+        path = os.path.join(self.root, relative)
+        self.watched.setdefault(path, time_of(path))
+
+    def names(self, folder: str) -> list[str]:
+        self.watch(folder)
+        return [each.name for each in system.entries(f"{self.root}/{folder}")]
+
+    def present(self, folder: str, names: Iterable[str]) -> tuple[str, list[str]]:
+        """An entry that exists never changes, so only a missing one is watched for."""
+        wanted = list(names)
+        found = [name for name in wanted if os.path.lexists(f"{self.root}/{folder}/{name}")]
+        if found != wanted:
+            self.watch(folder)
+        return folder, found
+
+    def matches(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, root_dir=self.root)
+
+    def whole(self, top: str, locks: bool = False) -> Entries:
+        for folder, folders, files in os.walk(f"{self.root}/{top}"):
+            links = [name for name in folders if os.path.islink(f"{folder}/{name}")]
+            names = [name for name in (*files, *links) if locks or not name.endswith(".lock")]
+            yield os.path.relpath(folder, self.root), names
+
+    def text(self, *paths: str) -> str:
+        """Of files in the cache, or of any that are given in full."""
+        contents = (read_file(os.path.join(self.root, path)) or b"" for path in paths)
+        return b"\n".join(contents).decode(errors="replace")
+
+
+def time_of(path: str) -> int:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _cargo(cache: Source, files: Sequence[str]) -> Entries:
+    """All that came from crates.io, and of any other registry what is locked."""
+    locked = re.findall(
+        r'(?m)^name = "([\w-]+)"\s+version = "([\w.+-]+)"\s+source', cache.text(*files)
+    )
+    for registry in cache.names("cache"):
+        crates = set(cache.names(f"cache/{registry}"))
+        if registry.startswith(_CRATES_IO):
+            yield from cache.whole(f"cache/{registry}")
+            yield from cache.whole(f"index/{registry}")
+        elif ours := [each for each in locked if "{}-{}.crate".format(*each) in crates]:
+            yield f"cache/{registry}", [f"{name}-{version}.crate" for name, version in ours]
+            yield cache.present(f"index/{registry}", ["config.json"])
+            listed = {name.lower() for name, _ in ours}
+            for folder, names in cache.whole(f"index/{registry}/.cache"):
+                yield folder, list(listed.intersection(names))
+
+
+def _go(cache: Source, files: Sequence[str]) -> Entries:
+    """What go.sum lists. The cache does not say which modules came from the public proxy."""
+    text = re.sub("[A-Z]", lambda capital: f"!{capital[0].lower()}", cache.text(*files))
+    for module, version, is_only_mod in re.findall(r"(?m)^(\w\S*) (v[^\s/]+)(/go\.mod)? h1:", text):
+        folder, found = cache.present(
+            f"{module}/@v", [version + (".mod" if is_only_mod else ".zip")]
+        )
+        if found and os.path.exists(f"{cache.root}/{folder}/{version}.info"):
+            found.append(f"{version}.info")
+        yield folder, found
+
+
+def _maven(cache: Source, files: Sequence[str]) -> Entries:
+    """Maven has no lock file, so this follows the names in the POMs, to every version of each.
+
+    The cache's record of origins is of no use: private servers also go by the name `central`.
+    """
+    poms = list(files)
+    for pom in poms:
+        cache.watch(pom)
+        for module in re.findall(r"<module>\s*([^<]+?)\s*<", cache.text(pom)):
+            path = os.path.realpath(os.path.join(os.path.dirname(pom), module))
+            if (path := path if path.endswith(".xml") else f"{path}/pom.xml") not in poms:
+                poms.append(path)
+    properties = defaultdict[str, set[str]](set)
+    seen, pending = set[str](), [*_MAVENS_OWN]
+    while poms or pending:
+        texts = [re.sub(r"(?s)<!--.*?-->", "", cache.text(pom)) for pom in poms]
+        for name, value in re.findall(r"<([\w.-]+)>([\w.-]+)</", "".join(texts)):
+            properties[name].add(value)
+        pending += (each for text in texts for each in _artifacts_in(text, properties))
+        poms = []
+        while pending:
+            if (top := pending.pop()) in seen:
+                continue
+            seen.add(top)
+            is_public = f"{top}/".startswith(tuple(f"{each}/" for each in _MAVENS_OWN))
+            cache.watch(top)
+            entries = system.entries(f"{cache.root}/{top}")
+            yield top, [each.name for each in entries if _is_fetched(each)]
+            for folder in (f"{top}/{each.name}" for each in entries if each.is_dir()):
+                cache.watch(folder)
+                names = [e.name for e in system.entries(f"{cache.root}/{folder}") if _is_fetched(e)]
+                # An artifact's folder may also be a group's, with other artifacts in it.
+                start = "-".join(folder.split("/")[-2:]).removesuffix("SNAPSHOT")
+                if any(name.startswith(start) for name in names):
+                    yield folder, names
+                    poms += (f"{folder}/{name}" for name in names if name.endswith(".pom"))
+                elif is_public:
+                    pending.append(folder)
+
+
+def _is_fetched(entry: os.DirEntry[str]) -> bool:
+    """Not Maven's notes of failures and origins, which name the user's servers."""
+    is_note = entry.name.endswith((".lastUpdated", ".repositories", "resolver-status.properties"))
+    return entry.is_file() and not is_note
+
+
+def _artifacts_in(pom: str, properties: dict[str, set[str]]) -> Iterator[str]:
+    """The folder of each that it names. A property may have any value that some POM gives it."""
+    pom = re.sub(r"(?s)<exclusions>.*?</exclusions>", "", pom)
+    head = re.split(r"<(?:dependencies|dependencyManagement|build|profiles)>", pom)[0]
+    own = {tag: re.findall(rf"<{tag}>\s*([\w.-]+)", head) for tag in ("groupId", "artifactId")}
+
+    def values(text: str) -> list[str]:
+        if not (found := re.fullmatch(r"([\w.-]*)\$\{([\w.-]+)\}([\w.-]*)", text)):
+            return [text]
+        known = own.get(found[2].rpartition(".")[2], [])
+        if not found[2].startswith(("project.", "pom.", "parent.")):
+            known = list(properties.get(found[2], ()))
+        return [found[1] + value + found[3] for value in known]
+
+    pairs = re.findall(
+        r"<groupId>([^<]*)</groupId>(?:\s*<version>.*?>)?\s*<artifactId>([^<]*)", pom
+    )
+    turned = re.findall(r"<artifactId>([^<]*)</artifactId>\s*<groupId>([^<]*)", pom)
+    for group, artifact in (*pairs, *(pair[::-1] for pair in turned)):
+        for folder in (each.replace(".", "/") for each in values(group.strip())):
+            paths = (f"{folder}/{name}" for name in values(artifact.strip()))
+            yield from (path for path in paths if re.fullmatch(r"\w[\w-]*(/\w[\w.-]*)+", path))
+
+
+def _uv(cache: Source, files: Sequence[str]) -> Entries:
+    """PyPI's lists, and the wheels that the project names, with those that they require.
+
+    A wheel from elsewhere needs its host to be named too: another index may have a package of the
+    same name. uv follows no link to a folder of an unpacked wheel, so each file is an entry.
+    """
+    cache.watch("archive-v0")
+    for top in cache.matches("simple-v*/pypi"):
+        yield from cache.whole(top)
+    for top in cache.matches("wheels-v*/pypi"):
+        for folder, names in cache.whole(top):
+            yield folder, [name for name in names if name.endswith(".msgpack")]
+    words = set(re.findall(r"[\w.+-]+", cache.text(*files)))
+    folders = defaultdict[str, list[str]](list)  # a package -> where its wheels are listed
+    for folder in (*cache.matches("wheels-v*/pypi/*"), *cache.matches("wheels-v*/[iu]*/*/*")):
+        folders[os.path.basename(folder)].append(folder)
+
+    def is_ours(wheel: str) -> bool:
+        hosts = re.findall(r"https?://(?:[^/@\s]+@)?([\w.-]+)", cache.text(f"{wheel}.http"))
+        return wheel.split("/")[1] == "pypi" or not words.isdisjoint(hosts)
+
+    wanted = list(map(_package_name, words))
+    while wanted:
+        listed = folders.pop(package := wanted.pop(), [])
+        paths = (f"{folder}/{name}" for folder in listed for name in cache.names(folder))
+        wheels = [
+            path for path in paths if os.path.islink(f"{cache.root}/{path}") and is_ours(path)
+        ]
+        pinned = [each for each in wheels if os.path.basename(each).partition("-")[0] in words]
+        for wheel in pinned or wheels:
+            folder, name = os.path.split(wheel)
+            yield cache.present(folder, [name, f"{name}.http", f"{name}.msgpack"])
+            index = os.path.dirname(folder.partition("/")[2])
+            for lists in cache.matches(f"simple-v*/{glob.escape(index)}"):
+                yield cache.present(lists, [f"{package}.rkyv"])
+            archive = f"archive-v0/{os.path.basename(os.readlink(f'{cache.root}/{wheel}'))}"
+            yield from cache.whole(archive, locks=True)
+            said = cache.text(*cache.matches(f"{glob.escape(archive)}/*.dist-info/METADATA"))
+            required = re.findall(r"(?m)^Requires-Dist: *(?!.*extra *==)([\w.-]+)", said)
+            wanted += map(_package_name, required)
+
+
+def _package_name(word: str) -> str:
+    return re.sub(r"[-_.]+", "-", word).lower()
+
+
+def _npm(cache: Source, files: Sequence[str]) -> Entries:
+    """npm finds a locked package by its digest."""
+    for name in _digests_in(cache.text(*files)):
+        yield cache.present(f"sha512/{name[:2]}/{name[2:4]}", [name[4:]])
+
+
+def _pnpm(cache: Source, files: Sequence[str]) -> Entries:
+    """A package's digest names a list of its files, and each file's digest names that file."""
+    wanted = {name[:64] for name in _digests_in(cache.text(*files))}
+    contents = defaultdict[str, list[str]](list)
+    for start in {name[:2] for name in wanted}:
+        lists = [name for name in cache.names(f"index/{start}") if start + name[:62] in wanted]
+        yield f"index/{start}", lists
+        for name in _digests_in(cache.text(*(f"index/{start}/{each}" for each in lists))):
+            contents[f"files/{name[:2]}"] += [name[2:], f"{name[2:]}-exec"]
+    for folder, names in contents.items():
+        yield folder, [name for name in names if os.path.exists(f"{cache.root}/{folder}/{name}")]
+
+
+def _digests_in(text: str) -> Iterator[str]:
+    return (binascii.a2b_base64(digest).hex() for digest in re.findall(_SHA512, text))
+
+
+def _yarn(cache: Source, files: Sequence[str]) -> Entries:
+    """Yarn 2 and later keep @types/node@npm:1.0.0 as @types-node-npm-1.0.0-DIGEST.zip."""
+    resolution = r'(?m)^ +resolution: "(@?[^@"]+)@([\w+]+):(\d+\.\d+\.\d[\w.-]*)?'
+    locked = re.findall(resolution, cache.text(*files))
+    starts = {"-".join(filter(None, each)).replace("/", "-") for each in locked}
+    names = ((name, re.sub(r"(-[0-9a-f]+){1,2}\.zip$", "", name)) for name in cache.names(""))
+    yield "", [name for name, start in names if start in starts]
+
+
+CHOOSERS: dict[str, Callable[[Source, Sequence[str]], Entries]] = {
+    "cargo": _cargo,
+    "go": _go,
+    "maven": _maven,
+    "npm": _npm,
+    "pnpm": _pnpm,
+    "uv": _uv,
+    "yarn": _yarn,
+}
