@@ -38,7 +38,7 @@ def collect(
     removes_work: bool = False,
     dry_run: bool = False,
 ) -> Iterator[Usage]:
-    """`reclaim` is as for `WorkCopy.make`. A live run's copy always stays."""
+    """`reclaim` saves a copy's work, and says if all is safe. A live run's copy always stays."""
     for slot in slots.every(state):
         usage = Usage(
             id=slot.run, project=well_formed(slot.project), copy=well_formed(slot.copy),

@@ -95,23 +95,22 @@ class WorkCopy:
 
     def make(
         self,
-        fill: Callable[[Slot], Gate],
+        fill: Callable[[Slot], Gate | None],
         *,
         is_live: Callable[[str], bool],
-        reclaim: Callable[[Slot], bool] = lambda slot: True,
         progress: Progress | None = None,
     ) -> None:
         """Take a copy, have `fill` bring its carried files up to date, and do so for the others.
 
-        `reclaim` saves what has changed in a used copy since its `previous` run, and says whether
-        all of it is safe. Raises `Refused`.
+        `fill` first saves what has changed in a used copy since its `previous` run, and gives None
+        unless all of it is safe. Raises `Refused`.
         """
         try:
             self._take(self._request.run_id, is_live)
-            while self.slot.previous and not reclaim(self.slot):
+            while (gate := fill(self.slot)) is None:
                 slots.withdraw(self.slot)
                 self._take(self._request.run_id, is_live)
-            self._gate = gate = fill(self.slot)
+            self._gate = gate
             self._refresh = Refresh(self._writing.enter_context(Ledger(self.slot)), gate, progress)
             needed = map(os.path.realpath, (self._request.cwd, *self._request.write))
             self._refresh.bring_apart(self._relative(needed))

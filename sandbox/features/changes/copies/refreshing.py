@@ -79,6 +79,9 @@ class Refresh:
 
     def bring_apart(self, needed: Collection[str]) -> None:
         """The same, but this process reads no file of secrets."""
+        if not (self._gate.ignored or self._ledger.tops or self._ledger.secrets):
+            self.bring(needed)  # there is none to read, which spares a fork
+            return
 
         def work(tell: Progress) -> list[dict[str, object]]:
             self._progress = tell

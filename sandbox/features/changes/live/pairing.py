@@ -38,11 +38,13 @@ def begin(
     assert request.state_folder
     state_folder, run_id, notices = request.state_folder, request.run_id, list[str]()
 
-    def write(slot: Slot, tell: Progress) -> tuple[dict[str, Any], RunLocation, list[str]]:
-        gate = Gate.learn(copy.project, request, copy.left_out, kept)
-        if carries:
-            gate.confine(request)
+    def write(slot: Slot, tell: Progress) -> tuple[dict[str, Any], RunLocation, list[str]] | None:
         with Store(state_folder) as store:
+            if slot.previous and not Pair.release_copy(store, slot.copy):
+                return None
+            gate = Gate.learn(copy.project, request, copy.left_out, kept)
+            if carries:
+                gate.confine(request)
             pair = Pair.begin(store, run_id, copy.project, slot.copy, gate, carries, tell)
             folders = [Folder(copy.project, pair.state.start, copy=slot.copy)]
             details = {"cwd": os.path.realpath(request.cwd), "confinement": confinement}
@@ -52,21 +54,16 @@ def begin(
             gate.notices.append(f"the copy lacks what cannot be read: {listed(pair.unread)}")
         return gate.saved(), recording.location_of(store.state_folder, checkpoint), gate.notices
 
-    def fill(slot: Slot) -> Gate:
-        saved, location, said = apart.call(partial(write, slot), progress)
+    def fill(slot: Slot) -> Gate | None:
+        if not (written := apart.call(partial(write, slot), progress)):
+            return None
+        saved, location, said = written
         request.claim(location)
         notices.extend(said)
         return Gate(saved)
 
-    def reclaim(slot: Slot) -> bool:
-        def release(tell: Progress) -> bool:
-            with Store(state_folder) as store:
-                return Pair.release_copy(store, slot.copy)
-
-        return apart.call(release)
-
     with recording.refusing():
-        copy.make(fill, is_live=state.is_live, reclaim=reclaim, progress=progress)
+        copy.make(fill, is_live=state.is_live, progress=progress)
     return [*notices, *copy.notices]
 
 
