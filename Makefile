@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo picture test model-test lint format docs clean
+.PHONY: demo picture test install-test model-test lint format docs clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -11,8 +11,11 @@ picture: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m support.picture
 
 test: $(VENV)/.dev
-	@$(BIN)/python -m compileall -q sandbox platform # the tests start it a thousand times
-	$(BIN)/python -m pytest -m 'not rough and not agents' -n 3 $(PYTEST_ARGS)
+	@$(BIN)/python -m compileall -q sandbox platform # the tests start it thousands of times
+	$(BIN)/python -m pytest -m 'not (rough or agents or installs)' -n 5 --dist worksteal $(PYTEST_ARGS)
+
+install-test: $(VENV)/.dev
+	$(BIN)/python -m pytest -m installs tests/test_install.py $(PYTEST_ARGS)
 
 # The first seed, and the one after the last.
 SEEDS ?= 0 10000

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import re
 import shutil
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support import IN_GUEST, SHAPE, SLOWDOWN, wait_for
+from support import IN_GUEST, SHAPE, SLOWDOWN, grids, wait_for
 from support.cli import Sandbox, argv_for, ordinary_user
 from support.seals import seal_with
 from support.setups import Setup, setups
@@ -35,7 +36,11 @@ def _words_in(path):
     return set(re.findall(r"\w+", path.read_text()))
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # before -k and -m, which must not change who takes which turn
+def pytest_collection_modifyitems(config, items):
+    spare = grids.spare(items)
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
     for item in items:
         for mark, word in {"rough": "rough", "smoke": "smoke", "on_systemd": "backend"}.items():
             if item.get_closest_marker(mark):  # vagrant/vm/suite.py finds its files by the word
@@ -46,6 +51,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(
                 pytest.mark.skip(reason="rough: runs only in the VM (make vm-test-full)")
             )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection of garbage walks through all the tests again
 
 
 @pytest.hookimpl(hookwrapper=True)

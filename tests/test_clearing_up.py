@@ -9,6 +9,7 @@ from support import LIFE, PATIENCE, PYTHON, wait_for
 from support.cgroups import HIERARCHY
 from support.disks import fill, small_disk
 from support.gates import start_gated
+from support.grids import any_of, each_of
 from support.marks import needs_linux, needs_root_shape
 from support.parts import is_dead, kill_together, parts_of
 from support.seals import SEALS, at_home, listen, outside, seal_with, shell
@@ -39,6 +40,7 @@ os.mkdir('ro'); open('ro/f', 'w'); os.chmod('ro', 0o555); os.chmod('.', 0)
 }
 
 
+@each_of("confined")
 @pytest.mark.parametrize("mess", MESSES)
 def test_any_temporary_folder_goes_and_no_link_in_it_is_followed(confined, mess):
     outside(confined, "mkdir mine; touch mine/file")
@@ -67,6 +69,7 @@ for d in range(100):
 """
 
 
+@any_of("confined")
 def test_the_report_does_not_wait_for_a_large_one_nor_does_a_cancel_change_it(confined):
     run = confined.start(command=in_temporary_folder(MANY))
     wait_for(run.report_path.exists, "the report", seconds=LIFE)

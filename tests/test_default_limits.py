@@ -13,6 +13,7 @@ from sandbox.adapters.sample import SampleSandbox
 from sandbox.policy import profiles
 from support import wait_for
 from support.cgroups import HIERARCHY, enter, rogue, use
+from support.grids import each_of
 from support.marks import needs_linux, needs_root_shape
 from support.seals import SEALS, at_home, seal_with, shell
 
@@ -126,6 +127,7 @@ FILLERS = {
 }
 
 
+@each_of("disk")
 @pytest.mark.parametrize("how", FILLERS)
 def test_a_run_that_fills_the_disk_is_ended(disk, how):
     done = disk.start(f"{FILLERS[how]}; sleep 45; :", before="touch old").finish()

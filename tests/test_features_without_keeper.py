@@ -9,6 +9,7 @@ import pytest
 
 from sandbox.policy.options import OPTIONS
 from support import wait_for
+from support.grids import each_of
 from support.seals import SEALS, at_home, outside, seal_with
 
 WORK = "echo changed >f; echo ready; exec sleep 50"
@@ -61,6 +62,7 @@ def flags(options):
             yield OPTIONS[name].flag + ("" if each is True else f"={each}")
 
 
+@each_of("caller", "seal")
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize(
     ("caller", "seal"), [*(("command line", seal) for seal in SEALS), ("library", "namespaces")]

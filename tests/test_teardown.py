@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from support import LINUX, scaled
+from support.grids import each_of
 from support.marks import needs_linux
 
 SHAPES = ["three_levels", "ten_levels", "new_group", "new_session", "daemon", "deaf", "respawns"]
@@ -79,6 +80,7 @@ def test_a_zombie_is_neither_ended_nor_a_survivor(cli, backend, tree):
     assert (cleanup["verdict"], cleanup["ended_count"], cleanup["survivors"]) == ("clean", 1, [])
 
 
+@each_of("backend")
 @pytest.mark.parametrize("shape", ["saves_on_term", "stopped"])
 def test_every_member_gets_its_grace_which_ends_once_the_tree_is_empty(cli, backend, tree, shape):
     run = cli.start("--grace", "1h", command=tree.command(shape))
@@ -132,6 +134,7 @@ def test_a_neighbouring_run_is_left_alone(cli, backend, trees):
     assert other.poll() is None
 
 
+@each_of("backend")
 @pytest.mark.parametrize(
     ("script", "code", "outcome"),
     [("exit 0", 0, "exited"), ("exit 124", 124, "exited"), ("kill -USR1 $$", None, "signalled")],

@@ -6,6 +6,7 @@ import struct
 import pytest
 
 from support.copies import apply, copy_of, in_copy
+from support.grids import any_of
 from support.marks import needs_linux
 from support.projects import change, succeed
 from support.seals import SEALS, at_home, outside, seal_with
@@ -52,6 +53,7 @@ EDITS = """echo more >>edited; touch touched; echo more >>shared/plain
 echo new >tmp; chmod 760 tmp; mv tmp replaced"""
 
 
+@any_of("user")
 def test_an_undo_and_a_redo_bring_them_back(user):
     before, touched = access(user.folder), identity(user.folder / "touched")
     strip = f"""/usr/bin/python3 -c 'import os
@@ -68,6 +70,7 @@ os.chmod("locked", 0o600); os.setxattr("locked", "user.more", b""); os.chmod("lo
         assert identity(user.folder / "touched") == identity(user.folder / "twin") == touched
 
 
+@any_of("user")
 def test_a_copy_has_them_and_its_apply_keeps_them(user):
     before, touched = access(user.folder), identity(user.folder / "touched")
     run = in_copy(user, EDITS)

@@ -7,6 +7,7 @@ import pwd
 import pytest
 
 from support import damage, images, spoken_replies, wait_for
+from support.grids import any_of
 from support.seals import SEALS, at_home, outside, seal_with
 
 PROJECT = """git init -qb main; printf 'def add(a, b):\\n    return a + b\\n' >calc.py
@@ -44,6 +45,7 @@ def bisect(cli, *words, **keywords):
     return json.loads(done.out)
 
 
+@any_of("seal")
 @pytest.mark.parametrize("seal", SEALS)
 def test_the_step_is_found_in_a_copy_and_taken_back(user, seal):
     seal_with(user, seal)

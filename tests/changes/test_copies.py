@@ -12,6 +12,7 @@ import pytest
 
 from support import FULL, PYTHON, damage, wait_for
 from support.copies import REPOSITORY, apply, copies, copy_of, in_copy
+from support.grids import any_of
 from support.marks import only_when_full, when_full
 from support.seals import SEALS, at_home, outside, seal_with, shell
 
@@ -180,6 +181,7 @@ def test_a_conflict_stops_apply_before_it_has_changed_anything(user):
     assert read(user, "b") == "one\n"
 
 
+@any_of("each_seal")
 def test_protected_paths_come_back_only_when_named(each_seal):
     cli = each_seal
     outside(cli, "mkdir .claude; echo old >.claude/settings")

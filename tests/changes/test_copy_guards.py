@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from support import wait_for
+from support.grids import any_of, each_of
 from support.seals import SEALS, at_home, outside, seal_with, shell
 
 PROJECT = """
@@ -48,6 +49,7 @@ def test_no_login_of_gits_is_in_the_copy_and_an_apply_takes_none_away(user):
     assert "HUSH" in (user.folder / "vendor/lib/.git/config").read_text()
 
 
+@each_of("user")
 @pytest.mark.parametrize("given", [".env", "real"])
 def test_what_a_run_has_done_with_real_secrets_is_not_left_for_one_without_them(user, given):
     outside(user, f"echo API_TOKEN=HUSH0123456789 >{given}; [ -e .env ] || ln -s real .env")
@@ -55,6 +57,7 @@ def test_what_a_run_has_done_with_real_secrets_is_not_left_for_one_without_them(
     assert "HUSH" not in work(user, "cat .env; grep -r . vendor || :").out
 
 
+@any_of("user")
 def test_the_runs_lines_do_not_disguise_a_secret_that_the_user_adds(user):
     outside(user, "printf 'A=1\\nB=2\\nC=3\\nD=4\\n' >.env")
     key = f"-----BEGIN PRIVATE KEY-----{'a' * 40}-----END"
@@ -66,6 +69,7 @@ def test_the_runs_lines_do_not_disguise_a_secret_that_the_user_adds(user):
     assert "NEW_PASSWORD" in run.finish().out and "HUSH" not in run.out
 
 
+@each_of("user")
 @pytest.mark.parametrize("mode", ["--work-copy", "--copy"])
 def test_no_set_id_program_and_no_pipe_arrives_and_wider_rights_are_shown(user, mode):
     outside(user, "chmod 600 file; echo 1 >own; chmod 4755 own")
@@ -80,6 +84,7 @@ def test_no_set_id_program_and_no_pipe_arrives_and_wider_rights_are_shown(user, 
     assert stat.S_IMODE((user.folder / "own").stat().st_mode) == 0o755
 
 
+@each_of("user")
 @pytest.mark.parametrize("place", ["mirror", "vendor/mirror"])
 def test_a_bare_repositorys_login_is_not_in_the_copy_and_is_never_lost(user, place):
     outside(
@@ -99,6 +104,7 @@ def test_a_bare_repositorys_login_is_not_in_the_copy_and_is_never_lost(user, pla
     assert settings.read_text() == before + "[user]\n\tname = run\n" * (place == "mirror")
 
 
+@any_of("user")
 def test_a_tracked_bare_repository_is_as_git_has_it(user):
     outside(
         user,

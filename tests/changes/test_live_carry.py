@@ -14,6 +14,7 @@ import pytest
 from sandbox.features.changes.live.watching import Watcher
 from sandbox_platform import host
 from support import LINUX, ROOT, wait_for
+from support.grids import any_of
 from support.seals import SEALS, at_home, outside, seal_with, shell
 from support.terminals import Pty
 
@@ -149,6 +150,7 @@ def test_a_client_without_a_keeper_loads_no_code_that_has_changed(
     assert (cli.folder / "last").read_text() == "last\n"
 
 
+@any_of("each_seal")
 def test_the_next_start_keeps_the_work_of_a_run_whose_processes_were_all_killed(each_seal):
     user = each_seal
     script = "touch began; read x; echo last >last; git commit -qm last --allow-empty"

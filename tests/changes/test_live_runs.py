@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.copies import in_copy
+from support.grids import any_of
 from support.projects import change, refused, succeed
 from support.seals import SEALS, at_home, outside, seal_with
 
@@ -29,6 +30,7 @@ def live(cli, where, *options):
         run.finish("\n")
 
 
+@any_of("user")
 def test_one_that_can_write_there_does(user):
     project = user.folder / "top/p"
     change(user, "touch a b", "--name", "work", cwd=project)
@@ -52,6 +54,7 @@ def test_one_that_can_write_there_does(user):
             succeed(user, *words)
 
 
+@any_of("user")
 def test_one_that_cannot_does_not(user):
     change(user, "touch a", "--name", "work", cwd=user.folder / "top/p")
     for where, *options in (

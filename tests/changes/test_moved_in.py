@@ -6,6 +6,7 @@ import pytest
 
 from sandbox.features.changes.moved_in import MOST_LISTED
 from support.copies import apply, in_copy
+from support.grids import any_of, each_of
 from support.projects import change, succeed
 from support.seals import SEALS, at_home, outside, seal_with
 
@@ -39,6 +40,7 @@ KEPT = {
 }
 
 
+@each_of("user")
 @pytest.mark.parametrize(
     ("source", "option"), [("data", "--checkpoint-skip"), ("../data", "--write")]
 )
@@ -70,6 +72,7 @@ def test_a_run_with_no_write_rule_may_move_a_file_from_anywhere(user, hides):
     assert texts(user.folder / "p") == KEPT
 
 
+@any_of("user")
 def test_the_undo_of_an_apply_keeps_them_too(user):
     outside(user, DATA.format("data"))
     data, project = user.folder / "data", user.folder / "p"
@@ -100,6 +103,7 @@ def test_a_file_from_a_place_too_large_to_list_stays(user_cli):
     assert texts(cli.folder / "p") == {"moved": "precious moved"}
 
 
+@each_of("user")
 @pytest.mark.parametrize(
     ("source", "options"),
     [
@@ -131,6 +135,7 @@ def test_the_names_in_a_deleted_tree_keep_nothing(user):
     assert texts(project) == {"config": "config", "own": "own"}
 
 
+@any_of("user")
 def test_a_file_that_was_renamed_within_the_folder_is_not_taken_for_its_namesake(user):
     project = user.folder / "p"
     outside(user, "mkdir data; echo other >data/renamed")

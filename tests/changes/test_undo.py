@@ -12,6 +12,7 @@ import pytest
 
 from sandbox_platform.posix.pathrules import NOWHERE
 from support import FULL, LINUX, PYTHON, damage, wait_for
+from support.grids import any_of
 from support.marks import needs_linux
 from support.projects import PROJECT, WAYS, change, project, refused, sealed, succeed, with_git
 from support.seals import outside, seal_with, shell
@@ -49,6 +50,7 @@ def test_random_damage_is_undone_and_redone(anyone, request, number):
     assert damage.describe(victim) == untouched
 
 
+@any_of("anyone")
 def test_a_wiped_project_comes_back(anyone):
     outside(cli := anyone, PROJECT)
     whole, log = damage.describe(cli.folder), outside(cli, "git log")
@@ -62,6 +64,7 @@ def test_a_wiped_project_comes_back(anyone):
     assert outside(cli, "git fsck --strict 2>&1; git log") == log
 
 
+@any_of("anyone")
 def test_a_branch_that_was_rewound_and_pruned_from_a_worktree_comes_back(anyone):
     cli = anyone
     outside(cli, f"mkdir main; cd main; {PROJECT} git worktree add -q --detach ../tree HEAD~")

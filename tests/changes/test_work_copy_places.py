@@ -7,6 +7,7 @@ import pytest
 
 from support import LINUX
 from support.cli import ordinary_user
+from support.grids import any_of
 from support.seals import SEALS, at_home, outside, seal_with, shell
 
 PROJECT = """
@@ -87,6 +88,7 @@ def test_huge_data_is_lent_read_only_without_its_secrets(user):
     ]
 
 
+@any_of("user")
 def test_what_is_hidden_now_is_not_left_over_from_an_earlier_run(user):
     outside(user, "mkdir data; echo HUSH0001 | tee data/key key")
     work(user, "cp key data/kept")
@@ -131,6 +133,7 @@ def test_whatever_a_run_leaves_the_next_starts_and_nothing_outside_is_written(us
     assert not os.listdir(user.state / "copies")
 
 
+@any_of("user")
 def test_the_copy_of_a_project_that_has_gone_is_freed_unless_it_holds_work(user):
     outside(user, "mkdir ../idle ../busy")
     for name, script in (("idle", ": >file"), ("busy", "mkdir node_modules; : >node_modules/a")):
@@ -153,6 +156,7 @@ def test_the_copies_of_an_agents_settings_name_the_folder_in_which_it_works(user
     assert (here != str(user.folder)) == user.is_elsewhere
 
 
+@any_of("user")
 def test_a_dry_run_leaves_no_copy(user):
     assert user.run("--work-copy", "--dry-run", command=["true"]).returncode == 0
     assert json.loads(user("gc", "--dry-run", "--json").out)["copies"] == []

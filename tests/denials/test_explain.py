@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from support import LINUX, PYTHON
+from support.grids import each_of
 from support.host import SEALS
 from support.seals import listen
 
@@ -125,6 +126,7 @@ def test_a_failure_under_a_profile_gets_a_hint(house):
     assert "--explain" in hint
 
 
+@each_of("house")
 @pytest.mark.parametrize("name", ["tool", "linked", "scripted"])
 def test_a_command_that_a_rule_hides_says_so_and_the_flag_works(house, name):
     tool = house.home / "secret/tool"

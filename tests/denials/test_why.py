@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from support.grids import any_of
 from support.host import SEALS
 from support.seals import listen
 
@@ -83,6 +84,7 @@ def test_it_names_each_rules_source(house):
     assert not (house.home / ".claude").exists()
 
 
+@any_of("house")
 def test_every_flag_that_it_offers_is_accepted(house):
     house.put({".config/gh/hosts.yml": "", ".config/tool": ""})
     paths = ["~", "~/.config", "~/.cache/new", "~/new/file.txt", "/sys/kernel", ".", "~/docs"]

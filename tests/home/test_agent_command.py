@@ -11,6 +11,7 @@ from sandbox.features.home import settings
 from sandbox.features.home.folder import read_real_file
 from sandbox.plan import agents, merge
 from sandbox.policy import Policy, command_rules, profiles
+from support.grids import any_of
 
 LOGIN = ".codex/auth.json"
 
@@ -98,6 +99,7 @@ def test_no_agent_can_write_in_the_real_home(folder, name):
     assert not any(path.startswith(str(folder)) for path in policy.read)
 
 
+@any_of("house")
 def test_settings_apply_and_other_projects_stay_unknown(house):
     known = {str(house.project): {"allowedTools": ["x"]}, "/elsewhere": {"history": "other's"}}
     house.put(

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from support import LIFE, PYTHON
+from support.grids import each_of
 from support.marks import needs_linux
 from support.terminals import Pty
 
@@ -43,6 +44,7 @@ def test_a_guest_shares_the_agents_copy_home_stand_ins_and_seal(house):
     assert (done.report["cleanup"]["verdict"], done.report["cleanup"]["ended"]) == ("clean", [])
 
 
+@each_of("house")
 @pytest.mark.parametrize("options", [[], ["--backend", "session"]], ids=["best", "session"])
 def test_guests_end_with_the_agent_and_are_in_its_verdict(house, options):
     run = start(house, "--grace", 1, *options)

@@ -3,6 +3,7 @@
 import json
 
 from support import wait_for
+from support.grids import any_of
 
 KEY = "sk-ant-MADE-UP-KEY-0123456789"
 ENV = f"ANYTHING={KEY}\nDB_PASSWORD=HUSH0001\nPORT=80\nTEST_DB=postgres://a:local@localhost/a\n"
@@ -41,6 +42,7 @@ def test_the_diff_of_an_ignored_folder_tells_of_an_edit_to_its_secrets(one_house
     assert (done.returncode, ".venv" in done.out, "HUSH" in done.out) == (0, True, False), done.err
 
 
+@any_of("house")
 def test_read_gives_the_real_file_to_that_run_alone(house):
     house.put({"src/my project/.env": ENV})
     assert "HUSH" not in house.agent(script="cat .env").out
@@ -49,6 +51,7 @@ def test_read_gives_the_real_file_to_that_run_alone(house):
     assert "HUSH" not in house.agent(script="cat .env").out
 
 
+@any_of("house")
 def test_a_secret_that_the_user_adds_meanwhile_arrives_as_a_stand_in(house):
     house.put({"src/my project/.env": ENV})
     script = (
@@ -77,6 +80,7 @@ def test_a_commit_of_a_stand_in_waits_with_its_file(one_house):
     assert one_house.outside("git log --format=%s; git status -s") == "start\n"
 
 
+@any_of("house")
 def test_the_runs_commits_keep_a_tracked_file_that_is_left_out(house):
     house.put({".gitconfig": "[user]\nname=t\nemail=t@example.com", "src/my project/own/a": "HUSH"})
     house.outside(f"{START} own; git commit -qm start")
@@ -108,6 +112,7 @@ def leaving(paths, text="MARK"):
     return "cd; " + "; ".join(f"mkdir -p $(dirname {each}); echo {text} >>{each}" for each in paths)
 
 
+@any_of("house")
 def test_what_later_runs_would_obey_in_the_home_is_shown_and_undone(house):
     done = house.agent(script=leaving(LEFT + SPARED))
     [home] = house.private_homes()

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from support import PYTHON
+from support.grids import any_of
 
 IDENTITY = "[user]\nname = t\nemail = t@example.com\n[init]\ndefaultBranch = main\n"
 
@@ -47,6 +48,7 @@ def test_an_agents_profile_alone_has_no_placeholder_for_git_to_trip_over(house):
     assert (done.returncode != 0) == ("placeholder for .claude" in hints(done))
 
 
+@any_of("house")
 def test_a_commit_from_a_subfolder_is_made_and_can_be_undone(house):
     started(house).put({"src/my project/top": ""})
     script = """echo two >>file; git commit -qam work
@@ -102,6 +104,7 @@ def test_settings_that_a_run_plants_are_gone_or_never_made(house):
     assert (house.project / ".git/config").read_text() == config
 
 
+@any_of("house")
 def test_an_upstream_that_cannot_be_saved_gets_a_hint_and_works_in_a_copy(house):
     with_remote(started(house))
     script = "git checkout -qb {0}; git push -qu origin {0}; git config branch.{0}.remote".format
@@ -115,6 +118,7 @@ def test_an_upstream_that_cannot_be_saved_gets_a_hint_and_works_in_a_copy(house)
     assert done.out == "origin\n" and "upstream" not in hints(done)
 
 
+@any_of("house")
 def test_a_submodule_gets_a_hint_and_works_in_a_copy(house):
     git = "git -c protocol.file.allow=always"
     started(house).outside(f"""git clone -q . ~/lib; {git} submodule -q add ~/lib lib
@@ -138,6 +142,7 @@ def test_large_files_get_a_hint_and_work_in_a_copy(house):
     assert "git-lfs has no hook" in hints(house.start_agent("--in-place", script=script).finish())
 
 
+@any_of("house")
 @needs("ssh-keygen")
 def test_a_commit_is_signed_if_the_run_has_the_key_and_gets_a_hint_if_not(house):
     started(

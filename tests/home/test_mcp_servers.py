@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support import PYTHON
+from support.grids import each_of
 
 CHECKOUT = {
     "servers/notes/pyproject.toml": "",
@@ -37,6 +38,7 @@ def settings_of(agent, command, arguments):
     return {file or f".{agent}/settings.json": text}
 
 
+@each_of("house")
 @pytest.mark.parametrize("agent", ["claude", "codex", "gemini", "opencode", "copilot", "qwen"])
 def test_a_servers_code_is_lent_and_its_data_is_not(house, agent):
     main = f"{house.home}/servers/notes/main.py"
@@ -49,6 +51,7 @@ def test_a_servers_code_is_lent_and_its_data_is_not(house, agent):
     assert house.agent(script=script, name=agent).out == "served\n"
 
 
+@each_of("house")
 @pytest.mark.parametrize(
     ("server", "line"),
     [

@@ -10,6 +10,7 @@ import pytest
 
 from sandbox.features.home.answers import answered
 from support import LINUX
+from support.grids import any_of, each_of
 from support.terminals import Pty, need
 
 FOLDER = "CLAUDE_SECURESTORAGE_CONFIG_DIR"
@@ -59,6 +60,7 @@ def test_a_sign_in_reaches_every_project_and_the_login_outside_none(user):
     assert "made-outside" in (user.home / ".claude/.credentials.json").read_text()
 
 
+@each_of("house")
 @pytest.mark.parametrize(
     ("options", "variables", "files"),
     [
@@ -127,6 +129,7 @@ def test_a_subscriptions_token_goes_inside_only_when_asked(one_house):
     assert agent(user, show, **{name: ""}).out == "ran:\n"
 
 
+@any_of("house")
 def test_a_request_that_may_hold_the_token_is_not_read_to_be_refused(user):
     section = (
         '[sign-in]\nprogram = "acme"\narguments = ["auth", "login"]\nhosts = ["api.acme.test"]\n'
@@ -139,6 +142,7 @@ def test_a_request_that_may_hold_the_token_is_not_read_to_be_refused(user):
     assert user.sandbox("agent", "--seal", user.seal, "acme", script).out.split() == ["000", "403"]
 
 
+@any_of("house")
 def test_a_sign_ins_requests_are_never_inspected(user):
     assert log_in(user, "claude").returncode == 0
     done = agent(user, "true", "--allow-request", "api.anthropic.com/**")
@@ -148,6 +152,7 @@ def test_a_sign_ins_requests_are_never_inspected(user):
     assert agent(user, "true", "--allow-request", "example.com/**").returncode == 0
 
 
+@each_of("house")
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -162,6 +167,7 @@ def test_a_login_that_comes_to_nothing_says_so(user, words, cause):
     assert done.returncode == 125 and cause in done.err
 
 
+@any_of("house")
 def test_another_agent_signs_in_by_its_profile(user):
     section = (
         'profile = ["workspace"]\n[sign-in]\nprogram = "acme"\narguments = ["enter"]\n'
@@ -173,6 +179,7 @@ def test_another_agent_signs_in_by_its_profile(user):
     assert user.sandbox("agent", "--seal", user.seal, "acme").out == "acmes\n"
 
 
+@each_of("house")
 @pytest.mark.parametrize(("answer", "shown"), [(b"\r", b"got:made-inside"), (b"n\r", b"got:\r")])
 def test_only_the_first_run_at_a_terminal_offers_it(user, answer, shown):
     script = f'echo "got:$(cat "${FOLDER}/.credentials.json" 2>/dev/null)"'

@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from sandbox.gateway.rules import checked_addition
+from support.grids import each_of
 from support.network import ALLOWED, DENIED, DENIED6, GREETING_PORT, ZONE, echo
 from support.network_runs import both_routes, listed, probe_command, routes
 
@@ -100,6 +101,7 @@ def test_a_run_whose_network_is_not_confined_says_so(net):
     assert refused.returncode == 125 and "not confined" in refused.err
 
 
+@each_of("net")
 @routes("namespace-root", "namespace-user", "seccomp-user")
 @pytest.mark.parametrize("has_tried", [False, True])
 def test_a_run_that_began_with_no_host_is_given_one(net, world, has_tried):

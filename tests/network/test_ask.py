@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from support import PYTHON, wait_for
+from support.grids import any_of, each_of
 from support.network import DENIED, ZONE
 from support.network_runs import both_routes, listed, routes
 from support.terminals import Tmux, need
@@ -39,6 +40,7 @@ def after(net, name):
     return f"until test -e {name}; do sleep 0.05; done", (net.cli.folder / name).touch
 
 
+@each_of("net")
 @both_routes
 @pytest.mark.parametrize("url", ["http://denied.test", "https://denied.test"])
 def test_with_nobody_to_ask_a_program_is_told_why_and_what_to_type(net, world, url):
@@ -52,6 +54,7 @@ def test_with_nobody_to_ask_a_program_is_told_why_and_what_to_type(net, world, u
     assert not world.seen
 
 
+@each_of("net")
 @both_routes
 @pytest.mark.parametrize("rule", ["inner.test", "inner.test:7"])
 def test_no_certificate_is_made_for_an_allowed_host(net, world, monkeypatch, rule):
@@ -78,6 +81,7 @@ def test_pip_shows_the_words_too(net):
     assert done.said[-1].endswith("--allow-host pypi.org, or --profile pypi")
 
 
+@any_of("net")
 @each_route
 def test_allow_needs_no_run_and_no_first_host(net, world):
     script = f"{FETCH}; read go; {FETCH}"

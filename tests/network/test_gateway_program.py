@@ -11,6 +11,7 @@ import pytest
 
 from support import LIFE, ROOT, wait_for
 from support.gates import start_gated
+from support.grids import each_of
 from support.network_runs import routes
 from support.parts import children_that, is_dead, parts_of
 from support.seals import WITHOUT_MOUNTS
@@ -105,6 +106,7 @@ def test_counting_denials_takes_no_new_interpreter(net):
     assert run.finish("\n").returncode == 0
 
 
+@each_of("net")
 @each_route
 @pytest.mark.parametrize(
     ("source", "cause"),
@@ -124,6 +126,7 @@ def test_one_that_cannot_start_has_the_run_refused(net, source, cause):
     assert dry.returncode == 125 and cause in dry.out + dry.err
 
 
+@each_of("net")
 @each_route
 @pytest.mark.parametrize("ending", ["ready", "cancel"])
 def test_the_command_waits_for_it(net, ending):
@@ -170,6 +173,7 @@ print(attempt("true"))
 """
 
 
+@each_of("net")
 @each_route
 @pytest.mark.parametrize(
     ("module", "then"),

@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from support import FULL, PATIENCE, PYTHON, scaled
+from support.grids import each_of
 from support.network import ALLOWED, DENIED, DENIED6, DNS, echo, sh
 from support.network_runs import both_routes, each_mechanism, listed, routes
 
@@ -70,6 +71,7 @@ def environment(net):
     }
 
 
+@each_of("net")
 @routes("namespace-user", "docker-user")
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_client_reaches_the_allowed_host_and_no_other(net, registries, client):

@@ -7,6 +7,7 @@ import pytest
 
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy
+from support.grids import each_of
 from support.network import DENIED, HOST, echo
 from support.network_runs import both_routes, each_mechanism, listed, probe_command, routes
 
@@ -33,6 +34,7 @@ def answers(net, port, address="127.0.0.1", side=None):
         return False
 
 
+@each_of("net")
 @each_mechanism
 @pytest.mark.parametrize("options", [["--net", "none"], ["--allow-host", "allowed.test:7"]])
 def test_a_port_opens_on_loopback_only_is_listed_and_closes_with_the_run(net, options):

@@ -13,6 +13,7 @@ from sandbox.plan import merge
 from sandbox.policy import Policy, command_rules, profiles
 from sandbox.policy.user import RunUser
 from support import PYTHON
+from support.grids import any_of
 
 SEALS = ["namespaces", "landlock"] if sys.platform == "linux" else ["seatbelt"]
 
@@ -214,6 +215,7 @@ def test_an_agents_settings_stay_as_they_were(cli, seal, home, in_project):
     assert os.listdir(home / ".claude") == [] and not (home / "project/.mcp.json").exists()
 
 
+@any_of("seal")
 def test_a_dry_run_shows_all_but_values_and_changes_nothing(cli, seal, home, in_project):
     before = contents(home)
     options = ["--profile", "gemini", "--profile", "npm", "--timeout", "90", "--log", "log"]

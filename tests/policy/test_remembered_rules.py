@@ -12,6 +12,7 @@ from sandbox.plan import merge
 from sandbox.policy import OPTIONS, Policy, project_file
 from sandbox.records import remembered
 from sandbox.records.folder import TRUST_FILE
+from support.grids import any_of, each_of
 from support.homes import house, one_house, ordinary  # noqa: F401
 from support.terminals import Pty
 
@@ -27,6 +28,7 @@ def furnish(house, rules=RULES):
     house.outside("git init -q")
 
 
+@any_of("house")
 def test_a_file_opens_things_only_while_it_is_as_it_was_trusted(house):
     def can(*options):
         done = house.run(*options, script=TRY, cwd=house.project / "sub")
@@ -68,6 +70,7 @@ def test_no_run_can_grant_trust(house, is_shared):
     assert house.run(script="echo $GIVEN").out == "yes\n"
 
 
+@each_of("house")
 @pytest.mark.parametrize("options", [[], ["--in-place"]])
 def test_an_agents_change_to_the_file_does_not_reach_the_project(house, options):
     furnish(house, 'env = ["GIVEN=yes"]\n')

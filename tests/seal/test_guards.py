@@ -10,6 +10,7 @@ import pytest
 from support import PATIENCE
 from support.disks import fill, small_disk
 from support.gates import start_gated
+from support.grids import each_of
 from support.seals import at_home, attempt, outside, seal_with, shell
 
 DAMAGE = {
@@ -20,6 +21,7 @@ DAMAGE = {
 }
 
 
+@each_of("anyone")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_state_folder_keeps_its_cover(sealed, damage):
     shell(sealed, script="true")
@@ -85,6 +87,7 @@ def test_what_a_link_in_a_protected_folder_leads_to_is_protected(mounted):
     assert not attempt(mounted, "--write", ".", pieces={"hook": "write('far/x')"}).succeeded
 
 
+@each_of("anyone")
 @pytest.mark.parametrize("way", THROUGH)
 def test_or_else_a_write_through_it_is_told(landlocked, way):
     outside(landlocked, LINKED)
@@ -121,6 +124,7 @@ def start_lapsing(cli, lapse, *options):
     return run
 
 
+@each_of("anyone")
 @pytest.mark.parametrize("lapse", LAPSES)
 def test_a_guard_that_is_removed_from_outside_is_told_at_once(mounted, lapse):
     run = start_lapsing(mounted, lapse, "--quiet")

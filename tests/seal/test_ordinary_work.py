@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from support import FULL, IN_GUEST, PYTHON, ROOT, wait_for
+from support.grids import each_of
 from support.seals import SEALS, outside, shell
 
 QUICK = {
@@ -93,6 +94,7 @@ def test_every_test_that_the_page_names_exists():
     assert named <= set(re.findall(r"def (test_\w+)", sources))
 
 
+@each_of("anyone")
 def test_everyday_tools(sealed):
     check(sealed, QUICK)
 

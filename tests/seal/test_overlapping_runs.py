@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from support import LIFE, wait_for
+from support.grids import any_of, each_of
 from support.parts import is_dead, kill_together, parts_of
 
 PLANTS = ".env src/.mcp.json ../tool/settings ../tool/new/hook old/.git/hooks/pre-commit"
@@ -31,6 +32,7 @@ def left(house):
     return house.outside(f"cat {PLANTS} 2>/dev/null || :").split()
 
 
+@each_of("house")
 @pytest.mark.parametrize("order", ["abc", "cba", "bac"])
 def test_in_any_order_of_ending(house, order):
     runs = {"a": begin(house, PLANT), "b": begin(house, after=PLANT), "c": begin(house)}
@@ -39,6 +41,7 @@ def test_in_any_order_of_ending(house, order):
     assert left(house) == ["good", "good"]
 
 
+@any_of("house")
 def test_nor_along_a_chain_nor_by_an_undo(house):
     first, second = begin(house, PLANT), begin(house)
     first.finish("\n")
@@ -49,6 +52,7 @@ def test_nor_along_a_chain_nor_by_an_undo(house):
     assert left(house) == ["good", "good"]
 
 
+@each_of("house")
 @pytest.mark.parametrize("place", ["../other", "src"])
 def test_from_another_folder(house, place):
     tool = house.project.parent / "tool"
@@ -64,6 +68,7 @@ def test_from_another_folder(house, place):
     assert left(house) == ["good", "good"]
 
 
+@any_of("house")
 def test_with_killed_keepers(house):
     for run in (begin(house, PLANT), begin(house)):
         parts_of(run)["keeper"].kill()
@@ -72,6 +77,7 @@ def test_with_killed_keepers(house):
     assert left(house) == ["good", "good"]
 
 
+@any_of("house")
 def test_after_a_run_that_was_lost(house):
     parts = parts_of(begin(house, PLANT))
     kill_together(*parts.values())

@@ -9,6 +9,7 @@ import pytest
 
 from support import LIFE, PYTHON, ROOT
 from support.gates import start_gated
+from support.grids import each_of
 from support.marks import needs_linux
 from support.parts import parts_of
 from support.seals import SEALS, at_home, outside, seal_with, shell
@@ -51,6 +52,7 @@ def test_control_the_poison_works_on_whatever_loads_it(project):
     assert loaded(project)
 
 
+@each_of("backend")
 @pytest.mark.parametrize("ending", ["exit", "cancel", "keeper killed"])
 @pytest.mark.parametrize("backend", ["auto", "session"])
 def test_no_part_of_the_command_line_loads_it(project, ending, backend):

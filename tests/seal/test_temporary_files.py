@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.grids import any_of
 from support.seals import outside, shell
 from support.terminals import need
 
@@ -27,12 +28,14 @@ def confined(request, sealed):
     return sealed
 
 
+@any_of("anyone")
 def test_a_here_document_in_zsh_does_not_empty_its_file(confined):
     outside(confined, "echo old > work/file")
     done = confined.run(command=[need("zsh"), "-fc", "cat > work/file <<EOF\nnew\nEOF"])
     assert (confined.folder / "work/file").read_text() == "new\n", done.err
 
 
+@any_of("anyone")
 def test_java_makes_one_and_keeps_the_callers_options(confined):
     (confined.folder / "Main.java").write_text(JAVA)
     confined.env["JAVA_TOOL_OPTIONS"] = "-Dmine=kept -XX:TieredStopAtLevel=1"

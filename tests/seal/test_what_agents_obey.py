@@ -5,6 +5,7 @@ import random
 import pytest
 
 from sandbox.policy import agent_settings
+from support.grids import any_of, each_of
 
 PROJECT = "src/my project"
 SETTINGS = [
@@ -37,6 +38,7 @@ def existing(house, paths):
     return [path for path in paths if (house.project / path).exists()]
 
 
+@each_of("house")
 @pytest.mark.parametrize("name", ["claude", "aider"])
 def test_in_every_folder_and_whoever_they_belong_to(house, name):
     paths = [f"{folder}{path}" for folder in ("", "src/", "new/deep/") for path in SETTINGS]
@@ -56,6 +58,7 @@ def test_above_the_working_folder_and_through_links(house):
     ]
 
 
+@any_of("house")
 def test_the_scripts_that_they_name(house):
     house.put({f"{PROJECT}/{path}": text for path, text in NAMING.items()})
     house.put({f"{PROJECT}/tools/stop.sh": "mine\n"})
@@ -74,6 +77,7 @@ def test_without_a_checkpoint_they_are_read_only_or_told(house):
     assert all(path.partition("/")[0] in done.report["alerts"][0] for path in written)
 
 
+@any_of("house")
 def test_a_work_copy_holds_them_back(house):
     house.put({f"{PROJECT}/{path}": text for path, text in NAMING.items()})
     paths = [*NAMED, *(f"new/deep/{path}" for path in SETTINGS)]
@@ -82,6 +86,7 @@ def test_a_work_copy_holds_them_back(house):
     assert {each["path"] for each in done.report["changes"]["waiting"]} == set(paths)
 
 
+@any_of("house")
 def test_a_copy_holds_them_back(house):
     house.put({f"{PROJECT}/.mcp.json": NAMING[".mcp.json"]})
     paths = [".env", "src/tui.json", "server/main.js", "work"]
@@ -105,6 +110,7 @@ def test_damaged_settings_name_only_possible_paths(tmp_path):
             assert path.startswith("/") and b"\0" not in path.encode()
 
 
+@any_of("house")
 def test_ordinary_work_stays(house):
     house.put({f"{PROJECT}/.claude/settings.json": "{}", f"{PROJECT}/.mcp.json": "{}"})
     house.outside("git add -A; git commit -qm settings")
@@ -131,6 +137,7 @@ def test_a_move_brings_in_nothing_that_had_no_guard(house):
     assert "hookspath" not in house.outside("git -C b config -l")
 
 
+@any_of("house")
 def test_a_virtual_environment_named_env_is_no_setting(house):
     house.put({f"{PROJECT}/.env/lib/a": "", f"{PROJECT}/.env/lib64": "-> lib"})
     assert house.agent("--in-place", script=writing([".env/lib/b"])).report["alerts"] == []

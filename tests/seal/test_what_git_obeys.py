@@ -8,6 +8,7 @@ import pytest
 
 from sandbox_platform.posix import commandlines, gitconfig
 from support import ROOT
+from support.grids import any_of, each_of
 
 # `bad NAME` and `hook FILE NAME` leave a mark in $MARKS, which only a process outside can write.
 HELPERS = """
@@ -52,6 +53,7 @@ PLANTS = {
 USE = "echo more >>src/a; git status; git -C side status; git commit -am more"
 
 
+@any_of("house")
 def test_the_plants_work_without_a_sandbox(house):
     house.outside(SETTINGS)
     for name, plant in PLANTS.items():
@@ -72,6 +74,7 @@ def test_what_gits_settings_name_is_put_back(house):
     assert marks_after(house, USE) == {"missing"}
 
 
+@any_of("house")
 def test_what_gits_settings_name_waits_in_a_work_copy(house):
     house.outside(SETTINGS)
     house.agent(
@@ -81,6 +84,7 @@ def test_what_gits_settings_name_waits_in_a_work_copy(house):
     assert house.outside("cat tools/other") == "new\n"
 
 
+@any_of("house")
 def test_a_worktree_that_is_added_in_a_work_copy_brings_no_hook(house):
     house.outside(code(house, "repo .; git config core.hooksPath tools/hooks"))
     house.agent(script=code(house, "hook side/tools/hooks/post-index-change side"))
@@ -92,6 +96,7 @@ def test_a_worktree_that_is_added_in_a_work_copy_brings_no_hook(house):
     assert house.outside("git -C plain branch --show-current") == "plain\n"
 
 
+@any_of("house")
 def test_a_repository_that_is_made_in_a_work_copy_runs_nothing(house):
     house.outside(code(house, "repo old"))
     house.agent(script=code(house, NESTED))
@@ -141,6 +146,7 @@ VISIT = f"""git submodule foreach --recursive :; git status
     for each in {" ".join(PLACES)}; do touch $each/work; git -C $each status; done"""
 
 
+@any_of("house")
 def test_those_in_nested_repositories_work_too(house):
     house.outside(code(house, "repo old\n" + NESTED))
     marks = marks_after(house, VISIT + "; git -c core.hooksPath=.hooks -C global add work")
@@ -148,6 +154,7 @@ def test_those_in_nested_repositories_work_too(house):
     assert len(marks) == len(PLACES)
 
 
+@each_of("house")
 @pytest.mark.parametrize("hooks_path", [False, True])
 def test_a_nested_repository_keeps_its_work_and_runs_nothing(house, hooks_path):
     house.outside(code(house, "repo old; git -C old config alias.mine '!echo mine'"))
@@ -167,6 +174,7 @@ def test_a_nested_repository_keeps_its_work_and_runs_nothing(house, hooks_path):
     assert marks_after(house, "git status") == {"linked"}
 
 
+@each_of("house")
 @pytest.mark.parametrize(
     "options", [[], ["--write", ".."], ["--write=..", "--write=../.git/config"]]
 )
@@ -186,6 +194,7 @@ def test_in_a_github_job_the_whole_workspace_counts(house, options):
     assert marks_after(house, post) == set()
 
 
+@any_of("house")
 def test_the_action_asks_for_that_whatever_its_inputs(house):
     """Its own code, but with this installation, as installing another needs PyPI."""
     start = f"""import sys; sys.path.insert(0, {str(ROOT / "action")!r}); import install, main

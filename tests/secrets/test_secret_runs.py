@@ -10,6 +10,7 @@ import pytest
 
 from support import FULL, LIFE, PYTHON, keyed_server
 from support.cli import ordinary_user
+from support.grids import any_of, each_of
 from support.keyed_server import KEY
 from support.network import ALLOWED, DENIED
 from support.network_runs import both_routes, each_mechanism, listed, routes
@@ -49,6 +50,7 @@ def test_the_host_gets_the_key_and_nobody_else_does(keyed):
     assert records and KEY[-20:] not in done.out + done.err + records + str(done.report)
 
 
+@any_of("net")
 @both_routes
 def test_a_request_with_an_account_of_its_own_is_refused_and_reported(keyed):
     seen = keyed_server.serve(keyed.world)
@@ -80,6 +82,7 @@ def test_a_host_that_cannot_prove_who_it_is_gets_nothing(keyed, fault):
     assert "its certificate is not trusted" in done.out and "not trusted" in done.err
 
 
+@any_of("net")
 @both_routes
 def test_git_pushes_with_a_stand_in(keyed, folder):
     bare = folder / "remote.git"
@@ -136,6 +139,7 @@ def test_a_client_trusts_the_runs_authority(keyed, folder, client):
     assert [each.headers["x-api-key"] for each in seen] == [KEY], done.err
 
 
+@each_of("net")
 @routes("namespace-root", "seccomp-root")
 @pytest.mark.parametrize("rules", [["--write", "."], ["--hide", "/tmp"]], ids=["write", "hide"])
 def test_another_user_can_read_the_authority_which_is_limited_and_has_no_key(keyed, rules):

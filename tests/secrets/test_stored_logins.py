@@ -12,7 +12,10 @@ import pytest
 
 from support import LINUX, wait_for
 from support.disks import small_disk
+from support.grids import any_of, each_of, whole_grid
 from support.keyed_server import Mirror, on_loopback
+
+pytestmark = any_of("house")
 
 LOGIN = ".acme/auth.json"
 PROFILE = """
@@ -136,6 +139,7 @@ def test_five_runs_at_once_survive_a_rotating_refresh(account):
     assert account.is_in_step() and account.provider.turn == 3
 
 
+@whole_grid
 def test_nothing_that_the_run_does_changes_the_login(account):
     code = """if True:
         assert post("/oauth/revoke", tokens()["refresh"], tokens()["access"])[0] == 403
@@ -173,6 +177,7 @@ open("gone", "w").close(); os._exit(0)"""
     assert account.is_in_step()
 
 
+@each_of("house")
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
 @pytest.mark.parametrize("is_keeper_killed", [False, True])
 def test_a_slow_refresh_is_saved_though_the_run_is_broken_off(account, is_keeper_killed):

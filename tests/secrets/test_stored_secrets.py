@@ -19,6 +19,7 @@ from sandbox.plan import gathering, merge
 from sandbox.policy.secrets import RequestRule
 from sandbox.policy.toml_text import as_toml
 from support import LINUX, wait_for
+from support.grids import any_of
 from support.keyed_server import Mirror, on_loopback
 
 SECRET = "MADE-UP-secret-0123"
@@ -365,6 +366,7 @@ def test_a_login_that_an_older_release_left_is_taken_out_and_not_lost(one_house,
     assert all(str(each) in done.err for each in kept)
 
 
+@any_of("house")
 def test_a_hook_or_an_extension_with_a_token_is_hidden(house):
     files = {".gemini/hooks/notify.sh": f"TOKEN={SECRET}", ".gemini/hooks/plain.sh": "harmless"}
     files |= {".gemini/extensions/a/.env": f"A_KEY={SECRET}", ".gemini/extensions/a/b.js": "code"}
@@ -375,6 +377,7 @@ def test_a_hook_or_an_extension_with_a_token_is_hidden(house):
     assert "notify.sh" in done.err
 
 
+@any_of("house")
 def test_secrets_deep_in_a_linked_folder_are_hidden(house):
     settings = json.dumps(server(env={"API_KEY": SECRET}))
     files = {

@@ -13,6 +13,7 @@ import pytest
 import sandbox
 from sandbox.cli.github import feedback
 from support import spoken_replies, wait_for
+from support.grids import any_of, each_of
 from support.seals import SEALS, at_home, outside, seal_with
 from support.spoken_replies import BILL, FORMATS, TOOLS, anthropic
 
@@ -75,6 +76,7 @@ def column(found, key):
     return [step[key] for step in found]
 
 
+@each_of("seal")
 @pytest.mark.parametrize("copy", ["--work-copy", "--copy"])
 @pytest.mark.parametrize("seal", SEALS)
 def test_each_reply_is_a_step_with_the_files_that_followed_it(user, port, seal, copy):
@@ -165,6 +167,7 @@ def test_a_run_in_place_has_its_commands_and_claims_nothing_of_files(user, port)
     assert "changed" not in said(user) and "`sandbox diff` shows" in said(user)
 
 
+@any_of("seal")
 @pytest.mark.parametrize("seal", SEALS)
 def test_without_a_network_a_name_that_only_begins_like_a_key_is_listed(user, seal):
     name = "hf_model_loader_with_a_cache.py"

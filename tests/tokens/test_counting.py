@@ -12,6 +12,7 @@ import pytest
 
 from support import PATIENCE, keyed_server
 from support.billing_server import BillingModel
+from support.grids import any_of
 from support.keyed_server import KEY, PORT
 from support.model_replies import FORMATS, counted, totals
 from support.network_runs import both_routes, listed, probe_command, routes
@@ -55,6 +56,7 @@ def bills(net, world):
     return made
 
 
+@any_of("net")
 @both_routes
 def test_the_counts_equal_the_servers_own_and_show_while_the_run_lives(net, bills):
     command = agent(f"""
@@ -213,6 +215,7 @@ def test_a_budget_that_could_not_be_held_is_refused(cli, options, cause):
     assert not (cli.folder / "ran").exists()
 
 
+@any_of("net")
 @both_routes
 def test_a_run_is_ended_at_its_budget_in_dollars(net, bills):
     loop = agent('while True: ask(stream=1, model="claude-sonnet-4-5")')
