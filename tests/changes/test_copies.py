@@ -127,6 +127,13 @@ def test_a_hidden_path_is_left_out_and_stays(each_seal):
     assert read(cli, ".env") == "KEY\n"
 
 
+def test_work_is_listed_as_waiting_after_an_undo_and_not_after_its_redo(user):
+    apply(user, run := in_copy(user, "touch new"))
+    for words, waits in ([], True), (["--redo"], False):
+        assert user("undo", run.id, *words).returncode == 0
+        assert (run.id in user("ps").out) == waits
+
+
 def test_what_git_would_show_is_hidden_only_together_with_git(user):
     outside(user, f"{REPOSITORY}echo HUSH >key; git add key; git commit -qm key")
     for path, way_out in ("key", "--checkpoint-skip"), (".git/objects", "hide all of .git"):

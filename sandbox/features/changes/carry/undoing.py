@@ -152,6 +152,7 @@ def _take_back(
                 if with_git and not pair.carries:
                     number = intent.move if kind == "undo" else moves[0].number
                     _note_what_git_has_left(pair.state, kind, str(number))
+            pair.pin()
     there = Reader(store, present).entry
     made = ((p, old) for each in rounds for p, old, new in each if old and old.is_file and not new)
     gone = ((path, entry) for path, entry in made if kind == "undo" and not there(path))
