@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo picture test install-test model-test lint format docs clean
+.PHONY: demo picture test slow-test model-test lint format docs clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/python examples/demo.py
@@ -12,10 +12,10 @@ picture: $(VENV)/.dev
 
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q sandbox platform # the tests start it thousands of times
-	$(BIN)/python -m pytest -m 'not (rough or agents or installs)' -n 5 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m 'not (rough or agents or slow)' -n 5 --dist worksteal $(PYTEST_ARGS)
 
-install-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -m installs tests/test_install.py $(PYTEST_ARGS)
+slow-test: $(VENV)/.dev
+	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
 # The first seed, and the one after the last.
 SEEDS ?= 0 10000

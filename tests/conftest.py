@@ -53,8 +53,15 @@ def pytest_collection_modifyitems(config, items):
             )
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection of garbage walks through all the tests again
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Or each full collection of garbage walks through all the modules and tests again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(hookwrapper=True)

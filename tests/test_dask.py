@@ -11,17 +11,23 @@ import pytest
 import sandbox
 from support import LINUX, ROOT, images
 
-distributed = pytest.importorskip("distributed")
-
 EXAMPLE = ROOT / "examples" / "dask_map.py"
 
 
+@pytest.fixture(autouse=True)
+def distributed():
+    """Not at the top, where every process that collects the tests would spend a second on it."""
+    return pytest.importorskip("distributed")
+
+
+@pytest.mark.slow
 def test_the_example_runs():
     out = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True).stdout
     assert out.splitlines()[:3:2] == ["task 0 exited clean", "task 30 timed_out clean"]
     assert out.splitlines()[3:] == ["episode failed clean", "episode passed clean"]
 
 
+@pytest.mark.slow
 def test_the_examples_episodes_run_in_an_image(cli, folder):
     if not LINUX or cli.why_not("--seal", "namespaces"):
         pytest.skip("images need user namespaces")
@@ -33,7 +39,7 @@ def test_the_examples_episodes_run_in_an_image(cli, folder):
     assert out.splitlines()[3:] == ["episode passed clean", "episode failed clean"]
 
 
-def test_a_worker_killed_mid_run_leaves_no_survivor(tree):
+def test_a_worker_killed_mid_run_leaves_no_survivor(distributed, tree):
     evaluate = runpy.run_path(EXAMPLE)["evaluate"]
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {}}
     options["scheduler_kwargs"] = {"allowed_failures": 0, "dashboard_address": "127.0.0.1:0"}

@@ -41,7 +41,7 @@ def source(tmp_path):
     return copy
 
 
-@pytest.mark.installs
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_install_works_outside_the_checkout(source, tmp_path, route):
@@ -73,7 +73,7 @@ def test_an_install_works_outside_the_checkout(source, tmp_path, route):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "installer", [pytest.param("pipx install", marks=pytest.mark.installs), "uv tool install"]
+    "installer", [pytest.param("pipx install", marks=pytest.mark.slow), "uv tool install"]
 )
 def test_the_readmes_command_installs_it_for_a_python_that_refuses_pip(source, tmp_path, installer):
     assert f"{installer} ." in (ROOT / "README.md").read_text()

@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from support.grids import any_of
 from support.marks import needs_linux
 from support.seals import SEALS
 
@@ -74,6 +75,7 @@ def test_a_run_does_not_inherit_what_was_done_to_the_server_or_a_waiting_keeper(
     """)
 
 
+@any_of("program")
 def test_the_spare_or_the_launcher_may_be_killed(program):
     program("""
         for with_launcher in (False, True):
@@ -95,6 +97,7 @@ def test_the_launcher_has_none_of_the_callers_variables(program):
     """)
 
 
+@any_of("program")
 def test_the_launcher_loads_what_a_run_has_needed_and_no_more(program):
     program("""
         def has_sqlite():

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from support import LINUX, scaled
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.marks import needs_linux
 
 SHAPES = ["three_levels", "ten_levels", "new_group", "new_session", "daemon", "deaf", "respawns"]
@@ -117,6 +117,7 @@ def test_what_is_killed_outright_is_listed(cli, backend):
     assert [entry["killed"] for entry in done.report["cleanup"]["ended"]] == [True] * 3
 
 
+@any_of("backend")
 def test_a_command_that_exits_0_on_term_has_still_timed_out(cli, backend):
     script = "trap 'exit 0' TERM; sleep 50 & wait"
     done = cli.run("--timeout", scaled(0.5), command=["sh", "-c", script])

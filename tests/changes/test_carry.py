@@ -16,7 +16,7 @@ from sandbox.features.changes.gate import Gate
 from sandbox.features.changes.store import Store
 from sandbox_platform.posix import swapping
 from support import carry_model
-from support.marks import needs_linux
+from support.marks import needs_linux, when_full
 
 
 def text(words):
@@ -398,7 +398,7 @@ def test_what_waits_and_later_edits_in_the_copy_outlast_the_next_run(sides):
         assert held(sides.project) == {"f": "a"}
 
 
-@pytest.mark.parametrize("first", [1, 21, 41])
+@pytest.mark.parametrize("first", [1, *when_full(21, 41)])
 def test_the_model_loses_nothing(first):
     for seed in range(first, first + 20):
         carry_model.play(seed)

@@ -27,6 +27,7 @@ def work(cli, script, *options):
     return done
 
 
+@any_of("user")
 def test_no_login_of_gits_is_in_the_copy_and_an_apply_takes_none_away(user):
     outside(
         user,

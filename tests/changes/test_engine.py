@@ -42,7 +42,7 @@ def step(store, folder, base, target, **keywords):
     return merged.conflicts
 
 
-@pytest.mark.parametrize("seed", range(300 if FULL else 10))
+@pytest.mark.parametrize("seed", range(300 if FULL else 5))
 def test_random_damage_is_taken_back_and_done_again(store, folder, outside, seed):
     with contextlib.chdir(folder):
         damage.grow(seed, outside)

@@ -50,10 +50,13 @@ def said(cli, *arguments):
 
 def helper_of(run):
     def find():
-        return [p for p in psutil.Process(run.pid).children(True) if p.name() == "sandbox-carry"]
+        for each in psutil.Process(run.pid).children(True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # a short-lived helper of the start
+                if each.name() == "sandbox-carry":
+                    return each
+        return None
 
-    wait_for(find, "the helper")
-    return find()[0]
+    return wait_for(find, "the helper")
 
 
 def test_edits_and_commits_pass_both_ways_while_the_run_is_live(each_seal):

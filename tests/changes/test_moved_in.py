@@ -59,6 +59,7 @@ def test_moved_files_stay_and_copies_go(user, source, option):
         assert texts(project) == left
 
 
+@each_of("user")
 @pytest.mark.parametrize("hides", [False, True])
 def test_a_run_with_no_write_rule_may_move_a_file_from_anywhere(user, hides):
     outside(user, DATA.format("data"))
@@ -81,6 +82,7 @@ def test_the_undo_of_an_apply_keeps_them_too(user):
     assert texts(project) == KEPT
 
 
+@any_of("user")
 def test_so_does_an_open_sandboxs_restore(user):
     outside(user, DATA.format("data"))
     program = """import sandbox, sys

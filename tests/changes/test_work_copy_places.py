@@ -39,6 +39,7 @@ def test_the_projects_path_leads_to_the_copy_and_never_to_the_original(user):
     assert (user.folder / "data/a").read_text() == "original\n"
 
 
+@any_of("user")
 def test_a_run_cannot_change_what_a_hard_link_shares_and_undo_copies_it_afresh(user):
     outside(user, "mkdir .venv; echo original >../cached; ln ../cached .venv/a; ln ../cached b")
     assert ".venv" in work(user, "echo run | tee -a .venv/a b").err

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from support import LIFE, PYTHON
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.marks import needs_linux
 from support.terminals import Pty
 
@@ -108,6 +108,7 @@ def test_a_killed_keeper_leaves_no_guest(house):
     assert cleanup["verdict"] == "clean" and not any(each.is_running() for each in ours)
 
 
+@any_of("house")
 def test_each_has_a_terminal_of_its_own(house):
     first, second = Pty(house.cli), Pty(house.cli)
     try:
@@ -144,6 +145,7 @@ def test_the_run_may_be_left_out_where_the_project_has_one(one_house, has_git):
     assert first.finish("\n").returncode == second.finish("\n").returncode == 0
 
 
+@any_of("house")
 def test_a_detached_agent_is_entered_too(house):
     started = house.agent("--detach", script=f"echo mine >~/note; sleep {LIFE}")
     try:

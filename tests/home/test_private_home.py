@@ -9,6 +9,7 @@ import time
 import pytest
 
 from support import PYTHON, wait_for
+from support.grids import any_of
 from support.homes import Household
 
 PRIVATE = "--private-home"
@@ -68,6 +69,7 @@ def test_no_file_of_a_home_full_of_random_names_can_be_read_or_changed(house):
     assert json.loads(house.run("--write", ".", script=script).out)["read"] == ["ok"]
 
 
+@any_of("house")
 def test_a_home_is_kept_for_its_project_alone(house):
     house.put({"src/other/file": "", "src/my project/sub/file": ""})
     house.outside("git init -q")
@@ -81,6 +83,7 @@ def test_a_home_is_kept_for_its_project_alone(house):
     assert not (house.home / ".cache").exists()
 
 
+@any_of("house")
 def test_a_temporary_home_leaves_nothing(house):
     script = "test ! -e ~/go; mkdir -p ~/go/x ~/.cache/pip; chmod 0 ~/go"
     for _ in range(2):

@@ -52,6 +52,7 @@ def repository(tmp_path):
 
 
 @routes("namespace-user")
+@pytest.mark.slow
 def test_apt_installs_a_service_through_the_gateway(as_root, net, folder, repository):
     seen = keyed_server.serve(net.world, repository)
     cli = images.with_subordinate_ids(net.cli)

@@ -125,12 +125,19 @@ def test_a_newer_or_an_open_store_is_refused(cli):
     assert "upgrade sandbox" in refusal(cli, "ls")
 
 
+def over_busybox(cli, count):
+    return images.tiny(cli.folder / "a", *(tar_of(entry(f"n/{n}")) for n in range(count)))
+
+
+def test_too_many_layers_are_refused(cli):
+    assert "at most 499" in refusal(cli, "pull", over_busybox(cli, 499))
+
+
+@pytest.mark.slow
 def test_the_most_layers_can_be_run_and_built_on(cli):
-    layers = [tar_of(entry(f"n/{n}")) for n in range(499)]
-    assert "at most 499" in refusal(cli, "pull", images.tiny(cli.folder / "a", *layers))
     if not importlib.util.find_spec("dockerfile"):
         pytest.skip("needs dockerfile")
-    pull(cli, "-t", "tall", images.tiny(cli.folder / "a", *layers[:497]))
+    pull(cli, "-t", "tall", over_busybox(cli, 497))
     (cli.folder / "Dockerfile").write_text("FROM tall\nCOPY Dockerfile /n\n")
     built = succeed(cli, "image", "build").out.strip()
     assert inside(cli, built, "ls /n | wc -l") == "498\n"

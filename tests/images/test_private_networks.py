@@ -1,5 +1,6 @@
 """Several sandboxes in images, on one private network."""
 
+from support.grids import any_of
 from support.image_runs import library, who  # noqa: F401
 
 # ruff: noqa: F811
@@ -34,6 +35,7 @@ def test_services_on_one_port_reach_each_other_by_name(who):
     ]
 
 
+@any_of("who")
 def test_the_network_outlasts_its_first_member_and_names_follow_a_restart(who):
     assert library(
         who,
@@ -49,6 +51,7 @@ def test_the_network_outlasts_its_first_member_and_names_follow_a_restart(who):
     ) == ["cache other", "[]"]
 
 
+@any_of("who")
 def test_a_member_does_not_answer_for_the_addresses_of_its_gateway(who):
     """The setting is read, as no user inside can send the packet that would show it."""
     assert library(
@@ -62,6 +65,7 @@ def test_a_member_does_not_answer_for_the_addresses_of_its_gateway(who):
     ) == ["1", "1"]
 
 
+@any_of("who")
 def test_a_sandbox_on_the_hosts_network_cannot_be_joined(who):
     (said,) = library(
         who,

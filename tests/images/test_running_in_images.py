@@ -9,6 +9,7 @@ import stat
 import pytest
 
 from support import images, wait_for
+from support.grids import any_of, each_of
 from support.image_runs import library, shell, stored, who  # noqa: F401
 from support.images import entry, link, tar_of
 from support.terminals import need
@@ -89,6 +90,7 @@ def test_the_store_keeps_its_owners_within_a_written_folder(who, folder):
     ) == ["someone"]
 
 
+@each_of("who")
 @pytest.mark.parametrize("process", ["1", "self"])
 def test_the_images_folder_does_not_lead_to_one_of_ours(who, folder, process):
     ways = ["root", "cwd"] if process == "1" else [f"fd/{number}" for number in range(3, 32)]
@@ -117,6 +119,7 @@ def test_no_mount_point_is_reached_through_a_link_of_the_images(who, folder):
     assert "in the image, /var/tmp is a link" in done.err
 
 
+@any_of("who")
 def test_the_resolvers_file_may_be_a_link_and_the_accounts_a_pipe(who, folder):
     odd = tar_of(link("etc/resolv.conf", "/nowhere"), entry("etc/passwd", type=b"6"))
     image = images.tiny(folder.parent / "other", odd)
@@ -152,6 +155,7 @@ def test_a_command_cannot_reach_its_runner_or_run_our_interpreter(who):
     ) == ["2", "cannot execute '/proc/self/exe': Permission denied"]
 
 
+@each_of("who")
 @pytest.mark.parametrize("backend_name", ["auto", "subreaper"])
 def test_the_deadline_ends_the_processes_of_every_user(who, backend_name):
     script = """for user in root someone nobody; do
@@ -165,6 +169,7 @@ def test_the_deadline_ends_the_processes_of_every_user(who, backend_name):
     assert (cleanup["verdict"], cleanup["ended_count"]) == ("clean", 4)
 
 
+@each_of("who")
 @pytest.mark.parametrize("keeping", ["true", "exec 3>big; rm big"])
 def test_the_disk_limit_counts_what_any_user_writes(who, keeping):
     write = "head -c 20000000 /dev/zero " + (">big" if keeping == "true" else ">&3")
@@ -197,6 +202,7 @@ def test_each_command_and_file_call_has_its_user(who):
     ]
 
 
+@any_of("who")
 def test_exec_takes_a_user_only_in_an_image(who):
     for options, said in ((["--image", who.image], "someone"), ([], "concerns the whole sandbox")):
         run = who("open", "--timeout", "50", *options).out.strip()
@@ -263,6 +269,7 @@ def test_without_user_namespaces_it_names_the_fix_and_runs_nothing(as_root, cli,
     assert "to fix: sudo sysctl user.max_user_namespaces=15000" in done.err
 
 
+@each_of("who")
 @pytest.mark.parametrize("killed", [["keeper"], ["client", "keeper"]])
 def test_nothing_is_left_after_a_kill(who, folder, killed):
     script = "su someone -c 'mkdir -m 700 ~/d theirs; touch ~/d/f'; echo ready; exec sleep 50"
@@ -280,6 +287,7 @@ def test_nothing_is_left_after_a_kill(who, folder, killed):
     assert (folder / "theirs").stat().st_uid == (who.user.pw_uid if who.user else 0)
 
 
+@any_of("who")
 def test_why_and_a_dry_run_tell_of_the_image(who, folder):
     options = ["--image", who.image, "--user", "someone", "--read", "."]
     said = who("why", *options, "/etc/passwd", ".").out
@@ -334,6 +342,7 @@ def test_doctor_says_that_images_work(cli):
     assert [each["works"] for each in checks if each["kind"] == "image"] == [True]
 
 
+@any_of("who")
 def test_an_agents_run_is_entered_and_its_port_published(who):
     source = """
         import socket

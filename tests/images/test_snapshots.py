@@ -1,6 +1,7 @@
 """Snapshots of a sandbox in an image, and the forks that start from them."""
 
 from support import images
+from support.grids import any_of
 from support.image_runs import library, shell, stored, who  # noqa: F401
 from support.terminals import need
 
@@ -34,6 +35,7 @@ def test_forks_have_the_files_of_that_moment_and_are_independent(who):
     assert len(stored(who, "layers")) == len(stored(who, "records")) == 1
 
 
+@any_of("who")
 def test_commands_of_other_threads_wait_until_it_is_taken(who):
     library(
         who,
@@ -55,6 +57,7 @@ def test_commands_of_other_threads_wait_until_it_is_taken(who):
     )
 
 
+@any_of("who")
 def test_it_lasts_while_a_fork_runs_or_if_it_has_a_name(who):
     assert library(
         who,
@@ -80,6 +83,7 @@ def test_it_lasts_while_a_fork_runs_or_if_it_has_a_name(who):
     assert shell(who, "cat /f", image="named").out == "kept"
 
 
+@any_of("who")
 def test_it_needs_an_open_sandbox_with_an_image(who):
     assert library(
         who,

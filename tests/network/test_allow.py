@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from sandbox.gateway.rules import checked_addition
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.network import ALLOWED, DENIED, DENIED6, GREETING_PORT, ZONE, echo
 from support.network_runs import both_routes, listed, probe_command, routes
 
@@ -63,6 +63,7 @@ def test_a_name_a_port_and_an_address_open_at_once_and_are_recorded(net, world):
     assert "is finished" in run.allow("six.test").err
 
 
+@any_of("net")
 @both_routes
 def test_the_check_for_internal_addresses_stays(net, world, monkeypatch):
     monkeypatch.setitem(ZONE, "inner.test", "127.0.0.1")

@@ -6,6 +6,7 @@ import pytest
 
 from sandbox.gateway.traffic import not_allowed
 from sandbox.policy import Policy
+from support.grids import each_of
 from support.network import DENIED, echo
 from support.network_runs import both_routes, each_mechanism, listed, routes
 
@@ -24,6 +25,7 @@ def test_with_no_network_names_and_addresses_are_told(net):
     assert "sandbox: denied allowed.test; to allow it: --allow-host allowed.test" in done.said
 
 
+@each_of("net")
 @both_routes
 @pytest.mark.parametrize(
     "options",
@@ -80,6 +82,7 @@ def test_the_name_server_without_names_agrees_with_dnslib_and_takes_any_bytes():
             assert names.answer(answer) is None  # no reply is taken for a query
 
 
+@each_of("net")
 @both_routes
 @pytest.mark.parametrize("rule", ["--net=none", "--allow-host=allowed.test"])
 def test_a_name_below_localhost_is_the_runs_own_loopback(net, rule):

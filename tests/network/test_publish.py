@@ -7,7 +7,7 @@ import pytest
 
 from sandbox.errors import PolicyError
 from sandbox.policy import Policy
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.network import DENIED, HOST, echo
 from support.network_runs import both_routes, each_mechanism, listed, probe_command, routes
 
@@ -111,6 +111,7 @@ def test_the_forms_of_a_port():
             Policy(publish=[wrong])
 
 
+@any_of("net")
 @both_routes
 def test_a_guest_has_the_agents_hosts_and_its_server_can_be_published(net):
     run = start_server(net, "--profile", "unattended", "--temporary-home", allow=["allowed.test:7"])

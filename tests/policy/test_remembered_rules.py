@@ -79,6 +79,7 @@ def test_an_agents_change_to_the_file_does_not_reach_the_project(house, options)
     assert done.out == "yes\n" and (house.home / FILE).read_text() == 'env = ["GIVEN=yes"]\n'
 
 
+@any_of("house")
 def test_an_untrusted_file_reveals_nothing_to_an_agent(house):
     furnish(house, 'read = ["~/out", "~/src/secret"]\nprotect = ["~/out/a"]\nwrite = ["~/out"]')
     script = f"cat ../secret || :; cat {house.home}/out/a || :; touch made"

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from support import wait_for
+from support.grids import each_of
 from support.seals import attempt, listen, outside, probe, shell
 
 LAYOUT = """
@@ -55,6 +56,7 @@ def test_only_the_named_folder_is_writable(sealed):
     assert len(control.succeeded) == 3
 
 
+@each_of("anyone")
 def test_the_most_specific_rule_wins(sealed):
     outside(sealed, "ln -s tools home/link")
     rules = ["--hide", "home", "--read", "home/link", "--write", "home/project"]
@@ -82,6 +84,7 @@ def test_a_hidden_file_or_socket_is_shut_even_to_root(sealed):
         assert attempt(sealed, "--write", "home", pieces=pieces).succeeded == pieces.keys()
 
 
+@each_of("anyone")
 def test_the_temporary_folder_is_private_and_goes_with_the_run(sealed):
     base = sealed.folder / "other"
     sealed.env["TMPDIR"] = str(base)
@@ -90,6 +93,7 @@ def test_the_temporary_folder_is_private_and_goes_with_the_run(sealed):
     assert os.listdir(base) == ["file"]
 
 
+@each_of("anyone")
 def test_a_project_in_tmp_stays_in_sight(sealed):
     top = outside(sealed, "cd $(mktemp -d /tmp/sbx-XXXXXX); mkdir out; echo in > in; pwd").strip()
     try:
@@ -119,12 +123,14 @@ def test_inherited_descriptors_give_no_way_round(sealed):
     assert untouched(sealed, "other/file")
 
 
+@each_of("anyone")
 def test_output_redirected_to_a_read_only_place_can_be_opened_by_name(sealed):
     with open(sealed.folder / "other/file", "w") as stdout:
         shell(sealed, "--write", "home", script="echo out > /dev/stdout", stdout=stdout)
     assert (sealed.folder / "other/file").read_text() == "out\n"
 
 
+@each_of("anyone")
 def test_missing_paths(sealed):
     for option in ("--write", "--read"):
         done = shell(sealed, option, "absent", script="touch ran")
@@ -162,6 +168,7 @@ def test_everything_can_be_hidden_but_what_a_start_needs(landlocked):
     assert (done.returncode, "cannot start without" in done.err) == (125, True)
 
 
+@each_of("anyone")
 def test_a_hidden_working_folder_is_explained(sealed):
     rules = ["--hide", sealed.folder / "home", "--write", sealed.folder / "other"]
     done = shell(sealed, *rules, script="true", cwd=sealed.folder / "home/project")

@@ -9,7 +9,7 @@ import pytest
 
 from support import LIFE, PYTHON, ROOT
 from support.gates import start_gated
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.marks import needs_linux
 from support.parts import parts_of
 from support.seals import SEALS, at_home, outside, seal_with, shell
@@ -46,6 +46,7 @@ def loaded(cli):
     return cli.marker.read_text() if cli.marker.exists() else ""
 
 
+@any_of("project")
 def test_control_the_poison_works_on_whatever_loads_it(project):
     shell(project, "--write", ".", script=project.poison)
     project("--version")
@@ -241,6 +242,7 @@ sandbox.run(["true"], net="none", check=True, **options)
 """
 
 
+@any_of("project")
 def test_a_launcher_keeps_to_its_own_release_when_another_is_installed(project):
     project.env["PYTHONPATH"] = f"{project.folder}/lib"
     done = project(project.marker, project.seal, program=[sys.executable, "-c", UPGRADED])

@@ -7,6 +7,7 @@ import pytest
 
 from support import LIFE, wait_for
 from support.gates import start_gated
+from support.grids import each_of
 from support.parts import is_dead, kill_together, parts_of
 from support.seals import at_home, outside, seal_with, shell
 
@@ -103,6 +104,7 @@ def test_and_whatever_else_in_the_record_is_damaged(unguarded, key):
     assert not path.exists()
 
 
+@each_of("anyone")
 def test_a_path_that_was_opened_on_purpose_is_not_told(sealed):
     outside(sealed, "mkdir -p kept/open")
     assert TOLD not in shell(sealed, *RULES, "--write", "kept/open", script="touch kept/open/a").err

@@ -11,6 +11,7 @@ import termios
 import pytest
 
 from support import wait_for
+from support.grids import each_of
 from support.host import CONNECTIONS, SCOPES
 from support.seals import (
     SEALS,
@@ -115,6 +116,7 @@ def test_a_run_cannot_type_into_the_callers_terminal(sealed):
     os.close(slave)
 
 
+@each_of("anyone")
 @pytest.mark.parametrize("rules", [[], ["--write", "."]], ids=["default", "write"])
 def test_records_and_other_runs_are_out_of_reach_or_listed_as_open(sealed, rules):
     other = sealed.start(

@@ -14,6 +14,7 @@ import pytest
 
 from support import PYTHON, ROOT
 from support.cli import ordinary_user
+from support.grids import each_of
 from support.homes import Household
 from support.marks import needs_linux
 from support.seals import as_on_kernel, listen, probe
@@ -125,6 +126,7 @@ def test_a_device_is_there_only_if_it_is_usual_or_named(world):
         world.inside("--write", ".", "--write", device, script=f"test -e {device}")
 
 
+@each_of("world")
 @on_each_kernel
 @pytest.mark.parametrize("net", ["host", "none"])
 def test_only_its_own_sockets_and_those_that_are_allowed_answer(world, kernel, net):
@@ -158,6 +160,7 @@ def test_without_a_broker_an_old_kernel_covers_the_sockets_that_are_there_and_sa
     assert any("after the start" in way for way in done.report["open_ways"])
 
 
+@each_of("world")
 @on_each_kernel
 def test_its_own_work_goes_on(world, kernel):
     as_on_kernel(world, kernel)

@@ -18,6 +18,7 @@ from support.builds import DEPENDENCIES
 from support.host import Host
 
 SANDBOX = [sys.executable, "-m", "sandbox"]
+_SETPRIV = shutil.which("setpriv")
 
 
 class Sandbox:
@@ -38,7 +39,7 @@ class Sandbox:
         if user:
             os.chown(self._private, user.pw_uid, user.pw_gid)
             self.env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
-            self._identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+            self._identity = _identity_of(user)
         self._numbers = itertools.count()
         self._started = []
 
@@ -59,6 +60,8 @@ class Sandbox:
             *(program or self.argv),
             *(a if isinstance(a, bytes) else str(a) for a in arguments),
         ]
+        if identity and not keywords.keys() & {*identity, "preexec_fn"}:
+            argv, identity = as_user(self.user, argv)
         self._started.append(process := Process(argv, **defaults | identity | keywords))
         return process
 
@@ -124,6 +127,21 @@ class Process(subprocess.Popen):
         return json.loads(self.report_path.read_text())
 
 
+def _identity_of(user):
+    return {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+
+
+def as_user(user, argv):
+    """Arguments and keywords for `subprocess`, to start a program as `user` if there is one.
+
+    To change the user itself, `subprocess` forks all of pytest, at five times the cost of setpriv.
+    """
+    if not user or not _SETPRIV:
+        return argv, _identity_of(user) if user else {}
+    ids = [f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
+    return [_SETPRIV, *ids, "--", *argv], {}
+
+
 def ordinary_user():
     """The guest's user if there is one, else `nobody`."""
     users = {user.pw_uid: user for user in pwd.getpwall()}
@@ -135,7 +153,7 @@ def argv_for(user, spare_folder):
     """A `sandbox` that `user` can run. A checkout under /root has to be copied for that."""
 
     def works(*argv):
-        identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+        identity = _identity_of(user)
         try:
             return not subprocess.run(argv, cwd="/", capture_output=True, **identity).returncode
         except PermissionError:

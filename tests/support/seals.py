@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import LINUX, PYTHON, ROOT
+from support.cli import as_user
 from support.terminals import need
 
 SEALS = ("namespaces", "landlock")
@@ -76,11 +77,8 @@ def shell(cli, *options, script, **keywords):
 
 def outside(cli, script):
     """Run shell code as `cli`'s user, in its folder, with no sandbox."""
-    user = cli.user
-    identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []} if user else {}
-    done = subprocess.run(
-        ["sh", "-ec", script], cwd=cli.folder, env=cli.env, capture_output=True, **identity
-    )
+    argv, identity = as_user(cli.user, ["sh", "-ec", script])
+    done = subprocess.run(argv, cwd=cli.folder, env=cli.env, capture_output=True, **identity)
     assert done.returncode == 0, done.stderr
     return done.stdout.decode()
 
