@@ -152,15 +152,18 @@ def test_max_disk_lets_it_use_the_reserve(disk):
 
 
 def test_what_another_program_writes_does_not_end_it(disk):
+    """What the run wrote at first is no share of the last fall, though it is a fifth of that."""
     work = "echo line >>log; echo x | dd of=database conv=notrunc status=none; sleep 0.05"
     script = f"{write(2)} >own; echo ready; until [ -e stop ]; do {work}; done"
     run = disk.start(script, before=f"{write(20)} >database")
     assert run.stdout.readline() == "ready\n"
-    (disk.seen_from_outside / "download").write_bytes(bytes(40 * MEGABYTE))
     log = disk.seen_from_outside / "project/log"
-    log.write_text("")
-    wait_for(lambda: run.poll() or len(log.read_text().split()) > 25, "several looks at the disk")
-    (disk.seen_from_outside / "project/stop").touch()
+    with suppress(FileNotFoundError):  # it was ended, and its words below say why
+        for size in (30, 10):
+            (disk.seen_from_outside / f"download-{size}").write_bytes(bytes(size * MEGABYTE))
+            log.write_text("")
+            wait_for(lambda: len(log.read_text().split()) > 25, "several looks at the disk")
+        (disk.seen_from_outside / "project/stop").touch()
     assert run.finish().returncode == 0, run.err
 
 

@@ -75,6 +75,7 @@ class _Reserve:
         self._last = free
         # The fall that is to be explained began at this time, from this much.
         self._since, self._free_then = time.time(), free
+        self._written_then: dict[int, int] = {}  # by pid, at that time or before
         self._sizes: dict[int, int] = {}  # by inode, of the changed files at the last search
 
     def breach(self) -> str | None:
@@ -94,6 +95,9 @@ class _Reserve:
         blamed = self._blamed_for(steep, fall) if steep else None
         if steep or all(fall[kind] < 0 for kind in low):
             self._since, self._free_then = now, free
+            # Listing the run's processes costs too much for a look at a disk that is in no danger.
+            if self.is_filling or free.size < 2 * self.kept.size:
+                self._written_then = self._written()
         if blamed is None:
             return None
         kind, path = blamed
@@ -116,7 +120,8 @@ class _Reserve:
         the file that has shown it."""
         since = self._since - _CLOCK_TICK
         # An older file may have been large before, and can have grown only by what was written.
-        written = host.bytes_written(member.pid for member in self._backend.members())
+        counts, then = self._written(), self._written_then
+        written = sum(max(count - then.get(pid, 0), 0) for pid, count in counts.items())
         seen: set[int] = set()
         grown = older = made = 0
         for path, found in self._files():
@@ -131,11 +136,18 @@ class _Reserve:
                 grown, made = grown + size, made + 1
             elif found.st_mtime >= since:
                 older += size
-            share = Room(grown + (older if written is None else min(older, written)), made)
+            share = Room(grown + (min(older, written) if counts else older), made)
             for kind in kinds:
                 if share[kind] * _LEAST_SHARE >= fall[kind]:
                     return kind, path
         return None
+
+    def _written(self) -> dict[int, int]:
+        """The bytes that each process has written so far, for those that tell."""
+        counts = {
+            member.pid: host.bytes_written([member.pid]) for member in self._backend.members()
+        }
+        return {pid: count for pid, count in counts.items() if count is not None}
 
     def _files(self) -> Iterator[tuple[str, os.stat_result]]:
         for found in files.nameless(self._backend, [self._device]):
