@@ -10,12 +10,15 @@ demo: $(VENV)/.installed
 picture: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m support.picture
 
+# More than there are processors, as many tests wait for a deadline.
+WORKERS := -n 5 --dist worksteal
+
 test: $(VENV)/.dev
 	@$(BIN)/python -m compileall -q sandbox platform # the tests start it thousands of times
-	$(BIN)/python -m pytest -m 'not (rough or agents or slow)' -n 5 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m 'not (rough or agents or slow)' $(WORKERS) $(PYTEST_ARGS)
 
 slow-test: $(VENV)/.dev
-	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m 'slow and not (rough or agents)' $(WORKERS) $(PYTEST_ARGS)
 
 # The first seed, and the one after the last.
 SEEDS ?= 0 10000

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support import IN_GUEST, SHAPE, SLOWDOWN, grids, wait_for
+from support import FULL, IN_GUEST, SHAPE, SLOWDOWN, grids, wait_for
 from support.cli import Sandbox, argv_for, ordinary_user
 from support.seals import seal_with
 from support.setups import Setup, setups
@@ -37,10 +37,9 @@ def _words_in(path):
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k and -m, which must not change who takes which turn
-def pytest_collection_modifyitems(config, items):
-    spare = grids.spare(items)
-    config.hook.pytest_deselected(items=list(spare))
-    items[:] = [item for item in items if item not in spare]
+def pytest_collection_modifyitems(items):
+    for item in () if FULL else grids.spare(items):
+        item.add_marker("slow")
     for item in items:
         for mark, word in {"rough": "rough", "smoke": "smoke", "on_systemd": "backend"}.items():
             if item.get_closest_marker(mark):  # vagrant/vm/suite.py finds its files by the word

@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 from support import FULL
+from support.grids import any_of
 from support.marks import needs_linux
 
 
@@ -86,6 +87,7 @@ def test_a_fork_during_the_first_call_is_silent_and_can_run(cli):
     assert python(cli, source) == "7\n"
 
 
+@any_of("limit", count=5)
 @needs_linux
 @pytest.mark.parametrize("limit", range(8, 40, 1 if FULL else 3))
 def test_too_few_descriptors_are_named_as_the_cause(cli, limit):

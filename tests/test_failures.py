@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from support import LINUX, PATIENCE, scaled, wait_for
+from support.grids import any_of
 from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 
@@ -152,6 +153,7 @@ def test_init_ends_the_tree_when_client_and_keeper_both_die(cli, backend, tree):
     assert cli("gc").returncode == 0
 
 
+@any_of("backend", count=3)
 def test_a_keeper_killed_during_the_grace_leaves_the_outcome_as_it_was(cli, backend, tree):
     run = cli.start("--grace", "1h", command=tree.command("tells_signals"))
     tree.wait_for()
@@ -166,6 +168,7 @@ def test_a_keeper_killed_during_the_grace_leaves_the_outcome_as_it_was(cli, back
     assert tree.heard == ["ready", "SIGTERM"]
 
 
+@any_of("steps", count=3)
 @needs_linux
 @pytest.mark.parametrize("victim", ["group", "keeper"])
 @pytest.mark.parametrize("steps", [0, 3, 10, 30, 100])

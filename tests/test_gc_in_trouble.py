@@ -8,6 +8,7 @@ import pytest
 
 from support import PYTHON, wait_for
 from support.disks import fill, small_disk
+from support.grids import any_of
 from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 from support.seals import outside
@@ -53,6 +54,7 @@ DAMAGE = {
 }
 
 
+@any_of("damage", count=3)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_in_a_damaged_folder_and_a_live_run_is_still_left_alone(user_cli, trees, damage):
     lost = [lose(user_cli, trees()) for _ in range(2)]

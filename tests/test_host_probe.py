@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from support import BACKENDS, LINUX, ROOT
+from support.grids import any_of
 from support.host import SEALS
 
 # What each of the doctor's trials asks for.
@@ -86,6 +87,7 @@ cli.SANDBOX[:] = ["/bin/sh", "-c", 'test "$2" = --help || exit 125', "sandbox"]
 """
 
 
+@any_of("test")
 @pytest.mark.parametrize(
     "test",
     [

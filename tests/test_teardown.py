@@ -44,6 +44,7 @@ def test_the_deadline_ends_three_levels(cli, backend, tree):
     assert ("none found" if backend == "session" else "verified gone") in done.said[-1]
 
 
+@any_of("backend", count=5)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cancelling_ends_every_shape(cli, backend, tree, shape):
     run = cli.start("--grace", "0.2", command=tree.command(shape))

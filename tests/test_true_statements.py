@@ -9,6 +9,7 @@ import pytest
 
 import sandbox
 from support.builds import without_dependency
+from support.grids import any_of
 from support.marks import needs_linux
 from support.seals import seal_with
 
@@ -66,6 +67,7 @@ MISTAKES = {
 }
 
 
+@any_of("mistake", count=3)
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_usage_error_leaves_no_earlier_report_to_be_believed(cli, mistake):
     (cli.folder / "good.toml").write_text('report = "r.json"')

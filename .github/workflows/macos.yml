@@ -31,7 +31,7 @@ jobs:
       - name: Install the programs that the tests drive
         run: brew install tmux
       - name: Run the tests
-        run: make test
+        run: make test slow-test
       - name: Show what works on this Mac
         if: always()
         run: .venv/bin/sandbox doctor

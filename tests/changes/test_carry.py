@@ -16,7 +16,8 @@ from sandbox.features.changes.gate import Gate
 from sandbox.features.changes.store import Store
 from sandbox_platform.posix import swapping
 from support import carry_model
-from support.marks import needs_linux, when_full
+from support.grids import any_of
+from support.marks import needs_linux
 
 
 def text(words):
@@ -398,7 +399,8 @@ def test_what_waits_and_later_edits_in_the_copy_outlast_the_next_run(sides):
         assert held(sides.project) == {"f": "a"}
 
 
-@pytest.mark.parametrize("first", [1, *when_full(21, 41)])
+@any_of("first")
+@pytest.mark.parametrize("first", [1, 21, 41])
 def test_the_model_loses_nothing(first):
     for seed in range(first, first + 20):
         carry_model.play(seed)
@@ -414,6 +416,7 @@ def nothing_is_looked_at(monkeypatch):
     monkeypatch.setattr(restore._Restore, "_check_unchanged", lambda *given: os.stat(Path()))
 
 
+@any_of("spoil")
 @pytest.mark.parametrize("spoil", [last_writer_wins, nothing_is_looked_at])
 def test_control_the_model_notices_a_carry_that_loses_work(monkeypatch, spoil):
     spoil(monkeypatch)

@@ -4,6 +4,7 @@ import pytest
 
 from support.copies import REPOSITORY, assert_sound, git
 from support.git_pairs import FORGET, STATE, commit
+from support.grids import any_of
 from support.seals import at_home, outside, shell
 
 
@@ -69,6 +70,7 @@ def test_the_work_of_another_worktree_stays(project, own, other):
     assert_sound(project, own)
 
 
+@any_of("lock")
 @pytest.mark.parametrize("lock", ["index.lock", "refs/heads/main.lock"])
 def test_nothing_is_undone_while_git_holds_a_lock(project, lock):
     before = outside(project, f"cd main; {STATE}")

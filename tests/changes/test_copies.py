@@ -114,6 +114,7 @@ def test_a_writable_folder_above_does_not_open_the_original(each_seal):
     assert read(cli, "above/project/a") == "a\n"
 
 
+@any_of("each_seal")
 def test_a_hidden_path_is_left_out_and_stays(each_seal):
     cli = each_seal
     outside(cli, "mkdir d; echo KEY >.env; echo KEY >d/key; echo e >d/e")

@@ -85,7 +85,7 @@ def test_no_set_id_program_and_no_pipe_arrives_and_wider_rights_are_shown(user, 
     assert stat.S_IMODE((user.folder / "own").stat().st_mode) == 0o755
 
 
-@each_of("user")
+@any_of("user", "place")
 @pytest.mark.parametrize("place", ["mirror", "vendor/mirror"])
 def test_a_bare_repositorys_login_is_not_in_the_copy_and_is_never_lost(user, place):
     outside(

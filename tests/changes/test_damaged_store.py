@@ -10,6 +10,7 @@ import pytest
 from support import damage
 from support.copies import apply, copies, in_copy
 from support.disks import fill, small_disk
+from support.grids import any_of, each_of
 from support.marks import needs_linux
 from support.projects import change, refused, succeed
 from support.seals import at_home, outside, shell
@@ -40,6 +41,7 @@ def write(cli, name, size):
     return content
 
 
+@each_of("size")
 @SIZES
 @pytest.mark.parametrize("how", ["overwritten", "truncated", "removed"])
 def test_a_later_checkpoint_stores_again_what_was_lost(cli, size, how):
@@ -140,6 +142,7 @@ def test_a_run_that_fills_the_disk_can_be_undone(small):
     assert {each.name: each.read_text() for each in small.folder.iterdir()} == {"file": "one"}
 
 
+@any_of("filling")
 @needs_linux
 @pytest.mark.parametrize(
     "filling", [FILL, "for n in $(seq 400); do head -c 50000 /dev/urandom >j$n || break; done"]

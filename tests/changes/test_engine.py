@@ -12,6 +12,7 @@ from sandbox.features.changes.restore import restore
 from sandbox.features.changes.scan import scan
 from sandbox.features.changes.store import Store
 from support import FULL, damage, wait_for
+from support.grids import any_of
 
 
 @pytest.fixture
@@ -42,7 +43,8 @@ def step(store, folder, base, target, **keywords):
     return merged.conflicts
 
 
-@pytest.mark.parametrize("seed", range(300 if FULL else 5))
+@any_of("seed", count=3)
+@pytest.mark.parametrize("seed", range(300 if FULL else 10))
 def test_random_damage_is_taken_back_and_done_again(store, folder, outside, seed):
     with contextlib.chdir(folder):
         damage.grow(seed, outside)

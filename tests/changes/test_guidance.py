@@ -8,6 +8,7 @@ import pytest
 
 from support import wait_for
 from support.copies import copy_of, in_copy
+from support.grids import any_of
 from support.seals import at_home, outside
 
 REPOSITORY = "git init -qb main; echo .venv >.gitignore; git add .; git commit -qm start"
@@ -127,6 +128,7 @@ def test_an_apply_puts_no_file_on_the_branch_that_the_user_has_switched_to(user,
     outside(user, "git show b:later; [ ! -e later ]" if way_out == "--branch" else "[ -e later ]")
 
 
+@any_of("edit")
 @pytest.mark.parametrize("edit", [":", "echo mine >>new"])
 def test_an_undo_names_the_runs_file_that_the_user_has_renamed(user, edit):
     work(user, "seq 9 >old; echo other >other; echo gone >gone")

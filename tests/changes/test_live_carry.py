@@ -275,6 +275,7 @@ def test_in_place_writes_the_real_folder(user):
     assert refused.returncode == 125 and "give only one" in refused.err
 
 
+@any_of("each_seal")
 def test_a_project_that_is_only_to_be_read_stays_as_it_is(each_seal):
     run = shell(each_seal, "--profile=unattended", "--read=.", script="cat file; echo x >new")
     assert run.out.split() == list("123456789") and run.returncode == 2, run.err

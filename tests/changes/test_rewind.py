@@ -19,7 +19,7 @@ from sandbox.features.steps.log import Log
 from sandbox.features.steps.recorder import log_moves
 from sandbox.records.folder import StateFolder
 from support.git_pairs import FORGET, START, STATE, Sides, commit
-from support.marks import when_full
+from support.grids import any_of
 
 
 class Stepping(Sides):
@@ -227,7 +227,8 @@ def test_an_interrupted_rewind_is_finished_by_the_next(both, monkeypatch, writes
     assert both.files()["a"] == "a 1 2 3" and both.pair.waiting() == {"held": "held"}
 
 
-@pytest.mark.parametrize("seed", [*range(6), *when_full(*range(6, 12))])
+@any_of("seed", count=4)
+@pytest.mark.parametrize("seed", range(12))
 def test_after_random_rewinds_just_the_standing_steps_lines_are_there(both, seed):
     chance, names = random.Random(seed), ["a", "src/b"]
     both.begin(carries := seed % 3 != 0)

@@ -29,6 +29,7 @@ def damage_program(action, seed, victim):
     return [PYTHON, "-IS", "-c", DAMAGE, action, str(seed), str(victim)]
 
 
+@any_of("anyone", count=2)
 @pytest.mark.parametrize("number", range(25 if FULL else 1))
 def test_random_damage_is_undone_and_redone(anyone, request, number):
     cli, folder = anyone, anyone.folder

@@ -117,6 +117,7 @@ def test_a_hook_at_the_projects_path_runs_and_counts_as_unchanged(user):
     assert outside(user, "git config core.hooksPath") == f"{user.folder}/tools\n"
 
 
+@any_of("user")
 def test_whatever_a_run_leaves_the_next_starts_and_nothing_outside_is_written(user):
     outside(user, "mkdir -p src data/in ../victim; echo 1 | tee src/a data/in/a ../victim/a")
     spoil = f"""

@@ -18,6 +18,7 @@ from sandbox.records import scratch
 from sandbox_platform.darwin import places
 from support import LINUX, PYTHON, ROOT, scaled, wait_for
 from support.cli import SANDBOX, Sandbox
+from support.grids import any_of
 from support.keyed_server import KEY, Mirror
 from support.marks import needs_linux
 from support.projects import refused
@@ -75,6 +76,7 @@ def test_the_deadline_is_kept(mac):
     assert (entry["command"], entry["state"]) == (["sleep", "50"], "S")
 
 
+@any_of("shape", count=3)
 @pytest.mark.parametrize("shape", ["three_levels", "daemon", "deaf", "respawns", "stopped"])
 def test_a_tree_is_ended(mac, tree, shape):
     run = mac.start("--grace", "0.3", command=tree.command(shape))

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from support.grids import any_of
+from support.grids import any_of, each_of
 from support.host import SEALS
 from support.seals import listen
 
@@ -35,6 +35,7 @@ def succeeding(house, options, attempts):
     return {attempts[int(line)] for line in house.run(*options, script=script).out.split()}
 
 
+@each_of("house")
 @pytest.mark.parametrize("rules", ["--write . --hide ~/.ssh", "--profile workspace --read ~/docs"])
 def test_it_says_what_a_run_finds_and_its_flags_turn_that_round(house, rules):
     house.put({"src/my project/file": "", "src/my project/key": f"-> {house.home}/.ssh/id"})

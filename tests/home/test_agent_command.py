@@ -146,6 +146,7 @@ def test_a_variable_names_the_folder_that_settings_come_from(one_house):
     assert one_house.agent(script=script, name="codex").out == "mine"
 
 
+@any_of("damage", count=3)
 @pytest.mark.parametrize(
     "damage",
     ["rm $f", "echo {} >$f", "echo x >$f", "rm $f; mkfifo $f", "ln -sf $secret $f", "$more >$f"],

@@ -129,6 +129,7 @@ def test_each_has_a_terminal_of_its_own(house):
         second.close()
 
 
+@any_of("has_git")
 @pytest.mark.parametrize("has_git", [True, False])
 def test_the_run_may_be_left_out_where_the_project_has_one(one_house, has_git):
     house = one_house

@@ -73,6 +73,7 @@ def test_a_link_in_the_place_of_git_opens_no_other_repository(one_house):
     house.agent(script=f"! touch {house.home}/other.git/new", cwd=house.project / "sub")
 
 
+@any_of("house")
 def test_a_branch_with_other_settings_keeps_them(house):
     started(house).put({"src/my project/.claude/notes.md": "old\n"})
     house.outside("""git add -A; git commit -qm old; git checkout -qb newer
@@ -130,6 +131,7 @@ def test_a_submodule_gets_a_hint_and_works_in_a_copy(house):
     assert "cannot set up the submodule lib" in hints(done)
 
 
+@any_of("house")
 @needs("git-lfs")
 def test_large_files_get_a_hint_and_work_in_a_copy(house):
     house.put({".gitconfig": ""})
@@ -167,6 +169,7 @@ def test_a_commit_is_signed_if_the_run_has_the_key_and_gets_a_hint_if_not(house)
         assert "sign commits" not in said and "commits are not signed" not in said and is_signed()
 
 
+@any_of("house")
 def test_a_file_that_sends_git_to_other_settings_is_taken_away(house):
     house.outside("git init -q")
     plant = "mkdir evil; cp -R .git/objects .git/refs evil; echo ../evil > .git/commondir"

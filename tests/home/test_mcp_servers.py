@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import PYTHON
-from support.grids import each_of
+from support.grids import any_of, each_of
 
 CHECKOUT = {
     "servers/notes/pyproject.toml": "",
@@ -38,6 +38,7 @@ def settings_of(agent, command, arguments):
     return {file or f".{agent}/settings.json": text}
 
 
+@any_of("agent", count=3)
 @each_of("house")
 @pytest.mark.parametrize("agent", ["claude", "codex", "gemini", "opencode", "copilot", "qwen"])
 def test_a_servers_code_is_lent_and_its_data_is_not(house, agent):
@@ -51,6 +52,7 @@ def test_a_servers_code_is_lent_and_its_data_is_not(house, agent):
     assert house.agent(script=script, name=agent).out == "served\n"
 
 
+@any_of("server", "line", count=4)
 @each_of("house")
 @pytest.mark.parametrize(
     ("server", "line"),

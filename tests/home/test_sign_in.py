@@ -42,6 +42,7 @@ def agent(user, script, *options, cwd=None, **variables):
     return user.sandbox(*words, env=user.env | variables, cwd=cwd or user.project)
 
 
+@any_of("house")
 def test_a_sign_in_reaches_every_project_and_the_login_outside_none(user):
     look = (
         f'cat "${FOLDER}/.credentials.json" ~/.claude/.cred* {user.home}/.claude/.cred*; echo ran'
@@ -60,6 +61,7 @@ def test_a_sign_in_reaches_every_project_and_the_login_outside_none(user):
     assert "made-outside" in (user.home / ".claude/.credentials.json").read_text()
 
 
+@any_of("options", "variables", "files", count=3)
 @each_of("house")
 @pytest.mark.parametrize(
     ("options", "variables", "files"),
@@ -195,6 +197,7 @@ def test_only_the_first_run_at_a_terminal_offers_it(user, answer, shown):
             assert (b"sandbox login claude" in terminal.shown) == (answer != b"\r")
 
 
+@any_of("house")
 def test_answers_stay_and_other_changes_do_not(user):
     assert log_in(user, "claude").returncode == 0
     user.put({".claude/settings.json": '\ufeff{"model": "mine", "permissions": {"deny": ["X"]}}'})

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import LIFE, images, wait_for
+from support.grids import any_of
 from support.image_store import image_user, inside, pull, refusal, stored, succeed, write_files
 from support.images import entry, tar_of
 from support.terminals import need
@@ -95,6 +96,7 @@ def log_in(cli, **settings):
     write_files(cli.folder, {"docker/config.json": json.dumps(settings)})
 
 
+@any_of("options")
 @pytest.mark.parametrize("options", [["-f", "v2s2"], ["--dest-compress-format", "zstd"]])
 def test_a_run_pulls_once_and_pull_gets_what_is_new(cli, registry, options):
     ref = f"{registry.host}/{options[1]}"
@@ -125,6 +127,7 @@ def test_whatever_a_registry_alters_is_refused(cli, registry, part):
     assert stored(cli, "layers") == []
 
 
+@any_of("kind", count=2)
 @pytest.mark.parametrize("kind", ["auth", "identitytoken", "credsStore", "credHelpers"])
 def test_a_login_buys_a_token_and_neither_follows_a_redirect(cli, registry, kind):
     def grant(request):

@@ -312,6 +312,7 @@ def test_an_agent_gets_the_project_and_its_program_but_not_the_hosts_system(who,
     assert (folder / "new").read_text() == "made\n"
 
 
+@each_of("who")
 @pytest.mark.parametrize("mode", ["--work-copy", "--copy"])
 def test_work_in_a_copy_arrives_as_the_callers_and_with_no_privilege(who, folder, mode):
     caller = who.user.pw_uid if who.user else 0

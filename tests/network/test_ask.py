@@ -199,6 +199,7 @@ CUTS = {
 }
 
 
+@each_of("entry")
 @one_route
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("entry", ["", r"\033[?1049h\033[H"], ids=["main", "alternate"])

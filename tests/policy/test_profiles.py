@@ -13,7 +13,7 @@ from sandbox.plan import merge
 from sandbox.policy import Policy, command_rules, profiles
 from sandbox.policy.user import RunUser
 from support import PYTHON
-from support.grids import any_of
+from support.grids import any_of, each_of
 
 SEALS = ["namespaces", "landlock"] if sys.platform == "linux" else ["seatbelt"]
 
@@ -186,6 +186,7 @@ def test_a_workspace_can_be_written_and_holds_no_credentials(cli, seal, home, in
     assert (home / "project/here").exists() and not (home / "there").exists()
 
 
+@each_of("seal")
 @pytest.mark.parametrize("service", ["ssh-agent", "gpg-agent", "codex's server"])
 def test_an_agents_socket_is_out_of_reach(cli, seal, home, in_project, request, service):
     if service == "ssh-agent":

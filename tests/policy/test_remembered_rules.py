@@ -50,6 +50,7 @@ def test_a_file_opens_things_only_while_it_is_as_it_was_trusted(house):
     assert can() == ([], False, True)
 
 
+@each_of("house")
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_no_run_can_grant_trust(house, is_shared):
     furnish(house, 'env = ["GIVEN=yes"]')

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from support import PYTHON, ROOT
+from support.grids import any_of, each_of
 from support.homes import Household
 from support.marks import needs_linux
 from support.seals import landlock_version, listen, probe
@@ -123,6 +124,7 @@ def facts(path):
     return found.st_mode, found.st_mtime_ns, {n: os.getxattr(path, n) for n in os.listxattr(path)}
 
 
+@each_of("anyones")
 @pytest.mark.parametrize("host", ["usual", "docker"])
 def test_what_is_said_about_a_file_changes_only_where_the_run_may_write(anyones, host):
     world = anyones
@@ -239,6 +241,7 @@ def test_sockets_outside_are_shut_wherever_they_are(world, net):
         assert results[f"{world.project}/s stream"] == "EACCES"
 
 
+@each_of("world")
 @pytest.mark.parametrize("net", ["host", "none"])
 def test_the_runs_own_sockets_work(world, net):
     echo = """
@@ -288,6 +291,7 @@ def test_a_long_tmpdir_leaves_room_for_sockets_and_nothing_behind(world):
     assert (answer, os.path.exists(folder)) == ("1", False)
 
 
+@any_of("world")
 def test_postgresql_and_tmux_work(world):
     programs = os.path.dirname([*glob.glob("/usr/lib/postgresql/*/bin/initdb"), "/"][0])
     need(f"{programs}/initdb")
@@ -305,6 +309,7 @@ def test_postgresql_and_tmux_work(world):
 # Terminals
 
 
+@each_of("anyones")
 @pytest.mark.parametrize("host", ["usual", "docker"])
 def test_other_terminals_are_shut_and_new_ones_work(anyones, host):
     world, (master, slave) = anyones, os.openpty()

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from support import PYTHON, markers
+from support.grids import each_of
 from support.seals import as_on_kernel
 
 SOURCE = Path(markers.__file__).read_text()
@@ -71,6 +72,7 @@ def places_at(moment, folders):
         yield from (["socket", [kind, f"{each}/{name}"]] for each in folders)
 
 
+@each_of("kernel")
 @pytest.mark.parametrize("kernel", ["this", "6.8"])
 def test_an_agent_finds_no_marker_and_a_search_outside_finds_all(house, kernel):
     as_on_kernel(house, kernel)

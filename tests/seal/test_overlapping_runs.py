@@ -32,6 +32,7 @@ def left(house):
     return house.outside(f"cat {PLANTS} 2>/dev/null || :").split()
 
 
+@any_of("order", count=2)
 @each_of("house")
 @pytest.mark.parametrize("order", ["abc", "cba", "bac"])
 def test_in_any_order_of_ending(house, order):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import LINUX
+from support.grids import each_of
 
 pytestmark = pytest.mark.skipif(not LINUX, reason="needs Linux")
 
@@ -46,6 +47,7 @@ def own(request, folder):
     return cli
 
 
+@each_of("own")
 @pytest.mark.parametrize("seal", ["namespaces", "landlock"])
 def test_our_interpreter_cannot_be_changed(own, seal):
     if why := own.why_not("--seal", seal):

@@ -14,7 +14,7 @@ import pytest
 
 from support import PYTHON, ROOT
 from support.cli import ordinary_user
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.homes import Household
 from support.marks import needs_linux
 from support.seals import as_on_kernel, listen, probe
@@ -175,6 +175,7 @@ def test_its_own_work_goes_on(world, kernel):
     assert world.inside(script=script) == "/dev/pts/0\n"
 
 
+@any_of("kernel")
 @on_each_kernel
 def test_postgresql_works(ordinary, kernel):
     as_on_kernel(ordinary, kernel)

@@ -1,8 +1,7 @@
-"""Fewer points of a grid of parameters, where the seal, account or backend is beside the point.
+"""Which points of a test's grid of parameters `make test` runs. The others get the mark `slow`.
 
-A test's *cases* are the values of those parameters that no mark names. Every case always runs.
-With SANDBOX_TEST_FULL the whole grid does, as it does in the guest, which picks its own tests.
-A mark serves a test or, as `pytestmark`, a file; the test's own replace the file's.
+A test's *cases* are the values of the parameters that no mark names, and each is always run.
+A mark serves a test or, as `pytestmark`, a file; a test's own marks replace its file's.
 """
 
 import functools
@@ -13,28 +12,26 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from support import BACKENDS, FULL, IN_GUEST
+from support import BACKENDS
 from support.cli import ordinary_user
 from support.host import SEALS, Host
 
 
-def any_of(*names):
-    """Any value of these parameters will do. Each case gets one, and the values take turns."""
-    return pytest.mark.grid(names, each=False)
+def any_of(*names, count=1):
+    """Any `count` values of these parameters will do for a case. The values take turns."""
+    return pytest.mark.grid(names, each=False, count=count)
 
 
 def each_of(*names):
     """Each value of these parameters matters, but not with each case: it gets at least one."""
-    return pytest.mark.grid(names, each=True)
+    return pytest.mark.grid(names, each=True, count=1)
 
 
 whole_grid = any_of()
 
 
 def spare(items):
-    """The tests among these that only SANDBOX_TEST_FULL has time for."""
-    if FULL or IN_GUEST:
-        return set()
+    """Those of the collected tests that their marks leave out."""
     grids = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec") and item.get_closest_marker("grid"):
@@ -43,41 +40,34 @@ def spare(items):
 
 
 def _chosen(grid):
-    first = grid[0]
-    marks = [each for each in first.own_markers if each.name == "grid"]
-    marks = marks or list(first.iter_markers("grid"))
-    given = first.callspec.params.keys()
-    named = sorted(given & {name for mark in marks for name in mark.args[0]})
-    needed = sorted(
-        given & {name for mark in marks if mark.kwargs["each"] for name in mark.args[0]}
-    )
-    others = sorted(given - set(named))
+    test = grid[0]
+    marks = [each for each in test.own_markers if each.name == "grid"]
+    marks = marks or list(test.iter_markers("grid"))
+    given = test.callspec.params.keys()
+    named = given & {name for mark in marks for name in mark.args[0]}
+    needed = given & {name for mark in marks if mark.kwargs["each"] for name in mark.args[0]}
     # By the test's name, so that it runs the same whatever else is collected.
-    turn = zlib.crc32(first.originalname.encode()) % len(grid)
+    turn = zlib.crc32(test.originalname.encode()) % len(grid)
     grid = grid[turn:] + grid[:turn]
     chosen, used = set(), Counter()
 
-    def point(item, names):
-        return tuple((name, _identity(item.callspec.params[name])) for name in names)
-
     def rank(item):
         lacks = any(_host_lacks(str(item.callspec.params[name])) for name in named)
-        repeats = sum(used[value] for value in point(item, given))
-        return lacks, bool(needed) and used[point(item, needed)], repeats
+        return lacks, used[_point(item, needed)], sum(used[each] for each in _point(item, given))
 
-    for names in (others, needed):
+    for names, count in ((given - named, max(mark.kwargs["count"] for mark in marks)), (needed, 1)):
         groups = defaultdict(list)
         for item in grid:
-            groups[point(item, names)].append(item)
+            groups[_point(item, names)].append(item)
         for group in groups.values():
-            if chosen.isdisjoint(group):
-                chosen.add(item := min(group, key=rank))
-                used.update([point(item, needed), *point(item, given)])
+            for _ in range(min(count, len(group)) - len(chosen.intersection(group))):
+                chosen.add(item := min((each for each in group if each not in chosen), key=rank))
+                used.update([_point(item, needed), *_point(item, given)])
     return chosen
 
 
-def _identity(value):
-    return type(value), repr(value)
+def _point(item, names):
+    return frozenset((name, repr(item.callspec.params[name])) for name in names)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import textwrap
 import psutil
 import pytest
 
+from support.grids import any_of
 from support.keyed_server import KEY
 from support.network_runs import routes
 from support.seals import at_home, outside
@@ -131,6 +132,7 @@ def test_the_library(net, world, cli_with_key):
     assert program.finish().returncode == 0, program.err
 
 
+@any_of("net")
 @routes("namespace-user", "seccomp-user")
 def test_the_secrets_in_a_project_that_is_copied(net, cli_with_key):
     cli = at_home(cli_with_key)
