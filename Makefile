@@ -55,6 +55,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@# In place of setuptools' import hook, which slows each start of Python by a quarter.
+	@printf '%s\n' '$(CURDIR)' '$(CURDIR)/platform' | tee $(VENV)/lib/*/site-packages/__editable__.sandbox-*.pth >/dev/null
 	@touch $@
 
 -include vagrant/vm.mk tests/hosts/hosts.mk tests/agents/agents.mk benchmarks/bench.mk tests/fuzz/fuzz.mk

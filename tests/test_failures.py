@@ -10,9 +10,11 @@ import psutil
 import pytest
 
 from support import LINUX, PATIENCE, scaled, wait_for
-from support.grids import any_of
+from support.grids import any_of, each_backend_and_seal, whole_grid
 from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
+
+pytestmark = each_backend_and_seal
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
@@ -42,6 +44,7 @@ def test_a_signal_that_the_caller_ignores_does_not_cancel(cli, tree):
     assert tree.heard == ["ready", "SIGUSR1"]
 
 
+@whole_grid
 @pytest.mark.parametrize("victim", ["client", "keeper", "init"])
 def test_the_run_is_ended_and_reported_when_a_part_is_killed(cli, backend, tree, victim):
     run = cli.start(command=tree.command("saves_on_term"))
@@ -141,6 +144,7 @@ def test_a_keepers_death_is_noticed_though_its_stopped_child_holds_its_channel(c
     assert cli("gc").returncode == 0
 
 
+@whole_grid
 def test_init_ends_the_tree_when_client_and_keeper_both_die(cli, backend, tree):
     run = cli.start(command=tree.command("saves_on_term"))
     tree.wait_for()
@@ -153,7 +157,6 @@ def test_init_ends_the_tree_when_client_and_keeper_both_die(cli, backend, tree):
     assert cli("gc").returncode == 0
 
 
-@any_of("backend", count=3)
 def test_a_keeper_killed_during_the_grace_leaves_the_outcome_as_it_was(cli, backend, tree):
     run = cli.start("--grace", "1h", command=tree.command("tells_signals"))
     tree.wait_for()

@@ -21,9 +21,10 @@ from sandbox.features.streams.capture import Capture, LineReader
 from sandbox.library.arguments import Keywords
 from sandbox.policy import OPTIONS
 from support import PATIENCE, PYTHON, scaled, wait_for
+from support.grids import each_backend_and_seal
 from support.setups import as_ourselves
 
-pytestmark = pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::sandbox.SandboxWarning"), each_backend_and_seal]
 
 
 def program(source, *arguments, **keywords):

@@ -13,6 +13,7 @@ import pytest
 
 from sandbox_platform import host
 from support import ROOT, wait_for
+from support.grids import each_backend_and_seal
 from support.marks import needs_linux
 from support.parts import is_dead, kill_together, parts_of
 from support.schema import validate
@@ -163,6 +164,7 @@ def test_a_full_state_folder_gives_a_notice_and_nothing_else(as_root, cli, tree)
     assert "No space left" in done.err
 
 
+@each_backend_and_seal
 @without_pid_namespace  # in which the kernel ends a lost run
 def test_gc_ends_a_lost_run_and_leaves_a_live_one(cli, backend, trees):
     lost, live = trees(), trees()

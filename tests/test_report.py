@@ -6,6 +6,7 @@ import re
 import pytest
 
 from support import PYTHON, ROOT, scaled
+from support.grids import each_backend_and_seal
 from support.schema import validate
 
 
@@ -36,6 +37,7 @@ def test_the_manual_describes_every_field():
         assert bare <= described
 
 
+@each_backend_and_seal
 def test_usage_counts_orphans_and_leaves_unmeasured_figures_null(cli, backend):
     burn = "import time\nwhile time.process_time() < 0.2: pass"
     done = cli.run(command=["sh", "-c", '("$0" -c "$1" &) | cat', PYTHON, burn])

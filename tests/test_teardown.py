@@ -6,8 +6,10 @@ import subprocess
 import pytest
 
 from support import LINUX, scaled
-from support.grids import any_of, each_of
+from support.grids import any_of, each_backend_and_seal, each_of, whole_grid
 from support.marks import needs_linux
+
+pytestmark = each_backend_and_seal
 
 SHAPES = ["three_levels", "ten_levels", "new_group", "new_session", "daemon", "deaf", "respawns"]
 
@@ -26,6 +28,7 @@ def test_the_deadline_ends_a_daemon_with_the_hosts_own_backend_and_seal(cli, tre
     assert (done.returncode, tree.heard) == (124, ["ready"])
 
 
+@whole_grid
 def test_the_deadline_ends_three_levels(cli, backend, tree):
     done = cli.run("--timeout", scaled(1), command=tree.command("three_levels"))
     assert tree.is_gone()
@@ -44,7 +47,7 @@ def test_the_deadline_ends_three_levels(cli, backend, tree):
     assert ("none found" if backend == "session" else "verified gone") in done.said[-1]
 
 
-@any_of("backend", count=5)
+@whole_grid
 @pytest.mark.parametrize("shape", SHAPES)
 def test_cancelling_ends_every_shape(cli, backend, tree, shape):
     run = cli.start("--grace", "0.2", command=tree.command(shape))
@@ -56,6 +59,7 @@ def test_cancelling_ends_every_shape(cli, backend, tree, shape):
     assert (run.report["outcome"], run.report["cleanup"]["verdict"]) == ("cancelled", "clean")
 
 
+@whole_grid
 def test_a_daemon_with_no_environment_is_ended(cli, backend, tree):
     run = cli.start(command=tree.command("scrubbed_daemon"))
     tree.wait_for()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import LINUX, PATIENCE, PYTHON
+from support.grids import each_backend_and_seal
 from support.marks import needs_linux
 from support.setups import as_ourselves
 
@@ -110,6 +111,7 @@ def test_the_command_inherits_the_same(cli, state):
     assert inherited(cli, STATES[state], wrapper(cli)) == inherited(cli, STATES[state], [])
 
 
+@each_backend_and_seal
 @as_ourselves
 def test_every_backend_leaves_it_alone(cli, backend):
     odd = ("odd variables", "umask 0", "as under nohup", "sparse descriptors", "no stdin")

@@ -110,6 +110,7 @@ def test_on_a_full_disk_a_name_frees_no_other_projects_copy(cli):
     assert (other / "b").exists() and not own.exists()
 
 
+@any_of("way_out", count=2)
 @pytest.mark.parametrize("way_out", ["switch", "--branch", "--force"])
 def test_an_apply_puts_no_file_on_the_branch_that_the_user_has_switched_to(user, way_out):
     script = ": >started; read line; : >later"

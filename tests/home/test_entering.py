@@ -97,6 +97,7 @@ def test_the_agent_has_no_strange_child_cannot_read_the_spawner_and_outlives_it(
     assert run.finish("\n").returncode == 3
 
 
+@any_of("house")
 @needs_linux
 def test_a_killed_keeper_leaves_no_guest(house):
     run = start(house, "--grace", 1)

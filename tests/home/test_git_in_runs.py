@@ -29,6 +29,7 @@ def hints(done):
     return "\n".join(done.report["notices"])
 
 
+@any_of("house")
 def test_stash_clean_hooks_and_worktrees_work(house):
     started(house).put({"src/my project/.git/hooks/pre-commit": "#!/bin/sh\ntouch ~/checked\n"})
     copy = "import shutil, tempfile; shutil.copytree('.', tempfile.mkdtemp() + '/c')"

@@ -12,6 +12,7 @@ import pytest
 
 from sandbox.policy.toml_text import as_toml
 from support import PYTHON
+from support.grids import any_of
 from support.homes import Household
 from support.marks import needs_linux
 
@@ -205,6 +206,7 @@ def test_gits_authority_is_in_the_bundle_of_a_run_with_a_secret(one_house):
     assert "".join((one_house.home / "firm.pem").read_text().split()) in "".join(bundle.split())
 
 
+@any_of("condition", count=4)
 @pytest.mark.parametrize(
     "condition",
     [

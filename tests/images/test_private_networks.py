@@ -15,6 +15,7 @@ SERVING = """
 """
 
 
+@any_of("who")
 def test_services_on_one_port_reach_each_other_by_name(who):
     assert library(
         who,

@@ -17,6 +17,7 @@ from support.terminals import need
 # ruff: noqa: F811
 
 
+@any_of("who")
 def test_the_images_settings_apply_and_the_host_is_out_of_sight(who, folder):
     settings = {"Env": [images.PATH, "FROM_IMAGE=1"], "User": "someone", "WorkingDir": "/new/app"}
     image = images.tiny(folder.parent / "other", **settings)
@@ -33,12 +34,14 @@ def test_the_images_settings_apply_and_the_host_is_out_of_sight(who, folder):
     assert "sha256:" in done.report["enforcement"]["image"]
 
 
+@any_of("who")
 def test_what_a_run_writes_in_the_image_goes_with_it(who):
     script = "test ! -e /new && su someone -c 'mkdir -m 700 ~/d; touch ~/d/f' && touch /new"
     assert [shell(who, script).returncode for _ in range(2)] == [0, 0]
     assert stored(who, "scratch") == []
 
 
+@any_of("who")
 def test_lent_folders_keep_their_rules(who, folder):
     (folder / "shown").mkdir(0o777)
     (folder / "shown/f").write_text("read\n")
@@ -178,6 +181,7 @@ def test_the_disk_limit_counts_what_any_user_writes(who, keeping):
     assert (done.report["outcome"], done.report["cleanup"]["verdict"]) == ("limit", "clean")
 
 
+@any_of("who")
 def test_each_command_and_file_call_has_its_user(who):
     assert library(
         who,
@@ -211,6 +215,7 @@ def test_exec_takes_a_user_only_in_an_image(who):
         assert said in done.out + done.err
 
 
+@any_of("who")
 def test_another_user_can_open_its_terminal(who):
     run = who("open", "--timeout", "50", "--image", who.image).out.strip()
     for start in (["run", "--image", who.image], ["exec", run]):
@@ -297,6 +302,7 @@ def test_why_and_a_dry_run_tell_of_the_image(who, folder):
     assert stored(who, "scratch") == []
 
 
+@any_of("who")
 def test_an_agent_gets_the_project_and_its_program_but_not_the_hosts_system(who, folder):
     (home := folder.parent / "home").mkdir()
     (home / "tools").mkdir()

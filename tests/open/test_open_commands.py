@@ -15,9 +15,12 @@ import pytest
 
 import sandbox
 from support import LIFE, PATIENCE, PYTHON, scaled, wait_for
+from support.grids import each_backend_and_seal
 from support.marks import needs_linux
 from support.schema import validate
 from support.setups import as_ourselves
+
+pytestmark = each_backend_and_seal
 
 
 def sh(script):

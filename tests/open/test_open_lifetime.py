@@ -9,10 +9,13 @@ import pytest
 
 import sandbox
 from support import LIFE, PATIENCE, scaled, wait_for
+from support.grids import each_backend_and_seal
 from support.marks import needs_linux
 from support.parts import is_dead
 from support.seals import SEALS, at_home, seal_with
 from support.setups import as_ourselves
+
+pytestmark = each_backend_and_seal
 
 OWNER = """
 import sys, sandbox

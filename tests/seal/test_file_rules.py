@@ -9,6 +9,8 @@ from support import wait_for
 from support.grids import each_of
 from support.seals import attempt, listen, outside, probe, shell
 
+pytestmark = each_of("anyone")
+
 LAYOUT = """
 mkdir -p home/project/src/tests home/tools home/.ssh other
 for file in home/project/src/tests/t home/project/.env home/tools/t home/.ssh/key other/file; do

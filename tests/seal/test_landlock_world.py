@@ -209,6 +209,7 @@ def test_tar_restores_modes_times_and_links(anyones):
 DATAGRAM = "s = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM); "
 
 
+@each_of("world")
 @pytest.mark.parametrize("net", ["host", "none"])
 def test_sockets_outside_are_shut_wherever_they_are(world, net):
     with ExitStack() as held:
@@ -356,6 +357,7 @@ def signals_to(pid):
     }
 
 
+@any_of("anyones")
 def test_before_signal_scopes_only_the_runs_own_processes_are_signalled(anyones):
     world = anyones
     other = world.cli.popen("30", program=["sleep"])
@@ -372,6 +374,7 @@ def test_before_signal_scopes_only_the_runs_own_processes_are_signalled(anyones)
     expect(results, "ok")
 
 
+@any_of("anyones")
 def test_a_shell_kills_several_children_in_one_command(anyones):
     start = 'p=; for each in 1 2 3 4; do sleep 2 & p="$p $!"; done'
     script = f"for round in $(seq 20); do {start}; sleep .02; kill $p; wait; done"
@@ -447,6 +450,7 @@ def test_the_users_keys_are_shut_and_the_runs_own_work(anyones):
 # What is said
 
 
+@any_of("world")
 def test_what_is_shared_is_said_once_and_is_in_every_report(world):
     assert not world.run("--private-home", "--quiet", script="true").err
     first, second = (world.run("--private-home", script="true") for _ in range(2))
@@ -462,6 +466,7 @@ def test_what_is_shared_is_said_once_and_is_in_every_report(world):
     assert (strict.returncode, strict.out, "/dev/shm" in strict.err) == (125, "", True)
 
 
+@any_of("world")
 def test_without_a_broker_the_run_works_and_more_is_listed(world):
     world.run("--private-home", script="true")
     own = {"terminal": "os.openpty()", "mode": "os.chmod('.', 0o755)"}

@@ -53,6 +53,7 @@ def test_control_the_poison_works_on_whatever_loads_it(project):
     assert loaded(project)
 
 
+@each_of("ending")
 @each_of("backend")
 @pytest.mark.parametrize("ending", ["exit", "cancel", "keeper killed"])
 @pytest.mark.parametrize("backend", ["auto", "session"])

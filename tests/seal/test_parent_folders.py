@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.grids import each_of
 from support.seals import attempt, outside, probe
 
 OPEN = "fd = os.open({!r}, os.O_RDONLY | os.O_DIRECTORY); "
@@ -41,6 +42,7 @@ def test_they_open_and_lead_to_nothing_hidden(sealed, project, net):
     assert "ok" not in (results["key"], results["made"])
 
 
+@each_of("anyone")
 def test_one_that_is_hidden_has_only_the_way_to_the_working_folder(sealed, project):
     pieces = {
         "all": OPEN_ALL,

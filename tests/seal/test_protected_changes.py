@@ -37,6 +37,7 @@ def test_even_behind_a_locked_folder(unguarded):
     assert TOLD in done.err and "cannot be searched" in done.err
 
 
+@each_of("anyone")
 def test_through_another_hard_link(sealed):
     outside(sealed, "mkdir kept; touch kept/run; ln kept/run twin")
     assert TOLD in shell(sealed, *RULES, script="echo >> twin").err

@@ -24,6 +24,8 @@ from support.seals import (
     shell,
 )
 
+pytestmark = each_of("anyone")
+
 
 @pytest.mark.smoke
 def test_the_default_is_a_seal_and_the_report_names_it(cli):

@@ -5,8 +5,11 @@ import os
 
 import pytest
 
+from support.grids import each_of
 from support.host import SCOPES
 from support.seals import at_home, attempt, listen, outside, seal_with, shell
+
+pytestmark = each_of("anyone")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 
+from support.grids import each_of
 from support.seals import WITHOUT_MOUNTS, shell
 
 
@@ -20,6 +21,7 @@ def test_a_step_that_the_host_refuses_is_named_and_the_next_seal_is_tried(mounte
     assert report["seal"] != "namespaces"
 
 
+@each_of("anyone")
 def test_a_rule_beneath_proc_leaves_the_command_its_own_entry(sealed):
     rules = ("--write", ".", "--hide", "/proc/cpuinfo")
     done = shell(sealed, *rules, script="exec head -c 5 /proc/self/status")

@@ -120,6 +120,7 @@ def test_ordinary_work_stays(house):
     assert house.outside("git -C side status -s; git -C .claude/worktrees/try status -s") == ""
 
 
+@any_of("house")
 def test_the_users_own_files_move_with_their_folder(house):
     own = ["api/.env", "api/.claude/settings.json", "api/.git/hooks/pre-commit"]
     house.outside("git init -q api; git -C api config credential.helper store\n" + writing(own))

@@ -227,6 +227,7 @@ def test_the_users_own_files_may_be_links_into_the_project(house):
     assert marks_after(house, USE) == set()
 
 
+@any_of("house")
 def test_a_nested_clone_keeps_what_an_editor_saves_in_it(house):
     house.outside("git clone -q . lib")
     script = "git remote add up ../up; git config branch.main.vscode-merge-base origin/main"
@@ -234,6 +235,7 @@ def test_a_nested_clone_keeps_what_an_editor_saves_in_it(house):
     assert house.outside("git -C lib remote").split() == ["origin", "up"]
 
 
+@any_of("house")
 def test_a_repository_that_the_run_removes_stays_away(house):
     house.outside(
         code(house, "repo old; git -C old config core.hooksPath h; hook old/h/x x; touch old/.env")

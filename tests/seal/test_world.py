@@ -52,6 +52,7 @@ def ordinary(user_cli):
     return World(user_cli, "namespaces")
 
 
+@any_of("world", count=2)
 def test_the_root_is_the_users_and_the_hosts_has_left_the_namespace(world):
     script = """
         test "$(stat -c %u /)" = "$(id -u)"
@@ -88,6 +89,7 @@ def test_it_has_a_runtime_folder_of_its_own(ordinary):
     assert os.listdir(runtime) == ["hosts"]
 
 
+@any_of("world", count=2)
 def test_rules_inside_the_project_hold(world):
     world.put({"src/my project/a/kept": "", "src/my project/a/hidden": "text"})
     subprocess.run(["chmod", "-R", "a+w", world.project], check=True)
@@ -115,6 +117,7 @@ def test_the_callers_files_may_lie_in_shared_memory(world):
         assert os.listdir(project) == ["a"]
 
 
+@any_of("world", count=2)
 def test_a_device_is_there_only_if_it_is_usual_or_named(world):
     device = next(
         filter(os.path.exists, ("/dev/fuse", "/dev/kmsg", "/dev/tty0", "/dev/mqueue")), ""

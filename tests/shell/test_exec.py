@@ -8,6 +8,7 @@ import pytest
 
 from support import LIFE
 from support.github import Step
+from support.grids import each_backend_and_seal
 from support.marks import needs_linux
 
 
@@ -50,6 +51,7 @@ def test_a_timeout_ends_one_commands_tree_and_no_other(cli, background, trees):
     assert not (cli.folder / "r.json").exists()
 
 
+@each_backend_and_seal
 def test_on_each_backend_what_is_kept_goes_with_the_sandbox(cli, backend, background, tree):
     run = background()
     assert cli("exec", run, *tree.command("daemon", then_exit=True)).returncode == 0

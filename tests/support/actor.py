@@ -4,12 +4,10 @@ Every process holds the FIFO FOLDER/pulse open for writing, so its reader sees e
 when the whole tree is gone. They announce events on it, and exit when the reader goes away.
 """
 
-import ctypes
 import os
 import select
 import signal
 import sys
-import threading
 import time
 
 FOLDER, SHAPE = sys.argv[1:3]
@@ -84,6 +82,8 @@ def scrubbed():
 
 def headless():
     """The main thread exits and another goes on: /proc shows a zombie."""
+    import ctypes  # here, to spare every other shape's start
+    import threading
 
     def once_headless():
         while b") Z " not in open("/proc/self/stat", "rb").read():  # noqa: SIM115

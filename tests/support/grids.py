@@ -15,6 +15,7 @@ import pytest
 from support import BACKENDS
 from support.cli import ordinary_user
 from support.host import SEALS, Host
+from support.setups import Setup
 
 
 def any_of(*names, count=1):
@@ -28,6 +29,7 @@ def each_of(*names):
 
 
 whole_grid = any_of()
+each_backend_and_seal = any_of("backend", count=4)  # but not each pair of them
 
 
 def spare(items):
@@ -53,7 +55,7 @@ def _chosen(grid):
 
     def rank(item):
         lacks = any(_host_lacks(str(item.callspec.params[name])) for name in named)
-        return lacks, used[_point(item, needed)], sum(used[each] for each in _point(item, given))
+        return lacks, used[_point(item, needed)], [used[each] for each in _traits(item, named)]
 
     for names, count in ((given - named, max(mark.kwargs["count"] for mark in marks)), (needed, 1)):
         groups = defaultdict(list)
@@ -62,12 +64,20 @@ def _chosen(grid):
         for group in groups.values():
             for _ in range(min(count, len(group)) - len(chosen.intersection(group))):
                 chosen.add(item := min((each for each in group if each not in chosen), key=rank))
-                used.update([_point(item, needed), *_point(item, given)])
+                used.update([_point(item, needed), *_traits(item, named)])
     return chosen
 
 
 def _point(item, names):
     return frozenset((name, repr(item.callspec.params[name])) for name in names)
+
+
+def _traits(item, names):
+    """Of a `Setup`, the backend and the seal count by themselves, so a few points have them all."""
+    for name in sorted(names):
+        value = item.callspec.params[name]
+        parts = (value.backend, value.seal) if isinstance(value, Setup) else ()
+        yield from ((name, repr(each)) for each in (*parts, value))
 
 
 @functools.cache
