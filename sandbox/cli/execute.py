@@ -78,6 +78,7 @@ class _Visit(StandIn):
             record = choose(runs, wanted)
         self._connection = Connection.join(record.id)
         self._init: int = record.location["init"][0]
+        self._is_world = bool(record.location.get("is_world"))
         self._spec = spec
         self._descriptors = descriptors
 
@@ -117,7 +118,7 @@ class _Visit(StandIn):
         if not real.numbers:
             return None
         try:
-            bridge = Bridge(real, self._descriptors, self.loop)
+            bridge = Bridge(real, self._descriptors, self.loop, is_world=self._is_world)
         except OSError as error:
             raise SandboxError(no_terminal(error)) from None
         if not is_watched:

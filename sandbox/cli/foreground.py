@@ -98,7 +98,14 @@ class Foreground(StandIn):
                     asks = False
                     notices.append(_why_nobody_is_asked(number))
                 self._launch = launch.with_plan(has_person=asks, notices=notices)
-                return Bridge(real, launch.descriptors, self.loop, launch.watches_output, asks)
+                return Bridge(
+                    real,
+                    launch.descriptors,
+                    self.loop,
+                    launch.watches_output,
+                    asks,
+                    launch.is_world,
+                )
         except OSError as error:
             if real and real.numbers:
                 refuse(no_terminal(error))

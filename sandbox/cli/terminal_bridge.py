@@ -82,6 +82,7 @@ class Bridge:
         loop: Loop,
         is_relayed: bool = False,
         may_be_covered: bool = False,
+        is_world: bool = False,
     ) -> None:
         self.real = real
         self._cover: Cover | None = None
@@ -96,8 +97,13 @@ class Bridge:
             os.dup2(self._slave, descriptors.fds[number], inheritable=False)
         descriptors.handles["terminal"] = os.dup(self._slave)
         source = self._output_source(descriptors, is_relayed)
+        sift = None
+        if is_world:  # any other run can open the real terminal
+            from sandbox.features.streams.terminal.sieve import Sieve
+
+            sift = Sieve().sift
         self._display = Display(
-            loop, real, source, self._before_output, self._guard, may_be_covered
+            loop, real, source, self._before_output, self._guard, may_be_covered, sift
         )
         self.keyboard = Keyboard(loop, real, self.master, self._slave, self._display.echoes)
         self.is_open = True

@@ -212,6 +212,10 @@ class Launch(NamedTuple):
         return draft
 
     @property
+    def is_world(self) -> bool:
+        return bool(self.plan.home) or "/" in self.policy.hide
+
+    @property
     def may_write_our_code(self) -> bool:
         if not self.policy.confines_writes:
             return True

@@ -368,6 +368,7 @@ class Setup:
                 "session": os.getsid(prepared.leader),
                 "owns_pids": prepared.seal.owns_pids,
                 "stays_open": self._launch.plan.stays_open,
+                "is_world": self._launch.is_world,
                 **({"spawner": prepared.spawner.pid} if prepared.spawner else {}),
                 "began": time.time(),
                 "timeout": self._policy.timeout or None,

@@ -118,3 +118,15 @@ def test_a_pager_and_the_shell_of_a_background_job_keep_the_keyboard(tmux):
     tmux.wait_for("up0")
     tmux.enter("rm go; wait $!; echo status=$?.")
     tmux.wait_for("status=0.")
+
+
+@pytest.mark.parametrize("way", ["run", "exec"])
+@pytest.mark.parametrize("options", [["--private-home"], []], ids=["world", "plain"])
+def test_a_world_cannot_use_the_clipboard_through_the_terminal(cli, background, pty, way, options):
+    command = ["printf", r"\033[1mbold\033]52;c;?\007end"]
+    if way == "run":
+        process = pty.start(*options, command=command)
+    else:
+        process = cli.popen("exec", background(*options), *command, **pty.streams)
+    assert pty.finish(process) == 0, pty.shown
+    assert (b"\x1b[1mboldend" if options else b"\x1b[1mbold\x1b]52;c;?\aend") in pty.shown

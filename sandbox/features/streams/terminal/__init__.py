@@ -11,6 +11,7 @@ all depend on that. `keyboard` has the rules.
     bridge     the PTY, and the life of the whole arrangement
     keyboard   input, and when to take it
     display    output
+    sieve      what of a world's output may reach the real terminal
     screen     what the output has switched on, and how to switch it off
     covering   a question over the run's screen, and giving that back
     jobs       Ctrl-C, Ctrl-Z, fg and bg

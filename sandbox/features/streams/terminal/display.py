@@ -71,11 +71,13 @@ class Display:
         prepare: Callable[[], Modes],
         guard: Callable[[Action], Action],
         may_be_covered: bool = False,
+        sift: Callable[[bytes], bytes] | None = None,
     ) -> None:
         self._loop = loop
         self._real = real
         self._source = source
         self._prepare = prepare
+        self._sift = sift
         self._pending = bytearray()
         self._held = b""  # a CR that may be the first half of a line's end
         self._is_open = True
@@ -146,6 +148,8 @@ class Display:
             return False
         modes = self._prepare()
         data = self.echoes.cut_from(data)
+        if self._sift:  # last, since any later cut could join two pieces into a sequence
+            data = self._sift(data)
         if self._withheld is None:
             self._show(data, modes)
         else:
