@@ -3,15 +3,9 @@
 import gc
 import sys
 
-from sandbox.core.frames import call_with_room
-
 
 def main() -> None:
     gc.disable()  # until a command has been loaded: imports make no garbage
-    call_with_room(_dispatch)
-
-
-def _dispatch() -> None:
     from sandbox.cli import quick
     from sandbox.cli.output import refuse
 

@@ -122,10 +122,8 @@ def main(given: bytes) -> None:
         for package in _OURS:
             __import__(package)
         sys.path[:] = dict.fromkeys(standard + others + homes)
-        from sandbox.core.frames import call_with_room
-
-        call_with_room(lambda: __import__(module))
+        program = __import__(module, fromlist=[function])
     except Exception as error:
         os.write(1, os.fsencode(str(error) or repr(error)))
         sys.exit(1)
-    call_with_room(lambda: getattr(sys.modules[module], function)(fd))
+    getattr(program, function)(fd)
