@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple, TypedDict
 
 from sandbox.errors import PolicyError
+from sandbox.features.changes.obeyed import by_name
 from sandbox.features.explain.view import Advice, FileView
 from sandbox.plan.sources import Sources
 from sandbox.policy.options import Policy
@@ -176,8 +177,6 @@ class Oracle:
         if rule.access != HIDE and (closing := view.closing_rule(path)):
             yield f"Landlock cannot let it be listed, since {closing.path} is hidden"
         if rule.access != HIDE and (top := next(filter(partial(is_within, path), view.copied), "")):
-            from sandbox.features.changes.obeyed import by_name
-
             inside, guarded = path[len(top) :], map(os.path.realpath, policy.protect)
             is_gits = "/.git/hooks" in inside or inside.endswith("/.git/config")
             if is_gits or by_name(inside) or any(is_within(path, each) for each in guarded):
