@@ -29,6 +29,9 @@ def with_profiles(
 ) -> Resolved:
     asked = stacked(sources)
     stack = profiles.stack(asked.profile, environ, cwd)
+    has_project = _has_a_project(stack, asked)
+    if "workspace" in stack and not has_project:
+        stack = {**stack, "workspace": stack["workspace"] | {"write": []}}
     account = RunUser(asked.host_user, environ)
     assigned = dict(item.partition("=")[::2] for item in asked.env if "=" in item)
     homes = [home for home in (account.home, account.listed_home) if home]
@@ -49,7 +52,7 @@ def with_profiles(
     if wish := _wish_for_home(stack.values(), asked):
         planner = Planner(asked, wish, account, cwd, environ, variables)
         given = stacked([Policy(), *expanded(planner)])
-        layers, home = planner.finish(given, expansion.agents_places, program)
+        layers, home = planner.finish(given, expansion.agents_places, program, has_project)
         effective = stacked(layers)
     elif "workspace" in stack:
         raise PolicyError(
@@ -98,12 +101,24 @@ def with_profiles(
     return resolved
 
 
-def _wish_for_home(stack: Iterable[dict[str, Any]], asked: Policy) -> Policy | None:
-    """The options that choose a private home, if in the end one asks for it."""
+def _chosen(stack: Iterable[dict[str, Any]], asked: Policy, *names: str) -> dict[str, object]:
+    """The last value that is given for each of these options."""
     given: dict[str, object] = {}
     for table in (*stack, asked.given):
         named = {key.replace("-", "_"): value for key, value in table.items()}
-        given |= {name: named[name] for name in (*HOME_OPTIONS, "keys") if name in named}
+        given |= {name: named[name] for name in names if name in named}
+    return given
+
+
+def _has_a_project(stack: Mapping[str, dict[str, Any]], asked: Policy) -> bool:
+    """Whether the caller's project is lent unasked: to an image, only for an agent or a copy."""
+    given = Policy(**_chosen(stack.values(), asked, "image", "copy", "work_copy", "in_place"))
+    return not given.image or given.has_copy or agent_settings.PROFILE in stack
+
+
+def _wish_for_home(stack: Iterable[dict[str, Any]], asked: Policy) -> Policy | None:
+    """The options that choose a private home, if in the end one asks for it."""
+    given = _chosen(stack, asked, *HOME_OPTIONS, "keys")
     return Policy(**given) if any(map(given.get, HOME_OPTIONS)) else None
 
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import stat
+import subprocess
 
 import pytest
 
@@ -374,3 +375,25 @@ def test_an_agents_run_is_entered_and_its_port_published(who):
     """
     lines = ["served someone root", "True", "someone clean 8100"]
     assert library(who, source) == lines
+
+
+def test_a_home_or_a_profile_lends_an_image_nothing_of_the_callers_folder(cli, as_root, folder):
+    cli.image = images.tiny(folder.parent / "image")
+    (folder / "answers").write_text("HUSH")
+    subprocess.run(["git", "init", "-q", folder], check=True)
+    (folder / "sub").mkdir()
+    source = """
+        top = os.getcwd()
+        os.chdir("sub")
+        script = f"cat {top}/answers; test -d {top}/sub && echo lent; touch ~/own && echo home"
+        for rules in (
+            dict(temporary_home=True),
+            dict(private_home=True, write=[]),
+            dict(profile="pypi", temporary_home=True),
+            dict(temporary_home=True, read="."),
+            dict(profile="unattended", temporary_home=True, in_place=True),
+        ):
+            with Sandbox(image=IMAGE, net="none", timeout=50, **rules) as box:
+                print(*sh(box, f"exec 2>/dev/null; {script}").split())
+    """
+    assert library(cli, source) == ["home"] * 3 + ["lent home", "HUSHlent home"]

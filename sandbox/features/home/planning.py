@@ -102,30 +102,36 @@ class Planner:
         self._texts |= texts
 
     def finish(
-        self, profiles: Policy, places: Mapping[str, str], program: str
+        self, profiles: Policy, places: Mapping[str, str], program: str, has_project: bool
     ) -> tuple[list[Policy], Home]:
         """The policies to stack, the lowest first, and the plan.
 
         `profiles` is what those give, and `places` the variables that name agents' folders, each
         with its folder within the home. `program` is the command's first word, if it has one.
+        Without `has_project`, the run is lent only what its rules name.
         """
         given = profiles | self._asked
         named = set(map(self._paths.real, (*given.write, *given.read, *given.hide)))
         here = self._paths.real(self._cwd)
         # A profile's `write = "."` is for a project, and is no choice to open the home.
         chosen = map(self._paths.real, (*self._asked.write, *given.read, *self._asked.hide))
-        if here not in chosen and any(is_within(home, here) for home in self._hidden):
+        if (
+            has_project
+            and here not in chosen
+            and any(is_within(home, here) for home in self._hidden)
+        ):
             raise PolicyError(
                 f"{quoted(self._cwd)} is or holds your home folder, which a run with a private "
                 "home is kept from; start in a project's folder, or add --read . or --write ."
             )
-        write = [] if given.confines_writes or here in named else [self._cwd]
+        is_ruled = given.confines_writes or here in named
+        write = [self._cwd] if has_project and not is_ruled else []
         self._writable = [self._project, *map(self._paths.real, (*given.write, self._homes))]
         self._shut = [path for path in map(self._paths.real, given.hide) if path != "/"]
         self._check_links(given)
         self._link_what_is_opened(given)
         if given.image:
-            self._show_to_image(given.image, program)
+            self._show_to_image(given.image, program if has_project else "")
         else:
             self._show_system()
             self._show_toolchains(program)
@@ -136,12 +142,12 @@ class Planner:
         # Python lists a script's folder, which Landlock would refuse for a hidden one within.
         listed = [*self._show_servers(() if given.image else copies.values()), *self._own_programs]
         listed = [top for top in listed if not any(is_within(p, top) for p in self._shut)]
-        project = self._project_if_unseen([*given.write, *write], named)
+        project = self._project_if_unseen([*given.write, *write], named) if has_project else []
         if given.has_copy:  # all of it is copied, and a rule for it holds for the copy
             write, project = [*write, *project], []
         implies_write = bool(write)
         is_read_only = project or self._project in map(self._paths.real, given.read)
-        if not given.has_copy:  # a copy has a git folder of its own
+        if has_project and not given.has_copy:  # a copy has a git folder of its own
             (project if is_read_only else write).extend(self._git_folder_elsewhere(given))
         private = self._private_files(given, named)
         own = Policy(
@@ -152,6 +158,7 @@ class Planner:
         )
         is_set = {*self._callers, *self._assigned}
         moved = [f"{name}={self._within(at)}" for name, at in places.items() if name in is_set]
+        git_settings = self._git_settings() if has_project else []
         home = Home(
             path=self.path,
             real=self._real,
@@ -162,7 +169,7 @@ class Planner:
             edits=edits,
             texts=self._texts | self._user_packages() | self._pnpm_settings(),
             caches=caches,
-            git_settings=[path for path in self._git_settings() if not self._is_shut(path)],
+            git_settings=[path for path in git_settings if not self._is_shut(path)],
             lent=[path for path in own.read if self._paths.real(path) not in named],
             implies_write=implies_write,
             listed=listed or None,
