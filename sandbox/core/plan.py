@@ -107,6 +107,7 @@ class Plan(NamedTuple):
     notices: list[str] | None = None  # from the making of the policy
     kept: list[tuple[int, str, str]] | None = None  # each secret, as a `stand_ins.Kept`
     awaited_sign_in: str | None = None  # the profile whose agent has no key, and no sign-in yet
+    refusal: str | None = None  # no mistake in the options, so the keeper reports it
     remembered_in: list[str] | None = None  # the files whose rules count without a flag
     stays_open: bool = False  # it takes further commands
     owns_cwd: bool = False  # that folder was made for it, and is removed with it

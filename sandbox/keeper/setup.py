@@ -103,6 +103,8 @@ class Setup:
 
     def run(self) -> PreparedRun:
         """Raises `Refused`, `Interrupted`, `OSError` or `ImportError`."""
+        if refusal := self._launch.plan.refusal:
+            raise Refused(refusal)
         run = Making(
             self._launch,
             self._make_request(),

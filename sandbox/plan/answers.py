@@ -94,7 +94,7 @@ class Oracle:
         if _is_socket(real):
             access = [self._for_socket(path, rule)]
         else:
-            is_folder = given.endswith("/") or not os.path.splitext(real)[1]  # if it is absent
+            is_folder = given.endswith("/")
             by = given if self._view.first_hidden(links) else ""
             access = [self._for_action(each, path, rule, is_folder, by) for each in (READ, WRITE)]
         return Answer(

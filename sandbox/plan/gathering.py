@@ -75,6 +75,7 @@ def gather(
         home=resolved.home,
         notices=list(resolved.notices),
         awaited_sign_in=resolved.awaited_sign_in,
+        refusal=resolved.refusal,
         remembered_in=list(resolved.remembered),
         stays_open=argv is None,
         dry_run=dry_run,

@@ -113,6 +113,8 @@ def plan(
         effective = stacked([effective, Policy(checkpoint=True)])
     resolved = resolved._replace(policy=effective, missing=missing)
     resolved = remembered.complete(resolved) if remembered else resolved
+    if resolved.refusal:
+        return resolved
     return resolved._replace(policy=_with_implied_hosts(resolved.policy))
 
 

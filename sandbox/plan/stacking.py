@@ -32,6 +32,7 @@ class Resolved(NamedTuple):
     background_hosts: Sequence[str] = ()
     stored: Sequence[Secret] = ()  # from an agent's files, and for the gateway alone
     awaited_sign_in: str | None = None
+    refusal: str | None = None
     remembered: Mapping[str, Policy] = MappingProxyType({})  # by the file that has them
     login_hosts: Sequence[str] = ()
 

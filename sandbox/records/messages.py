@@ -15,6 +15,7 @@ from sandbox_platform.contract.messages import ModelTokens
 _Entry = TypeVar("_Entry", bound=Process)
 
 MOST_NAMED = 8  # paths in one closing line
+_MOST_NAMED = 3
 _MOST_SHOWN = 20
 _DEEPEST_INDENT = 12
 _WHY_IT_WAITS = {
@@ -100,6 +101,12 @@ def _refusal_lines(report: Report) -> list[str]:
         )
         verb = "connect to" if entry["access"] == "connect" else entry["access"]
         what = f"{verb} {several}{entry['place']}"
+        if several:
+            names = [
+                path.removeprefix(entry["place"]).lstrip("/") or "." for path in entry["paths"]
+            ]
+            more = ["…"] * (entry["count"] > _MOST_NAMED)
+            what += f" ({', '.join(names[:_MOST_NAMED] + more)})"
         lines.append(f"could not {what}, because of {entry['rule']}; {way_out}")
     if len(refused) > _MOST_SHOWN:
         lines.append(f"and {len(refused) - _MOST_SHOWN} more, which the report lists as `refused`")

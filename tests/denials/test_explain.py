@@ -50,6 +50,18 @@ def test_it_ends_with_the_refused_files_and_flags_that_open_them(house):
 
 
 @watching
+@one_seal
+def test_it_names_the_paths_and_offers_nothing_for_caches_and_probes(house):
+    house.put({"servers/tool.py": "", "servers/lib/__pycache__/old.pyc": ""})
+    script = """set +e; exec 2>/dev/null; cat /.dockerenv /run/.containerenv; cd ~/servers
+        mkdir __pycache__; touch lib/__pycache__/new.pyc ~/docs/a ~/docs/b; true"""
+    lent = ["--read", "~/servers", "--read", "~/docs"]
+    done = house.run("--private-home", "--explain", *lent, script=script)
+    assert [each["place"] for each in done.report["refused"]] == [f"{house.home}/docs"]
+    assert f"could not write 2 paths in {house.home}/docs (a, b)," in done.err
+
+
+@watching
 def test_it_tells_what_a_program_missed_in_a_private_home(house):
     script = "cat ~/.npmrc ~/.absent || :; test -d ~/.cache/new || mkdir -p ~/.cache/new"
     (entry,) = house.run("--private-home", "--explain", script=script).report["refused"]

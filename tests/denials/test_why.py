@@ -88,7 +88,7 @@ def test_it_names_each_rules_source(house):
 @any_of("house")
 def test_every_flag_that_it_offers_is_accepted(house):
     house.put({".config/gh/hosts.yml": "", ".config/tool": ""})
-    paths = ["~", "~/.config", "~/.cache/new", "~/new/file.txt", "/sys/kernel", ".", "~/docs"]
+    paths = ["~", "~/.config", "~/.cache/new/", "~/new/deep/", "/sys/kernel", ".", "~/docs"]
     said = accesses(why(house, "--profile", "workspace", *paths, house.cli.state / "done"))
     assert said[str(house.home), "write"]["flag"] is None
     assert said[str(house.cli.state.resolve() / "done"), "write"]["flag"] is None
@@ -97,6 +97,15 @@ def test_every_flag_that_it_offers_is_accepted(house):
     for first, flag in offers:
         house.outside(first or ":")
         house.run("--profile", "workspace", *shlex.split(flag), script=":")
+
+
+@one_seal
+def test_it_does_not_guess_whether_a_missing_path_is_a_folder(house):
+    paths = ["~/.ssh/config", "~/.wgetrc", "~/.config/tool.d", "~/made/"]
+    *unknown, folder = (each["access"][1] for each in why(house, "--agent", "claude", *paths))
+    assert [(each["flag"], each["first"]) for each in unknown] == [(None, None)] * 3
+    assert unknown[0]["note"].endswith(f"made it, add --write {house.home}/.ssh/config")
+    assert folder["first"] == f"mkdir -p {house.home}/made"
 
 
 def test_it_knows_the_agents_home_and_the_copy(house):

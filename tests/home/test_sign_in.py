@@ -145,6 +145,19 @@ def test_a_request_that_may_hold_the_token_is_not_read_to_be_refused(user):
 
 
 @any_of("house")
+def test_a_budget_without_a_key_names_that_cause_in_a_report(user):
+    report = user.project / "refused.json"
+    for agents_name, budget, key in (
+        ("claude", ["--max-tokens", "2M"], "ANTHROPIC_API_KEY"),
+        ("gemini", ["--max-cost", "1"], "GEMINI_API_KEY"),
+    ):
+        done = user.sandbox("agent", *budget, "--report", report, agents_name, "-p", "x")
+        assert done.returncode == 125 and "sandbox: the agent has no API key" in done.err
+        written = json.loads(report.read_text())
+        assert written["outcome"] == "not_started" and key in str(written)
+
+
+@any_of("house")
 def test_a_sign_ins_requests_are_never_inspected(user):
     assert log_in(user, "claude").returncode == 0
     done = agent(user, "true", "--allow-request", "api.anthropic.com/**")

@@ -1,6 +1,7 @@
 """`--ask`, judged by what the servers saw and by the screen of tmux."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -71,6 +72,17 @@ def test_no_ask_turns_it_off_for_an_agent(net, options, has_words):
     command = [need("curl"), "-sS", "http://denied.test"]
     done = net.run("--profile", "npm", *options, command=command, subcommand="agent")
     assert ("sandbox allow" in done.out, "resolve" in done.err) == (has_words, not has_words)
+
+
+@one_route
+def test_npm_with_an_authority_of_its_own_is_told_why_and_keeps_that_trust(net, world):
+    (settings := net.cli.folder / "npmrc").write_text(f"cafile={world.certificate}\n")
+    script = f"""{need("npm")} view x --fetch-retries 0 --registry https://denied.test
+        curl -sSI -o /dev/null --cacert "$npm_config_cafile" https://allowed.test && echo trusted"""
+    options = ["--ask", "--clean-env", "--env", f"npm_config_globalconfig={settings}"]
+    options += ["--env", f"npm_config_userconfig={os.devnull}", "--env", "npm_config_cache=cache"]
+    done = net.run(*options, allow=["allowed.test"], command=["sh", "-c", script])
+    assert "sandbox allow" in done.err and done.out == "trusted\n", done.err
 
 
 @one_route

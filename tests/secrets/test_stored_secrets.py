@@ -497,8 +497,11 @@ def test_the_library_keeps_a_stored_key_outside(one_house):
 
 
 def test_a_token_that_the_run_cannot_use_is_named_with_the_way_out(home):
-    path = home.put(".claude.json", server(url=URL, headers={"Authorization": f"Bearer {SECRET}"}))
+    settings = server(url=URL, headers={"Authorization": f"Bearer {SECRET}"})
+    settings["mcpServers"]["jira"] = {"command": "true", "env": {"JIRA_TOKEN": SECRET[::-1]}}
+    path = home.put(".claude.json", settings)
     assert (
-        f"the run cannot use AUTHORIZATION from {path}, as it gets only stand-ins; "
-        "to let it use AUTHORIZATION, add --allow-host llm.test"
+        f"the run cannot use some tokens from {path}, as it gets only stand-ins; "
+        "for AUTHORIZATION of the server one, add --allow-host llm.test; "
+        "for JIRA_TOKEN of the server jira, add --secret JIRA_TOKEN@HOST"
     ) in home.plan("claude").notices

@@ -37,6 +37,11 @@ _SHARED = (
     *("/tmp", "/var/tmp", "/var/cache", "/var/lib", "/usr/local", "/opt", "/etc", "/run"),
     *("/dev", "/home", "/media", "/mnt", "/srv"),
 )
+# Programs look for these to learn whether they are in a container, and work either way.
+_PROBES = (
+    *("/.dockerenv", "/.dockerinit", "/.flatpak-info", "/run/.containerenv"),
+    *("/run/systemd/container", "/run/systemd/system", "/run/host/container-manager"),
+)
 
 
 class _Refused(NamedTuple):
@@ -88,6 +93,9 @@ class Explanation:
 
     def _note(self, attempt: FileAttempt) -> None:
         view, path, made_as = self._view, attempt.path, None
+        # Python works without its cache, and a run that wrote one could choose what runs outside.
+        if path in _PROBES or "__pycache__" in path.split("/"):
+            return
         if attempt.action == _CONNECT:
             found = self._judge_connecting(attempt)
         elif attempt.action not in ("look", "read"):

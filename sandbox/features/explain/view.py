@@ -146,7 +146,8 @@ class FileView:
         return f"--{rule.origin} {rule.named}"
 
     def advise(self, path: str, wanted: str, is_folder: bool = True, by: str = "") -> Advice:
-        """How to get `wanted`, READ or WRITE, at a path. `is_folder` is for one that is absent.
+        """How to get `wanted`, READ or WRITE, at a path. `is_folder` says that an absent one is
+        known to be a folder.
 
         `by` is a name for it that leads through hidden links, which a flag has to bring along.
         """
@@ -158,9 +159,14 @@ class FileView:
         is_the_rules = rule.path == path and rule.origin not in ("", "seal")
         # A rule is lifted by its name.
         name = shlex.quote(by or (rule.named if is_the_rules else path))
-        first = None
+        home = self._sandbox.home
+        kept = "--write . " if wanted == WRITE and home and home.implies_write else ""
+        flag, first = f"{kept}--{wanted} {name}", None
         if not os.path.exists(path) or _is_placeholder(path, rule):
-            is_folder = rule.named.endswith("/") if is_the_rules else is_folder
+            if is_the_rules and rule.origin == "protect":
+                is_folder = rule.named.endswith("/")
+            elif not is_folder:  # a name does not tell, and the wrong kind would break its program
+                return Advice(note=f"it does not exist; once you have made it, add {flag}")
             first = f"mkdir -p {name}" if is_folder else f"touch {name}"
             if not is_folder and not os.path.isdir(folder := os.path.dirname(path)):
                 first = f"mkdir -p {shlex.quote(folder)} && {first}"
@@ -168,9 +174,7 @@ class FileView:
         replaces = is_the_rules and rule.origin != "protect"
         replaces = replaces and os.path.normpath(rule.named) in self._sandbox.flagged_paths
         note = f"in place of --{rule.origin} {name}" if replaces else None
-        home = self._sandbox.home
-        kept = "--write . " if wanted == WRITE and home and home.implies_write else ""
-        return Advice(f"{kept}--{wanted} {name}", first, note)
+        return Advice(flag, first, note)
 
     def advise_against(self, path: str, allowed: str) -> Advice:
         """How to take READ or WRITE away, at a path where the run has it."""

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from sandbox.features.secrets.stand_ins import DISTINCT, KEY_PREFIX, is_subscriptions, stand_in_for
@@ -78,6 +79,7 @@ _KEY_LIST = r"""(?m)^["']?api-key["']?[ \t]*:.*(\n[ \t#\]-].*|\n(?=\n))*"""  # a
 # It may be followed by what marks a backup or a variant, as in a.json~ and .env.production.
 _FORMAT = re.compile(r".*\.(env|ya?ml|json|toml|ini|conf|cfg|md|sh|py|[cm]?js|ts)[c5]?\b[^/]*$")
 _NO_SETTINGS = ("", "md", "sh", "py", "js", "cjs", "mjs", "ts")  # `token = other` is no secret here
+_SERVERS = re.compile(r"(?i)(mcp|lsp)(_?servers)?$|servers$")
 
 
 class Found(NamedTuple):
@@ -349,7 +351,12 @@ def parsed(source: str, text: str) -> object:
 
 def is_for_a_server(place: Place) -> bool:
     """Whether it is in the settings of an MCP server or a language server."""
-    return any(re.match(r"(?i)(mcp|lsp)(_?servers)?$|servers$", name) for name in place)
+    return any(map(_SERVERS.match, place))
+
+
+def server_at(place: Place) -> str:
+    """The name of that server, or an empty string."""
+    return next((name for key, name in pairwise(place[:-1]) if _SERVERS.match(key)), "")
 
 
 def as_variable(name: str) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from sandbox.core.plan import CommandSpec, Launch
 from sandbox.features.base import Feature, Making
-from sandbox.features.secrets import stand_ins
+from sandbox.features.secrets import own_roots, stand_ins
 from sandbox.gateway.protocol import BUNDLE, JAVA_STORE, TRUST_VARIABLES, GatewayInspection
 from sandbox.policy.secrets import Secret, SecretRule, inspected_hosts
 from sandbox.units import format_dollars
@@ -24,6 +24,10 @@ class Secrets(Feature):
 
     @staticmethod
     def plan(launch: Launch, callers: Mapping[str, str], stored: Sequence[Secret]) -> Launch:
+        if not launch.policy.image:
+            runs, home = _as_table(launch.plan.environ), launch.plan.caller_environ.get("HOME", "")
+            added = own_roots.from_npms_settings(runs, home, launch.plan.cwd)
+            launch = launch.with_plan(environ=[*launch.plan.environ, *added])
         plan, policy = launch.plan, launch.policy
         if not policy.secret:
             return launch
@@ -69,11 +73,11 @@ class Secrets(Feature):
         """For the gateway. It reads the values, so all that is to be sealed must have forked."""
         if (pipe := self._launch.descriptors.handles.get("secrets")) is not None:
             self.secrets = stand_ins.from_pipe(pipe)
-        runs = dict(os.fsdecode(e).partition("=")[::2] for e in self._launch.plan.environ)
+        runs = _as_table(self._launch.plan.environ)
         runs = {} if self._request.rootfs else runs  # an image does not choose whom we trust
         trusted = {
             name: os.path.join(self._request.cwd, path)
-            for name in (*TRUST_VARIABLES, "SSL_CERT_DIR")
+            for name in (*TRUST_VARIABLES, *own_roots.VARIABLES, "SSL_CERT_DIR")
             if (path := runs.get(name) or self._request.environ.get(name))
         }
         # GIT_SSL_CAINFO is about to name our bundle, and outranks git's settings.
@@ -106,10 +110,15 @@ class _Trust(Layer):
     def _trust(self, environ: dict[bytes, bytes]) -> None:
         bundle = os.fsencode(f"{self._folder}/{BUNDLE}")
         environ |= dict.fromkeys(map(str.encode, TRUST_VARIABLES), bundle)
+        environ |= dict.fromkeys(filter(environ.get, map(str.encode, own_roots.VARIABLES)), bundle)
         if self._is_in_image:
             environ.setdefault(b"APT_CONFIG", os.fsencode(f"{self._folder}/apt.conf"))
         store = f"{self._folder}/{JAVA_STORE}"
         variables.add_java_property(environ, "javax.net.ssl.trustStore", store)
+
+
+def _as_table(entries: Sequence[bytes]) -> dict[str, str]:
+    return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)
 
 
 def _make_folder(request: Request) -> str:

@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from sandbox.core.plan import Home
-from sandbox.features.secrets.concealing import Found, as_variable, is_for_a_server
+from sandbox.features.secrets.concealing import Found, as_variable, is_for_a_server, server_at
 from sandbox.features.secrets.copies import Copies
 from sandbox.features.secrets.stand_ins import is_usable
 from sandbox.policy.options import Policy
@@ -234,16 +234,20 @@ class Stored:
         unbound = [(found, host) for found, host in self._unbound if found.value not in bound]
         if not unbound:
             return
-        names = list(dict.fromkeys(found.name for found, _ in unbound))
         files = list(dict.fromkeys(found.source for found, _ in unbound))
-        found, host = next((each for each in unbound if each[1]), unbound[0])
-        flag = f"--allow-host {host}" if host else f"--secret {found.name}@HOST"
+        ways = dict.fromkeys(_how_to_bind(found, host) for found, host in unbound)
         self.notices.append(
             printable(
-                f"the run cannot use {listed(names)} from {listed(files)}, as it gets only "
-                f"stand-ins; to let it use {found.name}, add {flag}"
+                f"the run cannot use some tokens from {listed(files)}, as it gets only "
+                f"stand-ins; {'; '.join(ways)}"
             )
         )
+
+
+def _how_to_bind(found: Found, host: str) -> str:
+    owner = f" of the server {server}" if (server := server_at(found.place)) else ""
+    flag = f"--allow-host {host}" if host else f"--secret {found.name}@HOST"
+    return f"for {found.name}{owner}, add {flag}"
 
 
 def _matches(path: str) -> list[str]:
