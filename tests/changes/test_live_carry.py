@@ -15,6 +15,7 @@ from sandbox.features.changes.live.watching import Watcher
 from sandbox_platform import host
 from support import LINUX, ROOT, wait_for
 from support.grids import any_of
+from support.parts import part_named
 from support.seals import SEALS, at_home, outside, seal_with, shell
 from support.terminals import Pty
 
@@ -49,14 +50,7 @@ def said(cli, *arguments):
 
 
 def helper_of(run):
-    def find():
-        for each in psutil.Process(run.pid).children(True):
-            with contextlib.suppress(psutil.NoSuchProcess):  # a short-lived helper of the start
-                if each.name() == "sandbox-carry":
-                    return each
-        return None
-
-    return wait_for(find, "the helper")
+    return part_named(run, "sandbox-carry")
 
 
 def test_edits_and_commits_pass_both_ways_while_the_run_is_live(each_seal):

@@ -13,6 +13,7 @@ import pytest
 from support import LIFE, PATIENCE, PYTHON, scaled, wait_for
 from support.gates import start_gated
 from support.marks import needs_linux
+from support.parts import part_named
 from support.seals import SEALS
 
 pytestmark = needs_linux
@@ -132,9 +133,7 @@ def test_a_gateway_that_is_killed_leaves_no_ordinary_end(gated):
     run = gated.start(command=client(gated, "s = dial(); s.sendall(b'half'); s.recv(1)"))
     with accept(gated) as connection:
         assert connection.recv(4) == b"half"
-        (keeper,) = psutil.Process(run.pid).children()
-        (gateway,) = [each for each in keeper.children() if each.name() == "sandbox-gateway"]
-        gateway.kill()
+        part_named(run, "sandbox-gateway").kill()
         assert read_all(connection) == (0, "reset")
 
 

@@ -3,17 +3,16 @@
 import json
 import os
 import shlex
-import signal
 import socket
 import subprocess
 
-import psutil
 import pytest
 
 import sandbox
 from sandbox.cli.github import feedback
 from support import spoken_replies, wait_for
 from support.grids import any_of, each_of
+from support.parts import part_named
 from support.seals import SEALS, at_home, outside, seal_with
 from support.spoken_replies import BILL, FORMATS, TOOLS, anthropic
 
@@ -180,8 +179,7 @@ def test_the_steps_survive_a_killed_keeper(user, port):
     run = start(user, port, script, "--work-copy")
     wait_for((user.folder / "three").exists, "the third step")
     assert len(steps(user)) == 3  # the one that is under way too
-    family = psutil.Process(run.pid).children(recursive=True)
-    os.kill(next(each.pid for each in family if each.name() == "sandbox-keeper"), signal.SIGKILL)
+    part_named(run, "sandbox-keeper").kill()
     run.finish()
     assert column(steps(user), "files") == [["one"], ["two"], ["three"]]
 

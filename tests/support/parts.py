@@ -4,6 +4,8 @@ import contextlib
 
 import psutil
 
+from support import wait_for
+
 
 def parts_of(client):
     """Client, keeper and init of a run whose command is up."""
@@ -20,6 +22,19 @@ def children_that(parent, fit):
         with contextlib.suppress(psutil.NoSuchProcess):
             found += [child] if fit(child) else []
     return found
+
+
+def part_named(client, name):
+    """Waits for the first process of that name beneath a client. Others may end meanwhile."""
+
+    def find():
+        for each in psutil.Process(client.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if each.name() == name:
+                    return each
+        return None
+
+    return wait_for(find, name)
 
 
 def is_dead(process):

@@ -7,7 +7,6 @@ import subprocess
 import textwrap
 import time
 
-import psutil
 import pytest
 
 from support import PATIENCE, keyed_server
@@ -16,6 +15,7 @@ from support.grids import any_of
 from support.keyed_server import KEY, PORT
 from support.model_replies import FORMATS, counted, totals
 from support.network_runs import both_routes, listed, probe_command, routes
+from support.parts import part_named
 from support.terminals import Tmux
 
 SECRET = f"MODEL_KEY@allowed.test:{PORT}"
@@ -153,8 +153,7 @@ def test_the_library_holds_a_run_and_an_open_sandbox_to_the_exact_budget(net, wo
 
 
 def peak_of_gateway(run):
-    children = psutil.Process(run.pid).children(recursive=True)
-    [gateway] = [each for each in children if each.name() == "sandbox-gateway"]
+    gateway = part_named(run, "sandbox-gateway")
     with open(f"/proc/{gateway.pid}/status") as status:
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
