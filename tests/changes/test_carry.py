@@ -416,8 +416,9 @@ def nothing_is_looked_at(monkeypatch):
     monkeypatch.setattr(restore._Restore, "_check_unchanged", lambda *given: os.stat(Path()))
 
 
-@any_of("spoil")
-@pytest.mark.parametrize("spoil", [last_writer_wins, nothing_is_looked_at])
+@pytest.mark.parametrize(
+    "spoil", [last_writer_wins, pytest.param(nothing_is_looked_at, marks=pytest.mark.slow)]
+)
 def test_control_the_model_notices_a_carry_that_loses_work(monkeypatch, spoil):
     spoil(monkeypatch)
     with pytest.raises(carry_model.Lost, match=r"^lost from"):
