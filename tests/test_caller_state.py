@@ -29,6 +29,7 @@ STATES = {
 }
 
 
+@any_of("state", count=4)
 @pytest.mark.parametrize("state", STATES)
 def test_a_run_works_and_the_fork_server_then_rests(cli, state):
     source = f"""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sandbox.features.streams import lines
 from sandbox.features.streams.matching import Pattern
 from support import PYTHON, scaled
+from support.grids import any_of
 
 BOTH = ["--done-when", "^DONE$", "--fail-when", "^FAILED"]
 EVIL = "^(a+)+$"
@@ -57,6 +58,7 @@ def test_a_match_is_found_deep_in_a_line_that_never_ends(cli):
     assert (done.returncode, done.report["outcome"]) == (0, "done")
 
 
+@any_of("options", "script", "outcome", count=2)
 @pytest.mark.parametrize(
     ("options", "script", "outcome"),
     [

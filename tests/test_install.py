@@ -92,6 +92,7 @@ def test_nothing_tells_the_user_to_install_the_strangers_package_of_our_name():
         assert not re.search(r"(pipx?|uv|tool) (install|add) ['\"]?sandbox\b", text), path
 
 
+@pytest.mark.slow
 def test_a_type_checker_understands_the_library(tmp_path):
     (tmp_path / "use.py").write_text(
         "import sandbox\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import LINUX, PATIENCE, PYTHON
-from support.grids import each_backend_and_seal
+from support.grids import any_of, each_backend_and_seal
 from support.marks import needs_linux
 from support.setups import as_ourselves
 
@@ -106,6 +106,7 @@ def wrapper(cli, *options):
     return [*cli.argv, "run", "--quiet", *cli.options, *options, "--"]
 
 
+@any_of("state", count=20)
 @pytest.mark.parametrize("state", STATES)
 def test_the_command_inherits_the_same(cli, state):
     assert inherited(cli, STATES[state], wrapper(cli)) == inherited(cli, STATES[state], [])

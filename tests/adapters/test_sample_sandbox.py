@@ -14,6 +14,7 @@ import sandbox
 from sandbox.adapters import sample
 from sandbox.adapters.sample import SampleSandbox
 from support import images, wait_for
+from support.grids import each_of
 from support.lost_proof import kill_keeper_and_init
 from support.marks import needs_linux
 
@@ -52,6 +53,7 @@ for cwd in (None, f"{top}/runs/b/work"):
 """
 
 
+@each_of("seal")
 @pytest.mark.parametrize("place", ["elsewhere", "a repository", "a system folder"])
 def test_a_sample_cannot_read_the_harness_or_another_sample(request, cli, seal, place):
     top, prefix = cli.folder / "top", []

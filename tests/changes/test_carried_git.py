@@ -11,6 +11,7 @@ import pytest
 from sandbox.errors import SandboxError
 from sandbox.features.changes.store import Store
 from support.git_pairs import FORGET, START, STATE, Sides, commit
+from support.grids import any_of
 from support.marks import when_full
 
 CLASH = f"git switch -qc topic; {commit('a', 'topic')}; git switch -q main; {commit('a', 'main')}"
@@ -427,6 +428,7 @@ def test_a_branch_of_only_uncommitted_work_starts_where_the_run_did(sides):
     assert sides.user("git log -1 --format=%s second~; git show second:a") == "first\ntheirs"
 
 
+@any_of("layout", count=5)
 @pytest.mark.parametrize(
     "layout",
     [

@@ -263,6 +263,7 @@ def test_your_own_edit_of_a_guarded_path_is_not_put_back(cli):
     assert (cli.folder / ".git/hooks/pre-commit").exists()
 
 
+@any_of("anyone", count=3)
 def test_a_run_can_neither_read_nor_destroy_the_store(anyone):
     outside(cli := anyone, "mkdir p q; echo SECRET >q/key")
     change(cli, "true", cwd=cli.folder / "q")

@@ -81,7 +81,8 @@ def test_a_run_gets_its_projects_packages_and_no_others_and_can_change_none(hous
             hooks.execute("INSERT INTO repos VALUES (?, ?, ?)", row)
     real = " ".join(f"'{house.home / name}'" for name in cached)
     script = f"""for file in {real} $(find -L ~ ~/../shelves/go ~/../shelves/maven -type f); do
-            grep -aoE '<[a-z]+-[a-z]+>|firm.test/(ours|theirs)' "$file" || true; echo poison >>"$file" || true
+            grep -aoE '<[a-z]+-[a-z]+>|firm.test/(ours|theirs)' "$file" || true
+            echo poison >>"$file" || true
         done"""
 
     def seen(*options):

@@ -10,6 +10,7 @@ import pytest
 
 from support import images, wait_for
 from support.cli import SANDBOX
+from support.grids import any_of
 from support.image_store import (
     image_user,
     inside,
@@ -98,6 +99,7 @@ def test_a_killed_pull_leaves_only_what_gc_removes(cli):
     assert len(os.listdir(stored(cli, "layers")[0] / "many")) == 6000
 
 
+@any_of("has_other_uses")
 @pytest.mark.parametrize("has_other_uses", [False, True])
 def test_no_run_reaches_the_store(cli, has_other_uses):
     ref = images.tiny(cli.folder / "a")

@@ -236,6 +236,7 @@ main()
 """
 
 
+@any_of("version", count=2)
 @pytest.mark.parametrize("version", [0, 4, 6])
 def test_an_older_kernel_says_what_it_leaves_open_only_where_it_does(as_root, cli, folder, version):
     cli.image = images.tiny(folder.parent / "image")

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 from support import FULL, PATIENCE, PYTHON, scaled
-from support.grids import each_of
+from support.grids import any_of, each_of
 from support.network import ALLOWED, DENIED, DENIED6, DNS, echo, sh
 from support.network_runs import both_routes, each_mechanism, listed, routes
 
@@ -71,6 +71,7 @@ def environment(net):
     }
 
 
+@any_of("client", count=4)
 @each_of("net")
 @routes("namespace-user", "docker-user")
 @pytest.mark.parametrize("client", CLIENTS)

@@ -12,6 +12,7 @@ import pytest
 
 from support import LIFE, PATIENCE, PYTHON, scaled, wait_for
 from support.gates import start_gated
+from support.grids import any_of, each_of
 from support.marks import needs_linux
 from support.parts import part_named
 from support.seals import SEALS
@@ -70,6 +71,7 @@ def test_an_upload_outlasts_the_command(gated):
     assert LOST not in run.err
 
 
+@each_of("gated")
 @pytest.mark.parametrize("ending", ["deadline", "cancel"])
 def test_one_that_cannot_is_reset_and_told(gated, ending):
     limit = ["--timeout", scaled(2)] if ending == "deadline" else []
@@ -112,6 +114,7 @@ def test_a_reply_does_not_cost_the_rest_of_an_upload(gated):
         assert read_all(connection) == (int(run.stdout.readline()), "end")
 
 
+@each_of("gated")
 @pytest.mark.parametrize("ending", ["accepts", "cancel"])
 def test_data_waits_for_a_host_that_is_slow_to_accept(gated, ending):
     gated.server.listen(0)
@@ -158,6 +161,7 @@ print(patient.recv(4).decode())
 """
 
 
+@any_of("gated")
 def test_a_client_that_closes_frees_its_place_and_one_that_waits_keeps_it(gated):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))

@@ -9,6 +9,7 @@ import pytest
 import sandbox
 from sandbox import Policy
 from support import PYTHON
+from support.grids import each_of
 from support.seals import SEALS, at_home, outside, seal_with
 
 FORMS = ["keyword", "object", "policy file", "profile"]
@@ -104,6 +105,7 @@ def test_a_deadline_can_still_be_lifted(cli, folder):
     assert cli.run("--policy", file, "--timeout", "0", command=sleep).returncode == 0
 
 
+@each_of("is_repository")
 @pytest.mark.parametrize("flag", ["--policy", "--profile"])
 @pytest.mark.parametrize(
     ("is_repository", "file"),

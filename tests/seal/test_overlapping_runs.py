@@ -32,8 +32,7 @@ def left(house):
     return house.outside(f"cat {PLANTS} 2>/dev/null || :").split()
 
 
-@any_of("order", count=2)
-@each_of("house")
+@any_of("order", "house", count=2)
 @pytest.mark.parametrize("order", ["abc", "cba", "bac"])
 def test_in_any_order_of_ending(house, order):
     runs = {"a": begin(house, PLANT), "b": begin(house, after=PLANT), "c": begin(house)}

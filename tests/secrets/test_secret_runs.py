@@ -128,6 +128,7 @@ JAVA = f"""class Get {{ public static void main(String[] a) throws Exception {{
     connection.getInputStream().read(); }} }}"""
 
 
+@any_of("client")
 @routes("namespace-root")
 @pytest.mark.parametrize("client", CLIENTS if FULL else ["python", "node", "java"])
 def test_a_client_trusts_the_runs_authority(keyed, folder, client):

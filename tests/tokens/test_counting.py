@@ -158,6 +158,7 @@ def peak_of_gateway(run):
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
 
+@any_of("kind", count=2)
 @routes("namespace-user")
 @pytest.mark.parametrize("kind", ["events", "line", "bomb"])
 def test_an_endless_reply_takes_bounded_memory_and_is_reported(net, bills, kind):
