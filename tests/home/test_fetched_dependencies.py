@@ -1,12 +1,15 @@
 """How a private home uses the real one's caches. `make tools-test` has real tools."""
 
 import base64
-import errno
 import hashlib
 import json
 import os
+import shutil
 import sqlite3
+import time
 from contextlib import closing
+
+import pytest
 
 from sandbox.features.home import caches, needed
 from sandbox.features.home.folder import HomeFolder
@@ -31,6 +34,28 @@ def tarball(text):
 
 def names(group, artifact):
     return f"<groupId>{group}</groupId>\n<artifactId>{artifact}</artifactId>"
+
+
+def locked_crates(*crates):
+    return "".join(f'name = "{each}"\r\nversion = "1"\r\nsource = "x"\r\n' for each in crates)
+
+
+def shelved(top, tool, cached, files):
+    """The files that the project in `top`/project is lent. A text that starts `-> ` is a link."""
+    tree = {f"cache/{name}": text for name, text in cached.items()}
+    for name, text in (tree | {f"project/{name}": text for name, text in files.items()}).items():
+        (path := top / name).parent.mkdir(parents=True, exist_ok=True)
+        if text.startswith("-> "):
+            path.symlink_to(text[3:])
+        elif not path.exists():
+            path.write_text(text)
+    for name in ("cache", "shelf"):
+        (top / name).mkdir(exist_ok=True)
+    lent = [f"{top}/cache", *(f"{top}/project/{name}" for name in files if ".." not in name)]
+    with HomeFolder.at(str(top)) as home:
+        caches.refresh(home, tool, f"{top}/shelf", lent, f"{top}/project", True)
+    found = (path for path in (top / "shelf").rglob("*") if path.is_file())
+    return {str(path.relative_to(top / "shelf")) for path in found}
 
 
 def fetched_for(who):
@@ -113,35 +138,65 @@ def test_only_the_wheels_that_a_project_needs_are_linked(one_house):
 
 def test_the_links_follow_the_real_cache(one_house):
     house = one_house
-    house.put({f"{CRATES}/a.crate": "", f"{PROJECT}/Cargo.toml": ""})
+    house.put({f"{CRATES}/a-1.crate": "", f"{PROJECT}/Cargo.lock": locked_crates("a", "b")})
     script = f"touch ~/{CRATES}/own.crate; ls ~/{CRATES}"
-    assert house.run(PRIVATE, script=script).out == "a.crate\nown.crate\n"
-    house.outside(f"cd ~/{CRATES}; mv a.crate b.crate")
-    assert house.run(PRIVATE, script=script).out == "b.crate\nown.crate\n"
+    assert house.run(PRIVATE, script=script).out == "a-1.crate\nown.crate\n"
+    house.outside(f"cd ~/{CRATES}; mv a-1.crate b-1.crate")
+    assert house.run(PRIVATE, script=script).out == "b-1.crate\nown.crate\n"
     house.outside("rm -r ~/.cargo")
     assert house.run(PRIVATE, script=script).out == "own.crate\n"
 
 
-def test_a_later_fetch_is_copied_from_another_disk_and_no_link_is_followed(tmp_path, monkeypatch):
-    def across_disks(*_, **__):
-        raise OSError(errno.EXDEV, "")
+def test_a_later_fetch_is_copied_and_no_link_is_followed(tmp_path):
+    sums = {"go.sum": "\ufeffa v1 h1:x\r\nplanted v1 h1:x\nplanted/.. v1 h1:x\nnul\0 v1 h1:x\n"}
+    planted = {"../private/@v/v1.zip": "", "planted": "-> ../private"}
+    assert shelved(tmp_path, "go", planted, sums) == set()
+    assert shelved(tmp_path, "go", {"a/@v/v1.zip": "fetched"}, sums) == {"a/@v/v1.zip"}
+    lent = tmp_path / "shelf/a/@v/v1.zip"
+    assert lent.read_text() == "fetched"
+    lent.write_text("as by a run with --write ~/.local/share")
+    assert (tmp_path / "cache/a/@v/v1.zip").read_text() == "fetched"
 
-    monkeypatch.setattr(os, "link", across_disks)
-    for folder in ("cache", "shelf", "private/@v"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "private/@v/v1.zip").touch()
-    (tmp_path / "cache/planted").symlink_to("../private")
-    (sums := tmp_path / "go.sum").write_text("a v1 h1:x\nplanted v1 h1:x\nplanted/.. v1 h1:x\n")
 
-    def on_the_shelf():
-        with HomeFolder.at(str(tmp_path)) as home:
-            caches.refresh(home, "go", f"{tmp_path}/shelf", [f"{tmp_path}/cache", str(sums)], True)
-        return [path.read_text() for path in (tmp_path / "shelf").rglob("*.zip")]
+@pytest.mark.parametrize(("folder", "is_lent"), [("a/b/c", True), ("../other", False)])
+def test_no_link_or_module_leads_to_another_projects_packages(tmp_path, folder, is_lent):
+    files = {"go.sum": f"-> {folder}/go.sum", f"{folder}/go.sum": "a v1 h1:x\n"}
+    assert bool(shelved(tmp_path / "go", "go", {"a/@v/v1.zip": ""}, files)) == is_lent
+    files = {"pom.xml": f"<module>{folder}</module>", f"{folder}/pom.xml": names("firm", "a")}
+    assert bool(shelved(tmp_path / "m2", "maven", {"firm/a/1/a-1.jar": ""}, files)) == is_lent
 
-    assert on_the_shelf() == []
-    (tmp_path / "cache/a/@v").mkdir(parents=True)
-    (tmp_path / "cache/a/@v/v1.zip").write_text("fetched")
-    assert on_the_shelf() == ["fetched"]
+
+def test_a_pom_that_is_made_to_be_slow_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(needed, "_MOST_PATHS", 1000)
+    values = "".join(f"<v>a{number}</v>" for number in range(20_000))
+    slow = ("<module>" + " " * 50_000, "<groupId></groupId><version>>" * 20_000, values)
+    pom = "".join((*slow, names("${v}", "${v}"), "<exclusions>" * 50_000, "<!--" * 50_000))
+    start = time.process_time()
+    with pytest.raises(OSError, match="too many packages"):
+        shelved(tmp_path, "maven", {}, {"pom.xml": pom})
+    assert time.process_time() - start < 5
+
+
+def test_cargo_gets_the_index_of_a_locked_crate_that_was_not_fetched(tmp_path):
+    index = [f"index/r/.cache/{each}" for each in ("1/a", "3/w/win", "se/rd/serde")]
+    lent = {"cache/r/a-1.crate", "index/r/config.json", *index}
+    cached = dict.fromkeys((*lent, "cache/r/b-1.crate", "index/r/.cache/1/b"), "")
+    lock = {"Cargo.lock": locked_crates("a", "Win", "serde")}
+    assert shelved(tmp_path, "cargo", cached, lock) == lent
+
+
+def test_no_copy_fills_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(caches.host, "clone_as", lambda *_: False)
+    wheels = {f"wheels-v5/pypi/{name}/1": f"-> ../../../archive-v0/{name}" for name in "ab"}
+    for name, size in (("uv/cache/archive-v0/a/gpu.so", 300 << 20), ("go/cache/a/@v/v1.zip", 0)):
+        (path := tmp_path / name).parent.mkdir(parents=True)
+        path.touch()
+        os.truncate(path, size or shutil.disk_usage(tmp_path).free)  # sparse
+    cached = wheels | {"archive-v0/b/b.py": ""}
+    assert shelved(tmp_path / "uv", "uv", cached, {"uv.lock": "a b"}) == {"archive-v0/b/b.py"}
+    monkeypatch.setattr(caches.host, "copy_bytes", lambda *_: pytest.fail("it began to copy"))
+    with pytest.raises(OSError, match="No space"):
+        shelved(tmp_path / "go", "go", {}, {"go.sum": "a v1 h1:x\n"})
 
 
 def test_maven_gets_its_own_plugins_though_no_pom_names_them(tmp_path):
@@ -150,12 +205,12 @@ def test_maven_gets_its_own_plugins_though_no_pom_names_them(tmp_path):
     for name in (*public, f"{plugins}/jar/1/_remote.repositories", "org/firm/a/1/a-1.jar"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    chosen = needed.CHOOSERS["maven"](needed.Source(str(tmp_path)), [])
+    chosen = needed.CHOOSERS["maven"](needed.Source(str(tmp_path), "/none"), [])
     assert {f"{folder}/{name}" for folder, names in chosen for name in names} == public
 
 
 def test_a_cache_that_is_opened_is_used_itself(one_house):
-    one_house.put({f"{CRATES}/a.crate": "", f"{PROJECT}/Cargo.toml": ""})
+    one_house.put({f"{CRATES}/a-1.crate": "", f"{PROJECT}/Cargo.lock": locked_crates("a")})
     options = (PRIVATE, "--write", ".", "--write", "~/.cargo")
     one_house.run(*options, script="touch ~/.cargo/new")
     assert (one_house.home / ".cargo/new").exists()

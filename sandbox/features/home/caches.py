@@ -7,6 +7,7 @@ cache gets a link to each entry there.
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import stat
@@ -20,8 +21,12 @@ from sandbox.features.home.toolchains import CACHES
 from sandbox_platform import host
 from sandbox_platform.posix.pathrules import is_within
 
+_KEPT_FREE = 1 << 30  # bytes of the homes' disk, or a twentieth of a small one
 
-def refresh(home: HomeFolder, tool: str, shelf: str, lent: Sequence[str], is_alone: bool) -> None:
+
+def refresh(
+    home: HomeFolder, tool: str, shelf: str, lent: Sequence[str], project: str, is_alone: bool
+) -> None:
     """`lent` is the real cache and then the project's files. Raises `OSError`.
 
     It takes only `stat` calls unless something has changed that the last choice depended on.
@@ -29,7 +34,7 @@ def refresh(home: HomeFolder, tool: str, shelf: str, lent: Sequence[str], is_alo
     cache, *files = lent
     if _is_current(notes := f"{shelf}.json", lent):
         return
-    source = Source(cache)
+    source = Source(cache, project)
     for file in files:
         source.watch(file)
     chosen = defaultdict[str, set[str]](set)
@@ -94,21 +99,18 @@ def _put(name: str, source: int, sink: int, cache: str, shelf: str) -> None:
             target = shelf + real.removeprefix(cache)
         os.symlink(target, name, dir_fd=sink)
     elif stat.S_ISREG(found.st_mode):
-        _share(name, source, sink)
+        _copy(name, source, sink)
 
 
-def _share(name: str, source: int, sink: int) -> None:
-    """At no cost in space, unless the cache is on another disk or is another user's.
-
-    A hard link is safe here, as no run can write a shelf. A clone comes first because Seatbelt
-    judges by a file's path, of which a hard link gives it two.
-    """
+def _copy(name: str, source: int, sink: int) -> None:
+    """Never a hard link, through which a run that may write the homes would change the cache."""
     with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=source), "rb") as file:
         if host.clone_as(file.fileno(), sink, name):
-            return None
-        with suppress(OSError):
-            return os.link(name, name, src_dir_fd=source, dst_dir_fd=sink, follow_symlinks=False)
-        found = os.fstat(file.fileno())
+            return
+        found, disk = os.fstat(file.fileno()), os.fstatvfs(sink)
+        kept_free = min(_KEPT_FREE, disk.f_blocks * disk.f_frsize // 20)
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize - found.st_size < kept_free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         copy = os.open(
             name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, found.st_mode & 0o755, dir_fd=sink
         )

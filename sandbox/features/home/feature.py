@@ -143,7 +143,7 @@ class PrivateHome(Feature):
             if lent := self._home.caches.get(tool):
                 ledger["caches"][tool] = shelf
                 try:
-                    caches.refresh(folder, tool, shelf, lent, is_alone)
+                    caches.refresh(folder, tool, shelf, lent, self._home.project, is_alone)
                 except OSError as error:
                     self._tell(f"cannot lend what {tool} has fetched outside: {in_words(error)}")
             elif ledger["caches"].pop(tool, ""):

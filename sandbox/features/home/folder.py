@@ -133,6 +133,13 @@ def read_users_file(path: str, writable: Sequence[str]) -> bytes | None:
     return read_real_file(real)
 
 
+def read_text_within(path: str, top: str) -> str:
+    """Empty if it leads out of that real folder, as by a link that a run has made."""
+    real = "" if "\0" in path else os.path.realpath(path)
+    data = read_real_file(real) if real and is_within(real, top) else None
+    return (data or b"").decode("utf-8-sig", "replace")
+
+
 def read_real_file(path: str) -> bytes | None:
     """As `read_file`, of a real path. None if a part of that has since become a link."""
     try:

@@ -2,23 +2,31 @@
 
 A cache also holds other projects' private packages. So an entry is chosen only if it is known to be
 a public registry's, or if the project names it, directly or through a package that it names.
+
+A run can write the project's files. So none is read beyond the project, their size and the paths
+that they name are bounded, and each pattern takes linear time.
 """
 
 from __future__ import annotations
 
 import binascii
+import errno
 import glob
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, product
 
 from sandbox.features.home import system
-from sandbox.features.home.folder import read_file
+from sandbox.features.home.folder import read_text_within
 
 Entries = Iterator[tuple[str, list[str]]]  # folders of a cache, each with names that are in it
 
-_CRATES_IO = ("index.crates.io-", "github.com-1ecc6299db9ec823")
+_MOST_PATHS = 100_000
+_MOST_VALUES = 1000
+_MOST_TEXT = 32 << 20  # of the project's files together
+_LARGEST_WHEEL = 200 << 20  # those for a GPU come to gigabytes, and a project's .venv has them
 # Maven and its plugins choose these as they run, so no POM names them. All are public.
 _MAVENS_OWN = (
     *("org/apache/maven", "org/codehaus/mojo", "org/codehaus/plexus", "org/jacoco"),
@@ -30,11 +38,15 @@ _SHA512 = r"sha512-([A-Za-z0-9+/]{86}==)"
 class Source:
     """A real cache. It notes the times of the paths on which the choice has depended."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, root: str, project: str) -> None:
+        self.root, self._project = root, project
         self.watched: dict[str, int] = {}
+        self._asked = self._read = 0
 
     def watch(self, relative: str) -> None:
+        self._asked += 1
+        if self._asked > _MOST_PATHS:
+            raise OSError(errno.ECANCELED, "the project names too many packages")
         path = os.path.join(self.root, relative)
         self.watched.setdefault(path, time_of(path))
 
@@ -59,41 +71,51 @@ class Source:
             names = [name for name in (*files, *links) if locks or not name.endswith(".lock")]
             yield os.path.relpath(folder, self.root), names
 
+    def size(self, entries: Iterable[tuple[str, list[str]]]) -> int:
+        paths = (f"{self.root}/{folder}/{name}" for folder, names in entries for name in names)
+        return sum(os.lstat(path).st_size for path in paths)
+
     def text(self, *paths: str) -> str:
-        """Of files in the cache, or of any that are given in full."""
-        contents = (read_file(os.path.join(self.root, path)) or b"" for path in paths)
-        return b"\n".join(contents).decode(errors="replace")
+        """Of files in the cache."""
+        return "\n".join(read_text_within(f"{self.root}/{path}", self.root) for path in paths)
+
+    def projects_text(self, *files: str) -> str:
+        texts = []
+        for file in files:
+            texts.append(read_text_within(file, self._project))
+            self._read += len(texts[-1])
+            if self._read > _MOST_TEXT:
+                raise OSError(errno.ECANCELED, "the project's lock files are too large")
+        return "\n".join(texts)
 
 
 def time_of(path: str) -> int:
     try:
         return os.stat(path).st_mtime_ns
-    except OSError:
+    except (OSError, ValueError):  # the latter for a NUL
         return 0
 
 
 def _cargo(cache: Source, files: Sequence[str]) -> Entries:
-    """All that came from crates.io, and of any other registry what is locked."""
-    locked = re.findall(
-        r'(?m)^name = "([\w-]+)"\s+version = "([\w.+-]+)"\s+source', cache.text(*files)
-    )
+    """Cargo needs the index's entry even for a locked crate that only other systems fetch."""
+    package = r'(?m)^name = "([\w-]+)"\s+version = "([\w.+-]+)"\s+source'
+    locked = set(re.findall(package, cache.projects_text(*files)))
+    wanted = {f"{name}-{version}.crate" for name, version in locked}
     for registry in cache.names("cache"):
-        crates = set(cache.names(f"cache/{registry}"))
-        if registry.startswith(_CRATES_IO):
-            yield from cache.whole(f"cache/{registry}")
-            yield from cache.whole(f"index/{registry}")
-        elif ours := [each for each in locked if "{}-{}.crate".format(*each) in crates]:
-            yield f"cache/{registry}", [f"{name}-{version}.crate" for name, version in ours]
+        if crates := wanted.intersection(cache.names(f"cache/{registry}")):
+            yield f"cache/{registry}", list(crates)
             yield cache.present(f"index/{registry}", ["config.json"])
-            listed = {name.lower() for name, _ in ours}
-            for folder, names in cache.whole(f"index/{registry}/.cache"):
-                yield folder, list(listed.intersection(names))
+            for name in {name.lower() for name, _ in locked}:
+                short = {1: "1", 2: "2", 3: f"3/{name[0]}"}
+                folder = short.get(len(name), f"{name[:2]}/{name[2:4]}")
+                yield cache.present(f"index/{registry}/.cache/{folder}", [name])
 
 
 def _go(cache: Source, files: Sequence[str]) -> Entries:
     """What go.sum lists. The cache does not say which modules came from the public proxy."""
-    text = re.sub("[A-Z]", lambda capital: f"!{capital[0].lower()}", cache.text(*files))
-    for module, version, is_only_mod in re.findall(r"(?m)^(\w\S*) (v[^\s/]+)(/go\.mod)? h1:", text):
+    line = r"(?m)^(\w\S*) (v[^\s/]+)(/go\.mod)? h1:"
+    for each in set(re.findall(line, cache.projects_text(*files))):
+        module, version, is_only_mod = map(_as_go_stores, each)
         folder, found = cache.present(
             f"{module}/@v", [version + (".mod" if is_only_mod else ".zip")]
         )
@@ -102,26 +124,33 @@ def _go(cache: Source, files: Sequence[str]) -> Entries:
         yield folder, found
 
 
+def _as_go_stores(word: str) -> str:
+    return re.sub("[A-Z]", lambda capital: f"!{capital[0].lower()}", word)
+
+
 def _maven(cache: Source, files: Sequence[str]) -> Entries:
     """Maven has no lock file, so this follows the names in the POMs, to every version of each.
 
     The cache's record of origins is of no use: private servers also go by the name `central`.
     """
-    poms = list(files)
+    poms, known, texts = list(files), set(files), []
     for pom in poms:
-        cache.watch(pom)
-        for module in re.findall(r"<module>\s*([^<]+?)\s*<", cache.text(pom)):
-            path = os.path.realpath(os.path.join(os.path.dirname(pom), module))
-            if (path := path if path.endswith(".xml") else f"{path}/pom.xml") not in poms:
+        texts.append(_without("<!--", "-->", cache.projects_text(pom)))
+        for module in set(re.findall(r"<module>([^<\0]{1,1000})<", texts[-1])):
+            path = os.path.realpath(os.path.join(os.path.dirname(pom), module.strip()))
+            if (path := path if path.endswith(".xml") else f"{path}/pom.xml") not in known:
+                cache.watch(path)
+                known.add(path)
                 poms.append(path)
     properties = defaultdict[str, set[str]](set)
     seen, pending = set[str](), [*_MAVENS_OWN]
-    while poms or pending:
-        texts = [re.sub(r"(?s)<!--.*?-->", "", cache.text(pom)) for pom in poms]
-        for name, value in re.findall(r"<([\w.-]+)>([\w.-]+)</", "".join(texts)):
+    while texts or pending:
+        for name, value in re.findall(r"<([\w.-]+)>([\w.-]{1,200})</", "".join(texts)):
             properties[name].add(value)
-        pending += (each for text in texts for each in _artifacts_in(text, properties))
-        poms = []
+        named = (each for text in texts for each in _artifacts_in(text, properties))
+        tops = set(islice(named, 10 * _MOST_PATHS))  # POMs repeat each other
+        pending += (top for top in tops if re.fullmatch(r"\w[\w-]*(/\w[\w.-]*)+", top))
+        texts = []
         while pending:
             if (top := pending.pop()) in seen:
                 continue
@@ -137,9 +166,14 @@ def _maven(cache: Source, files: Sequence[str]) -> Entries:
                 start = "-".join(folder.split("/")[-2:]).removesuffix("SNAPSHOT")
                 if any(name.startswith(start) for name in names):
                     yield folder, names
-                    poms += (f"{folder}/{name}" for name in names if name.endswith(".pom"))
+                    for name in (name for name in names if name.endswith(".pom")):
+                        texts.append(_without("<!--", "-->", cache.text(f"{folder}/{name}")))
                 elif is_public:
                     pending.append(folder)
+
+
+def _without(start: str, end: str, text: str) -> str:
+    return re.sub(rf"(?s){start}.*?(?:{end}|\Z)", "", text)
 
 
 def _is_fetched(entry: os.DirEntry[str]) -> bool:
@@ -150,26 +184,26 @@ def _is_fetched(entry: os.DirEntry[str]) -> bool:
 
 def _artifacts_in(pom: str, properties: dict[str, set[str]]) -> Iterator[str]:
     """The folder of each that it names. A property may have any value that some POM gives it."""
-    pom = re.sub(r"(?s)<exclusions>.*?</exclusions>", "", pom)
+    pom = _without("<exclusions>", "</exclusions>", pom)
     head = re.split(r"<(?:dependencies|dependencyManagement|build|profiles)>", pom)[0]
-    own = {tag: re.findall(rf"<{tag}>\s*([\w.-]+)", head) for tag in ("groupId", "artifactId")}
+    own = {
+        tag: re.findall(rf"<{tag}>\s*([\w.-]{{1,200}})", head) for tag in ("groupId", "artifactId")
+    }
 
     def values(text: str) -> list[str]:
         if not (found := re.fullmatch(r"([\w.-]*)\$\{([\w.-]+)\}([\w.-]*)", text)):
             return [text]
-        known = own.get(found[2].rpartition(".")[2], [])
+        known: Iterable[str] = own.get(found[2].rpartition(".")[2], [])
         if not found[2].startswith(("project.", "pom.", "parent.")):
-            known = list(properties.get(found[2], ()))
-        return [found[1] + value + found[3] for value in known]
+            known = properties.get(found[2], ())
+        return [found[1] + value + found[3] for value in islice(known, _MOST_VALUES)] or [text]
 
-    pairs = re.findall(
-        r"<groupId>([^<]*)</groupId>(?:\s*<version>.*?>)?\s*<artifactId>([^<]*)", pom
-    )
+    version = r"(?:<version>[^<]*</version>\s*)?"
+    pairs = re.findall(rf"<groupId>([^<]*)</groupId>\s*{version}<artifactId>([^<]*)", pom)
     turned = re.findall(r"<artifactId>([^<]*)</artifactId>\s*<groupId>([^<]*)", pom)
-    for group, artifact in (*pairs, *(pair[::-1] for pair in turned)):
-        for folder in (each.replace(".", "/") for each in values(group.strip())):
-            paths = (f"{folder}/{name}" for name in values(artifact.strip()))
-            yield from (path for path in paths if re.fullmatch(r"\w[\w-]*(/\w[\w.-]*)+", path))
+    for group, artifact in {*pairs, *(pair[::-1] for pair in turned)}:
+        for folder, name in product(values(group.strip()[:200]), values(artifact.strip()[:200])):
+            yield f"{folder.replace('.', '/')}/{name}"
 
 
 def _uv(cache: Source, files: Sequence[str]) -> Entries:
@@ -184,7 +218,7 @@ def _uv(cache: Source, files: Sequence[str]) -> Entries:
     for top in cache.matches("wheels-v*/pypi"):
         for folder, names in cache.whole(top):
             yield folder, [name for name in names if name.endswith(".msgpack")]
-    words = set(re.findall(r"[\w.+-]+", cache.text(*files)))
+    words = set(re.findall(r"[\w.+-]+", cache.projects_text(*files)))
     folders = defaultdict[str, list[str]](list)  # a package -> where its wheels are listed
     for folder in (*cache.matches("wheels-v*/pypi/*"), *cache.matches("wheels-v*/[iu]*/*/*")):
         folders[os.path.basename(folder)].append(folder)
@@ -202,16 +236,19 @@ def _uv(cache: Source, files: Sequence[str]) -> Entries:
         ]
         pinned = [each for each in wheels if os.path.basename(each).partition("-")[0] in words]
         for wheel in pinned or wheels:
+            archive = f"archive-v0/{os.path.basename(os.readlink(f'{cache.root}/{wheel}'))}"
+            unpacked = list(cache.whole(archive, locks=True))
+            said = cache.text(*cache.matches(f"{glob.escape(archive)}/*.dist-info/METADATA"))
+            required = re.findall(r"(?m)^Requires-Dist: *(?!.*extra *==)([\w.-]+)", said)
+            wanted += map(_package_name, required)
+            if cache.size(unpacked) > _LARGEST_WHEEL:
+                continue
+            yield from unpacked
             folder, name = os.path.split(wheel)
             yield cache.present(folder, [name, f"{name}.http", f"{name}.msgpack"])
             index = os.path.dirname(folder.partition("/")[2])
             for lists in cache.matches(f"simple-v*/{glob.escape(index)}"):
                 yield cache.present(lists, [f"{package}.rkyv"])
-            archive = f"archive-v0/{os.path.basename(os.readlink(f'{cache.root}/{wheel}'))}"
-            yield from cache.whole(archive, locks=True)
-            said = cache.text(*cache.matches(f"{glob.escape(archive)}/*.dist-info/METADATA"))
-            required = re.findall(r"(?m)^Requires-Dist: *(?!.*extra *==)([\w.-]+)", said)
-            wanted += map(_package_name, required)
 
 
 def _package_name(word: str) -> str:
@@ -220,13 +257,13 @@ def _package_name(word: str) -> str:
 
 def _npm(cache: Source, files: Sequence[str]) -> Entries:
     """npm finds a locked package by its digest."""
-    for name in _digests_in(cache.text(*files)):
+    for name in _digests_in(cache.projects_text(*files)):
         yield cache.present(f"sha512/{name[:2]}/{name[2:4]}", [name[4:]])
 
 
 def _pnpm(cache: Source, files: Sequence[str]) -> Entries:
     """A package's digest names a list of its files, and each file's digest names that file."""
-    wanted = {name[:64] for name in _digests_in(cache.text(*files))}
+    wanted = {name[:64] for name in _digests_in(cache.projects_text(*files))}
     contents = defaultdict[str, list[str]](list)
     for start in {name[:2] for name in wanted}:
         lists = [name for name in cache.names(f"index/{start}") if start + name[:62] in wanted]
@@ -244,7 +281,7 @@ def _digests_in(text: str) -> Iterator[str]:
 def _yarn(cache: Source, files: Sequence[str]) -> Entries:
     """Yarn 2 and later keep @types/node@npm:1.0.0 as @types-node-npm-1.0.0-DIGEST.zip."""
     resolution = r'(?m)^ +resolution: "(@?[^@"]+)@([\w+]+):(\d+\.\d+\.\d[\w.-]*)?'
-    locked = re.findall(resolution, cache.text(*files))
+    locked = re.findall(resolution, cache.projects_text(*files))
     starts = {"-".join(filter(None, each)).replace("/", "-") for each in locked}
     names = ((name, re.sub(r"(-[0-9a-f]+){1,2}\.zip$", "", name)) for name in cache.names(""))
     yield "", [name for name, start in names if start in starts]

@@ -423,7 +423,7 @@ class Planner:
 
     @cached_property
     def _build_files(self) -> dict[str, list[str]]:
-        return toolchains.files_near_top([self._cwd, self._project])
+        return toolchains.files_near_top([self._paths.real(self._cwd), self._project])
 
     def _may_take_from(self, place: toolchains.Place, folder: str) -> bool:
         if place.variable in self._assigned or not os.path.isdir(folder):
@@ -449,7 +449,7 @@ class Planner:
             return []
         return [
             hook
-            for hook in precommit.hooks_for(settings, index)
+            for hook in precommit.hooks_for(settings, self._project, index)
             if os.path.dirname(self._paths.real(hook[2])) == self._paths.real(folder)
             if self._show(hook[2])
         ]

@@ -11,23 +11,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from sandbox.core.late import load_late
-from sandbox.features.home.folder import read_file
+from sandbox.features.home.folder import read_text_within
 
 INDEX = ".cache/pre-commit/db.db"
 SETTINGS = ".pre-commit-config.yaml"
 
 
-def hooks_for(settings: Sequence[str], index: bytes) -> Iterator[list[str]]:
+def hooks_for(settings: Sequence[str], project: str, index: bytes) -> Iterator[list[str]]:
     """The rows of the user's index that these files of a project ask for: name, ref and folder.
 
     A name is a repository's, or `local`, and then any further packages that were installed with it.
     """
-    text = _text(*settings)
+    text = "\n".join(read_text_within(each, project) for each in settings)
     words = set(re.findall(r"""[^\s"',{}\[\]]+""", text))
     for name, ref, folder in _rows(index):
         for repository in (each for each in words if f"{name}:".startswith(f"{each}:")):
             packages = name[len(repository) + 1 :].split(",")
-            named = text + _text(f"{folder}/.pre-commit-hooks.yaml")
+            named = text + read_text_within(f"{folder}/.pre-commit-hooks.yaml", "/")
             if (ref in words or repository == "local") and all(each in named for each in packages):
                 yield [name, ref, folder]
                 break
@@ -54,7 +54,3 @@ def _rows(data: bytes) -> list[tuple[str, str, str]]:
             return list(index.execute("SELECT repo, ref, path FROM repos"))
         except (sqlite.Error, AttributeError):  # an SQLite before 3.36 may lack `deserialize`
             return []
-
-
-def _text(*files: str) -> str:
-    return b"\n".join(read_file(each) or b"" for each in files).decode(errors="replace")

@@ -98,7 +98,7 @@ _TOKEN_WORDS = (b"token", b"passw", b"passphrase", b"secret", b"auth", b"key", b
 _TOKEN_IN_URL = rb"://[^/\s]+@|://\S*/(t/|\w{16})"
 
 CACHES = {
-    "cargo": Cache(Place("CARGO_HOME", ".cargo"), "registry", ("Cargo.toml", "Cargo.lock"), 6),
+    "cargo": Cache(Place("CARGO_HOME", ".cargo"), "registry", ("Cargo.lock",), 6),
     "go": Cache(Place("GOPATH", "go"), "pkg/mod/cache/download", ("go.sum", "go.work.sum")),
     "maven": Cache(Place("", ".m2"), "repository", ("pom.xml",)),
     "npm": Cache(
