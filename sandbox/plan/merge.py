@@ -141,15 +141,15 @@ def _with_implied_hosts(policy: Policy) -> Policy:
     """--secret and --allow-request allow their hosts. Tokens are counted only there."""
     if policy.ask and "net" not in policy.given:
         policy |= Policy(net="none")
-    if policy.max_cost and (host := uncounted_model_host(policy)):
+    flag = "--max-tokens" if policy.max_tokens else "--max-cost" if policy.max_cost else None
+    if flag and (host := uncounted_model_host(policy)):
         raise PolicyError(
-            f"--max-cost cannot count the replies of {host}; give the model's key with --secret "
+            f"{flag} cannot count the replies of {host}; give the model's key with --secret "
             f"NAME@{host}. Under an agent's profile, export an API key: a sign-in's requests "
             "cannot be counted"
         )
     if not (policy.secret or policy.allow_request):
-        if policy.max_tokens or policy.max_cost:
-            flag = "--max-tokens" if policy.max_tokens else "--max-cost"
+        if flag:
             raise PolicyError(
                 f"{flag} has no host at which to count; give the model's key with "
                 "--secret NAME@HOST, or name its host with --allow-request 'HOST/**'. Under an "

@@ -260,11 +260,12 @@ def test_a_remembered_budget_holds_or_refuses_each_run_that_uses_a_model(planned
     assert planned(profile="unattended").max_cost is None and "cannot hold" in planned.notices
 
 
-def test_max_cost_is_refused_where_only_another_host_than_the_models_is_read(planned):
-    options = {"max_cost": 5, "allow_host": "api.anthropic.com"}
+@pytest.mark.parametrize("budget", ["max_cost", "max_tokens"])
+def test_a_budget_is_refused_where_only_another_host_than_the_models_is_read(planned, budget):
+    options = {budget: 5, "allow_host": "api.anthropic.com"}
     with pytest.raises(PolicyError, match="cannot count the replies of api"):
         planned(**options, secret="TOKEN@github.com")
-    assert planned(**options, secret="KEY@api.anthropic.com").max_cost == 5
+    assert getattr(planned(**options, secret="KEY@api.anthropic.com"), budget) == 5
 
 
 def test_a_file_that_is_named_counts_as_any_policy_file(planned):
