@@ -1,8 +1,10 @@
 """Any part of `sandbox` may die or be stopped: the tree is still ended, and the report written."""
 
+import contextlib
 import os
 import resource
 import signal
+import subprocess
 import sys
 from itertools import takewhile
 
@@ -252,3 +254,24 @@ def test_a_host_without_proc_or_dev_is_told_so(as_root, cli, place):
     assert done.err.startswith("sandbox: there is no") and f"mount {place} first" in done.err
     call = "import sandbox; sandbox.run(['true'])"
     assert "SandboxError: there is no" in cli(program=[*bare, sys.executable, "-c", call]).err
+
+
+@needs_linux
+def test_a_helper_that_is_stopped_during_the_set_up_is_continued(cli, folder):
+    """The keeper's first child reads the project, and may take any time, so no limit applies."""
+    (project := folder / "project").mkdir()
+    for number in range(200):
+        (project / str(number)).touch()
+    run = cli.popen(
+        "run", "--copy", "--", "sh", "-c", "read line", cwd=project, stdin=subprocess.PIPE
+    )
+
+    def first_child(pid):
+        with open(f"/proc/{pid}/task/{pid}/children") as children:
+            return int(children.read().partition(" ")[0] or 0)
+
+    keeper = wait_for(lambda: first_child(run.pid), "the keeper", every=0.001)
+    helper = wait_for(lambda: first_child(keeper), "its first child", every=0.0005)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(helper, signal.SIGSTOP)
+    assert run.finish("\n").returncode == 0, run.err

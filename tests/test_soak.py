@@ -61,6 +61,7 @@ def leftovers(cli):
 def check(cli, run, record):
     from support.soak import is_gone
 
+    assert (run / "seen.json").exists(), f"run {run.name} hung"
     seen = json.loads((run / "seen.json").read_text())
     log = (run / "log").read_text() if (run / "log").exists() else ""
     context = repr((run.name, seen, log, record))

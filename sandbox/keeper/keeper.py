@@ -113,7 +113,6 @@ class Keeper:
         for number in CANCELLING_SIGNALS:
             reason = f"the keeper got {signal_name(number)}"
             self.loop.on_signal(number, partial(self.endings.cancel, reason, 128 + number))
-        self.loop.on_signal(signal.SIGCHLD, lambda: None)  # the caller may have ignored it
         setup = Setup(
             self.launch, self.record, self.loop, self.client_to_init, self.endings, self.helpers
         )

@@ -9,7 +9,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -105,6 +105,8 @@ class Setup:
         """Raises `Refused`, `Interrupted`, `OSError` or `ImportError`."""
         if refusal := self._launch.plan.refusal:
             raise Refused(refusal)
+        # Not through the loop, since many steps wait for a child outside it.
+        forking.catch_signal(signal.SIGCHLD, partial(_continue_children, os.getpid()))
         run = Making(
             self._launch,
             self._make_request(),
@@ -210,15 +212,9 @@ class Setup:
 
     def _await_ready(self, seal: Seal, pid: int, init: ReaperLink, command: Channel) -> int:
         """Returns the pid of the command's process."""
-
-        def continue_init() -> None:
-            if host.take_stop(pid):
-                os.kill(pid, signal.SIGCONT)
-
         for layer in seal.layers:
             layer.adopt(pid)
         init.channel.send(Proceed())
-        self._loop.on_signal(signal.SIGCHLD, continue_init)
         heard: list[Message] = []
         self._loop.on_message(init.channel, init.hear)
         self._loop.on_message(command, heard.append)
@@ -378,6 +374,14 @@ class Setup:
                 **saved,
             }
         )
+
+
+def _continue_children(keeper: int, *_: object) -> None:
+    """Those that someone has stopped. In a fork, which inherits this handler, it finds none."""
+    with suppress(OSError):
+        for pid in host.children(keeper):
+            if host.take_stop(pid):
+                os.kill(pid, signal.SIGCONT)
 
 
 def _fork_into(seal: Seal, body: Callable[[], int]) -> int:

@@ -209,7 +209,10 @@ def main(top, runs, lanes, seed):
         if os.fork() == 0:
             for number in range(lane, runs, lanes):
                 kinds = KINDS[number % len(KINDS)].split()
-                one_run(top / str(number), kinds, image, random.Random(f"{seed}/{number}"))
+                try:
+                    one_run(top / str(number), kinds, image, random.Random(f"{seed}/{number}"))
+                except AssertionError as hang:  # the run then has no seen.json, which is its fault
+                    print(hang, flush=True)
                 if number % 100 == 99:
                     print(f"run {number + 1} of {runs}", flush=True)
             os._exit(0)
