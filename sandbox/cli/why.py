@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 
 import click
 
+from sandbox.cli import answers
+from sandbox.cli.answers import Answer
 from sandbox.cli.app import given_options, run_options
 from sandbox.cli.display import as_json_text, json_option
 from sandbox.cli.help_groups import GroupedHelp
 from sandbox.cli.output import refuse
 from sandbox.cli.rehearsal import Rehearsal
-from sandbox.plan import agents, answers
-from sandbox.plan.answers import Answer
+from sandbox.plan import agents
 from sandbox.plan.sources import Sources
 from sandbox.policy.options import Policy
 from sandbox.policy.user import current_folder
