@@ -56,7 +56,7 @@ WORK = """for n in $(seq 40); do
     echo $n >"made-$n" && echo $n >>journal && echo $n >>"$1/wrote"
     [ -d .git ] && git add "made-$n" && git commit -qm $n && echo $n >>"$1/committed"
     sleep $2
-done"""
+done; sleep 55"""
 SCRIPTS = {
     "plain": "sleep 55 & wait",
     "work_copy": WORK,
