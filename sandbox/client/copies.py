@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -176,6 +177,9 @@ def collect(store: Store, runs: Runs, removes_work: bool, dry_run: bool) -> list
 
     with undo.one_at_a_time(store):
         state = store.state_folder
+        for slot in () if dry_run or not store.has_room() else slots.every(state):
+            if slot.status == "used" and not is_in_use(slot.run):
+                _give_back_if_spent(store, slot)
         found = list(
             freeing.collect(state, is_in_use, reclaim, removes_work=removes_work, dry_run=dry_run)
         )
@@ -184,6 +188,16 @@ def collect(store: Store, runs: Runs, removes_work: bool, dry_run: bool) -> list
             if not is_in_use(run.id) and (pair := pairs.of(store, run)):
                 pairs.discard(pair)
     return [usage for usage in found if not usage["live"]]
+
+
+def _give_back_if_spent(store: Store, slot: slots.Slot) -> None:
+    """A run that is not verified gone keeps its copy, until `gc` has found nothing of it."""
+    with suppress(OSError, SandboxError):
+        if pair := Pair.load(store, slot.run):
+            with pair.locked():
+                is_carried = pair.carries and pair.state.is_closed
+            if is_carried or not pairs.may_have_work(pair):
+                slots.give_back(slot)
 
 
 def _collect_earlier(store: Store, runs: Runs, removes: bool, dry_run: bool) -> list[Usage]:

@@ -1,6 +1,7 @@
 """A run in a work copy, as its user sees it while it goes on and when it ends."""
 
 import contextlib
+import hashlib
 import json
 import os
 import random
@@ -11,11 +12,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sandbox.features.changes.carry.pair import Pair
 from sandbox.features.changes.live.watching import Watcher
+from sandbox.features.changes.store import Store
 from sandbox_platform import host
 from support import LINUX, ROOT, wait_for
 from support.grids import any_of
-from support.parts import part_named
+from support.marks import needs_linux
+from support.parts import kill_together, part_named, parts_of
 from support.seals import SEALS, at_home, outside, seal_with, shell
 from support.terminals import Pty
 
@@ -361,3 +365,26 @@ def test_the_watcher_names_every_folder_that_changed(folder, seed):
             assert changed <= watcher.take()
         watcher.take()
         assert watcher.take() == set()
+
+
+@needs_linux
+def test_gc_frees_the_copy_of_a_run_that_was_not_verified_gone(user):
+    run = start(seal_with(user, "landlock"), "echo 1 >made; sleep 50", "--backend", "subreaper")
+    arrives(user, "made")
+    parts = parts_of(run)
+    kill_together(parts["keeper"], parts["init"])
+    assert run.finish().returncode == 121
+    assert os.listdir(user.state / "copies")
+    assert user("gc").returncode == 0
+    assert os.listdir(user.state / "copies") == []
+    assert (user.folder / "made").read_text() == "1\n"
+
+
+@pytest.mark.parametrize("notes", ["", '\n[["project", ".sandbox-0123456789abcdef.tmp"]]'])
+def test_gc_leaves_no_journal_of_a_copy_whose_run_was_killed_as_it_filled_it(tmp_path, notes):
+    with Store(str(tmp_path)) as store:
+        (copy := tmp_path.resolve() / "project").mkdir()
+        name = hashlib.sha256(bytes(copy)).hexdigest()[:16]
+        (journal := Path(store.path, "journals", f"{name}-0")).write_text(notes)
+        assert Pair.release_copy(store, str(copy))
+    assert not journal.exists()

@@ -222,9 +222,12 @@ class Cursor:
         return [*(level.name for level in self._levels), *name]
 
     def _note(self, note: _Note) -> None:
-        if self._journal is None:
+        while self._journal is None:
             self._journal = os.open(self._journal_path, os.O_WRONLY | os.O_CREAT, 0o600)
             fcntl.flock(self._journal, fcntl.LOCK_EX)
+            if not os.fstat(self._journal).st_nlink:  # another has tidied it before we locked it
+                os.close(self._journal)
+                self._journal = None
         # The newline comes first, to end a line that a full disk has cut short.
         write_all(self._journal, b"\n" + json.dumps(note).encode())
 
@@ -232,16 +235,16 @@ class Cursor:
         try:
             with open(journal, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if lines := file.readlines():  # an empty one may be about to be locked
-                    # All swaps use one name, so the last one's note is about what lies there.
-                    moved: dict[str, _Note] = {}
-                    for line in reversed(lines):
-                        with suppress(ValueError, TypeError):  # it was cut short
-                            note = _Note(*json.loads(line))
-                            if not self._tidy(note) and note.folder:
-                                moved.setdefault(note.names[-1], note)
-                    for way in self._ways_to(moved):
-                        self._tidy(moved[way[-1]]._replace(names=way))
+                # All swaps use one name, so the last one's note is about what lies there.
+                moved: dict[str, _Note] = {}
+                for line in reversed(file.readlines()):
+                    with suppress(ValueError, TypeError):  # it was cut short
+                        note = _Note(*json.loads(line))
+                        if not self._tidy(note) and note.folder:
+                            moved.setdefault(note.names[-1], note)
+                for way in self._ways_to(moved):
+                    self._tidy(moved[way[-1]]._replace(names=way))
+                if os.fstat(file.fileno()).st_nlink:  # or the name may be a new journal's
                     os.unlink(journal)
         except (BlockingIOError, FileNotFoundError):
             pass  # its writer lives, or has just finished

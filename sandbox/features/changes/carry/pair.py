@@ -21,6 +21,7 @@ from sandbox.features.changes.carry.files import carry, settle
 from sandbox.features.changes.carry.journal import EVERY_MOVE, OF_STEPS, Intent, Row, State, Why
 from sandbox.features.changes.carry.sides import Side, Sides, identity_of, project_lock
 from sandbox.features.changes.checkpoints import Checkpoint
+from sandbox.features.changes.cursor import Cursor
 from sandbox.features.changes.gate import Gate
 from sandbox.features.changes.gate.held import as_named
 from sandbox.features.changes.manifest import (
@@ -74,6 +75,8 @@ class Pair(Sides):
         """Before a copy is reused or removed. False if it holds work that the store cannot."""
         rows = store.index.execute("SELECT run FROM pairs WHERE copy = ?", [os.fsencode(copy)])
         pairs = [cls.load(store, run_id) for (run_id,) in rows.fetchall()]
+        with suppress(OSError), Cursor(store, copy):
+            pass  # it tidies after a run that was killed as it filled the copy, and has no pair
         return all(pair.release() for pair in pairs if pair)
 
     @classmethod
