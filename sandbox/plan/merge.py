@@ -13,7 +13,6 @@ from sandbox.plan.stacking import (
     Resolved,
     shut_if_no_host_is_listed,
     stacked,
-    uncounted_model_host,
 )
 from sandbox.policy.options import FILE_RULES, HOME_OPTIONS, OPTIONS, Policy, layers_of
 from sandbox.policy.user import RunUser, callers_path, defaults_file, is_within
@@ -138,23 +137,14 @@ def check_paths(policy: Policy, environ: Mapping[str, str]) -> None:
 
 
 def _with_implied_hosts(policy: Policy) -> Policy:
-    """--secret and --allow-request allow their hosts. Tokens are counted only there."""
+    """--secret and --allow-request allow their hosts."""
     if policy.ask and "net" not in policy.given:
         policy |= Policy(net="none")
-    flag = "--max-tokens" if policy.max_tokens else "--max-cost" if policy.max_cost else None
-    if flag and (host := uncounted_model_host(policy)):
-        raise PolicyError(
-            f"{flag} cannot count the replies of {host}; give the model's key with --secret "
-            f"NAME@{host}. Under an agent's profile, export an API key: a sign-in's requests "
-            "cannot be counted"
-        )
+    if policy.has_budget:
+        from sandbox.plan import budget
+
+        budget.check(policy)
     if not (policy.secret or policy.allow_request):
-        if flag:
-            raise PolicyError(
-                f"{flag} has no host at which to count; give the model's key with "
-                "--secret NAME@HOST, or name its host with --allow-request 'HOST/**'. Under an "
-                "agent's profile, export an API key: a sign-in's requests cannot be counted"
-            )
         return policy
     from sandbox.policy.secrets import inspected_hosts
 

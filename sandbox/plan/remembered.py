@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from sandbox.errors import PolicyError
 from sandbox.features.limits.feature import defaults_for
-from sandbox.plan.stacking import PROJECT_FILE, Resolved, stacked, uncounted_model_host
+from sandbox.plan.stacking import PROJECT_FILE, Resolved, stacked
 from sandbox.policy import agent_settings, profiles, project_file
 from sandbox.policy.options import OPTIONS, Policy
 from sandbox.policy.project_file import LIMITS, OPENING_PATHS, ProjectFile, leads_to
@@ -137,6 +137,8 @@ class Remembered:
         is_agent = agent_settings.PROFILE in policy.profile
         limits = self._limits(policy)
         if budgets := [name for name in _BUDGETS if name in limits]:
+            from sandbox.plan.budget import uncounted_model_host
+
             is_wanted, host = policy.rules != "unbudgeted", uncounted_model_host(policy)
             if not (is_wanted and (policy.secret or policy.allow_request) and not host):
                 limits = {name: most for name, most in limits.items() if name not in budgets}

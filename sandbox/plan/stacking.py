@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from sandbox.core.plan import Home
 from sandbox.policy.command_rules import CommandRule
 from sandbox.policy.options import OPTIONS, Policy
-from sandbox_platform.posix import hostrules
 
 if TYPE_CHECKING:
     from sandbox.policy.secrets import Secret
@@ -51,16 +50,3 @@ def shut_if_no_host_is_listed(source: Policy) -> Policy:
     """A list of what may be reached confines the network, also when it is empty."""
     is_empty = any(source.given.get(name) == () for name in HOST_LISTS)
     return source | Policy(net="none") if is_empty else source
-
-
-def uncounted_model_host(policy: Policy) -> str | None:
-    """A provider's host that the run may reach, if the replies of no provider are read."""
-    from sandbox.features.tokens.endpoints import is_model_host
-    from sandbox.policy.secrets import inspected_hosts
-
-    def providers(rules: Sequence[str]) -> list[str]:
-        return [rule for rule in rules if is_model_host(hostrules.split(rule)[0])]
-
-    if providers(inspected_hosts(policy.secret, policy.allow_request)):
-        return None
-    return next(iter(providers(policy.allow_host)), None)

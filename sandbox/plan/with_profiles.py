@@ -96,28 +96,14 @@ def with_profiles(
         stored=stored,
         login_hosts=[host for each in tables for host in each.get("login-hosts", ())],
     )
-    if refusal := _budget_without_a_key(effective, tables, {**environ, **variables, **assigned}):
-        return resolved._replace(refusal=refusal)
+    if effective.has_budget:
+        from sandbox.plan import budget
+
+        if refusal := budget.missing_key(effective, tables, {**environ, **variables, **assigned}):
+            return resolved._replace(refusal=refusal)
     if home and (login := sign_in.of(stack, account, environ)):
         return login.settle(resolved, asked, {**environ, **variables})
     return resolved
-
-
-def _budget_without_a_key(
-    policy: Policy, stack: Iterable[dict[str, Any]], environ: Mapping[str, str]
-) -> str | None:
-    """Why the run is refused, if an agent's spending is capped and no key of its was found."""
-    if not (policy.max_tokens or policy.max_cost) or policy.keys == "inside":
-        return None
-    names = [name for each in stack for key in each.get("key", ()) for name in key["names"]]
-    has_key = policy.secret or any(environ.get(name, "").strip() for name in names)
-    if not names or has_key or policy.allow_request:
-        return None
-    flag = "--max-tokens" if policy.max_tokens else "--max-cost"
-    return (
-        f"the agent has no API key, and {flag} cannot count a sign-in's requests; "
-        f"export an API key, such as {names[0]}"
-    )
 
 
 def _chosen(stack: Iterable[dict[str, Any]], asked: Policy, *names: str) -> dict[str, object]:

@@ -344,6 +344,10 @@ class Policy:
         return bool(self.allow_host) or (self.ask and self.net == "none")
 
     @property
+    def has_budget(self) -> bool:
+        return bool(self.max_tokens or self.max_cost)
+
+    @property
     def has_copy(self) -> bool:
         """Whether the run works in a copy of its project."""
         return self.copy or self.is_carried
