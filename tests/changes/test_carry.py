@@ -96,6 +96,7 @@ class Sides:
 
     def begin(self, script=":", carries=True, run="run"):
         self.user(script)
+        assert Pair.release_copy(self.store, str(self.copy))
         gate = Gate.plain(project := str(self.project))
         self.pair = Pair.begin(self.store, run, project, str(self.copy), gate, carries)
         return self.pair

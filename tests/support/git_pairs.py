@@ -56,6 +56,7 @@ class Sides:
     def begin(self, carries=True, copy="copy"):
         self.copy = self.top / copy
         self.copy.mkdir(exist_ok=True)
+        assert Pair.release_copy(self.store, str(self.copy))
         places, gate = map(str, (self.project, self.copy)), HoldingGate.plain(str(self.project))
         self.pair = Pair.begin(self.store, f"run{next(_RUNS):05}", *places, gate, carries)
         return self.pair

@@ -90,9 +90,7 @@ class Pair(Sides):
         carries: bool,
         progress: Progress | None = None,
     ) -> Self:
-        """Make the folder `copy`, empty or used, as the project is: all but its ignored folders."""
-        if not cls.release_copy(store, copy):
-            raise SandboxError(printable(f"{copy} holds files that are too large to set aside"))
+        """Make `copy`, after `release_copy`, as the project is: all but its ignored folders."""
         pair = cls(store, run_id, project, copy, gate, carries)
         with project_lock(store, project):
             pair._refresh(progress)

@@ -40,7 +40,7 @@ def begin(
 
     def write(slot: Slot, tell: Progress) -> tuple[dict[str, Any], RunLocation, list[str]] | None:
         with Store(state_folder) as store:
-            if slot.previous and not Pair.release_copy(store, slot.copy):
+            if not Pair.release_copy(store, slot.copy):
                 return None
             gate = Gate.learn(copy.project, request, copy.left_out, kept)
             if carries:
