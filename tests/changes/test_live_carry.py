@@ -17,20 +17,19 @@ from sandbox.features.changes.live.watching import Watcher
 from sandbox.features.changes.store import Store
 from sandbox_platform import host
 from support import LINUX, ROOT, wait_for
+from support.copies import with_nine_lines
 from support.grids import any_of
 from support.marks import needs_linux
 from support.parts import kill_together, part_named, parts_of
-from support.seals import SEALS, at_home, outside, seal_with, shell
+from support.seals import SEALS, outside, seal_with, shell
 from support.terminals import Pty
 
-REPOSITORY = "git init -qb main; seq 9 >file; git add file; git commit -qm start"
 UNTIL = "until_there() { until [ -e $1 ]; do sleep 0.05; done; }; "
 
 
 @pytest.fixture
 def user(user_cli):
-    outside(cli := at_home(user_cli), REPOSITORY)
-    return cli
+    return with_nine_lines(user_cli)
 
 
 @pytest.fixture(params=SEALS)

@@ -11,20 +11,19 @@ import pytest
 import sandbox
 from sandbox.cli.github import feedback
 from support import spoken_replies, wait_for
+from support.copies import with_nine_lines
 from support.grids import any_of, each_of
 from support.parts import part_named
-from support.seals import SEALS, at_home, outside, seal_with
+from support.seals import SEALS, outside, seal_with
 from support.spoken_replies import BILL, FORMATS, TOOLS, anthropic
 
 KEY = "made-up-key-0123456789"
-REPOSITORY = "git init -qb main; seq 9 >file; git add file; git commit -qm start"
 UNTIL = "until_there() { until [ -e $1 ]; do sleep 0.05; done; }\n"
 
 
 @pytest.fixture
 def user(user_cli):
-    outside(cli := at_home(user_cli), REPOSITORY)
-    return cli
+    return with_nine_lines(user_cli)
 
 
 @pytest.fixture

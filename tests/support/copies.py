@@ -4,12 +4,18 @@ import json
 from pathlib import Path
 
 from sandbox.features.changes.copies import slots
-from support.seals import outside, shell
+from support.seals import at_home, outside, shell
 
 REPOSITORY = """
 git init -q -b main; mkdir src; echo a >a; echo b >src/b; echo .env >.gitignore; echo KEY >.env
 git add .; git commit -qm first
 """
+
+
+def with_nine_lines(cli):
+    """At home, in a repository whose one `file` has room for edits that merge."""
+    outside(at_home(cli), "git init -qb main; seq 9 >file; git add file; git commit -qm start")
+    return cli
 
 
 def in_copy(cli, script, *options, **keywords):
