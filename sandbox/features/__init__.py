@@ -59,6 +59,7 @@ TABLE = (
         saves=("checkpoint",),
         finishes_with=lambda launch: [f"{__name__}.changes.live.pairing"] * launch.policy.has_copy,
     ),
+    Entry("hiding", lambda launch: {*launch.policy.hide} - {"/"} and not launch.policy.has_copy),
     Entry("secrets", _has_own_certificates, plans=True),
     Entry(
         "steps",

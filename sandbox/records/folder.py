@@ -8,6 +8,7 @@
     open/ID.tmp              that record, while it is being brought up to date
     done/MILLISECONDS-ID.json
     done/trust/agreed.json   what the user has agreed to: see `remembered`
+    done/histories/          which commits are known to hold no hidden file; safe to delete
     done/logs/ID/            the output of an opened or detached run: see `logs`
     done/steps/ID.jsonl      the timeline of an agent's run
 

@@ -149,6 +149,17 @@ def test_what_git_would_show_is_hidden_only_together_with_git(user):
     assert outside(user, "git log; git status -s") == f"{history}?? new\n"
 
 
+def test_what_git_would_show_is_not_hidden_in_the_real_folder_either(user):
+    cli = seal_with(user, "namespaces")
+    outside(cli, f"{REPOSITORY}echo HUSH >key; git add key; git commit -qm key")
+    show = ["git", "show", "HEAD:key"]
+    assert cli.run("--hide", ".env", command=show).out == "HUSH\n"
+    done = cli.run("--hide", "key", command=show)
+    assert (done.returncode, done.out) == (125, "") and "--work-copy --checkpoint-skip" in done.err
+    done = cli.run("--hide", "key", "--hide", ".git", command=show)
+    assert (done.returncode, done.out) == (128, "")
+
+
 def test_why_tells_what_the_run_finds_in_its_copy(user):
     cli = seal_with(user, "namespaces")
     outside(cli, "touch free fixed hidden")

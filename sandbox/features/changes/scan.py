@@ -14,12 +14,13 @@ import stat
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from sandbox.errors import SandboxError
 from sandbox.features.changes import attributes, manifest
 from sandbox.features.changes.cursor import Cursor, is_temporary
-from sandbox.features.changes.manifest import TOP, UNSTORED, Descent, Entry, Manifest, join
+from sandbox.features.changes.manifest import TOP, UNSTORED, Descent, Entry, Manifest, folded, join
 from sandbox.features.changes.store import LARGE, Store, StoreError
 from sandbox.text import printable
 from sandbox.units import format_size
@@ -405,3 +406,15 @@ def _by_folder(paths: Iterable[str]) -> dict[str, set[str]]:
         folder, _, name = path.rpartition("/")
         names.setdefault(folder or TOP, set()).add(name)
     return names
+
+
+def as_listed(path: str) -> str:
+    """A real path as its folders spell it. On a Mac, `.ENV` may be a name for `.env`."""
+    above, name = os.path.split(path)
+    if not name:
+        return path
+    above = as_listed(above)
+    with suppress(OSError):
+        if os.path.lexists(f"{above}/{name}") and name not in (names := os.listdir(above)):
+            name = next((each for each in names if folded(each) == folded(name)), name)
+    return os.path.join(above, name)

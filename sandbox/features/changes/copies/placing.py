@@ -13,10 +13,9 @@ from sandbox.features.changes.copies.ledger import Ledger
 from sandbox.features.changes.copies.refreshing import Refresh
 from sandbox.features.changes.copies.slots import Slot
 from sandbox.features.changes.gate import Gate, secrets
-from sandbox.features.changes.manifest import folded
 from sandbox.features.changes.recording import without_links_above
 from sandbox.features.changes.rewriting import Move
-from sandbox.features.changes.scan import Progress
+from sandbox.features.changes.scan import Progress, as_listed
 from sandbox_platform.contract import Layer, Refused, Request, Seal, Step, Unavailable
 from sandbox_platform.contract.causes import in_words
 from sandbox_platform.posix import gitfolders, pathrules, users
@@ -38,10 +37,8 @@ class WorkCopy:
         entry = users.look_up(request.user) if request.user and os.geteuid() == 0 else None
         self._user = entry.pw_uid if entry and entry.pw_uid else None
         self.project = _project(request.cwd, rules, project)
-        hidden = self._relative(
-            _as_listed(rule.path) for rule in rules.rules if rule.access == HIDE
-        )
-        skips = (_as_listed(without_links_above(path)) for path in skipped)
+        hidden = self._relative(as_listed(rule.path) for rule in rules.rules if rule.access == HIDE)
+        skips = (as_listed(without_links_above(path)) for path in skipped)
         self.left_out = sorted({*hidden, *self._relative(skips)})  # from the project's top
         # Not a skipped file, which may be a log with a new name for each run.
         self._unseen = [
@@ -86,12 +83,7 @@ class WorkCopy:
             tree, is_inside, _ = f"/{path}".partition("/.git/")
             if is_inside and (folder := f"{tree}/.git"[1:]) not in hidden:
                 raise Refused(f"--hide cannot hide {path} alone in a copy; hide all of {folder}")
-        if hidden and (known := repositories.known_to_git(self.project, hidden)):
-            raise Refused(
-                f"--hide cannot hide {listed(known)}, which the run could read with `git show`. "
-                "Hide the repository's .git too, and the run works without git. If the history "
-                "may be read, give --checkpoint-skip in place of --hide"
-            )
+        repositories.check_hidden(self.project, hidden, self._state, "--checkpoint-skip")
 
     def make(
         self,
@@ -353,15 +345,3 @@ def _rules_so_far(request: Request) -> FileRules:
     """A private home is made later, and the seal refuses any other path that is missing."""
     write, read = (tuple(filter(os.path.exists, each)) for each in (request.write, request.read))
     return pathrules.resolve(request._replace(write=write, read=read))
-
-
-def _as_listed(path: str) -> str:
-    """A real path as its folders spell it. On a Mac, `.ENV` may be a name for `.env`."""
-    above, name = os.path.split(path)
-    if not name:
-        return path
-    above = _as_listed(above)
-    with suppress(OSError):
-        if os.path.lexists(f"{above}/{name}") and name not in (names := os.listdir(above)):
-            name = next((each for each in names if folded(each) == folded(name)), name)
-    return os.path.join(above, name)

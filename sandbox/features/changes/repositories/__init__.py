@@ -18,7 +18,7 @@ itself is never run. The caller holds the project's lock, and does these in orde
 
 from sandbox.features.changes.repositories.applying import pause_for_files, plan_apply
 from sandbox.features.changes.repositories.exchange import plan_exchange, refresh, watched
-from sandbox.features.changes.repositories.hidden import known_to_git
+from sandbox.features.changes.repositories.hidden import check_hidden
 from sandbox.features.changes.repositories.noting import note, plan_undo_in_copy
 from sandbox.features.changes.repositories.outward import Rules
 from sandbox.features.changes.repositories.plans import (
@@ -37,12 +37,12 @@ __all__ = [
     "Part",
     "Plan",
     "Rules",
+    "check_hidden",
     "contents",
     "discount",
     "drop_side_refs",
     "held_in",
     "is_whole",
-    "known_to_git",
     "note",
     "pause_for_files",
     "plan_apply",

@@ -1,0 +1,1 @@
+"""`--hide` in the real folder of a repository."""
