@@ -35,6 +35,9 @@ if [ "$SANDBOX_TEST_SLOWDOWN" != 1 ]; then
     files=$(grep -rlwE 'rough|smoke' tests --include='test_*.py' --exclude-dir=harnesses)
 fi
 chown -R tester: .
+if [ -z "$(swapon --show)" ]; then # the tests of --memory show that a run cannot swap past it
+    fallocate --length 512M /swap && chmod 600 /swap && mkswap /swap >/dev/null && swapon /swap
+fi
 # PAM opens no session for a process that is in one already, so leave ssh's.
 enter="systemd-run --quiet --scope vagrant/guest/in-shape root"
 test_as root "$@"
