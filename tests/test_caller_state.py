@@ -140,6 +140,7 @@ def test_a_full_stdout_is_named(cli, line):
     assert done.said == ["sandbox: cannot write to stdout: No space left on device"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

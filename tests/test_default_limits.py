@@ -58,6 +58,7 @@ def test_an_option_takes_the_place_of_its_default(folder, monkeypatch, name, val
     assert defaults_in(box.result.enforcement) == ALL - {name}
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_waiting_run_is_seldom_looked_at(cli):
     run = cli.start("--default-limits", command=["sleep", "50"])

@@ -85,6 +85,7 @@ def test_the_commands_of_an_open_sandbox_share_the_limit(folder):
     assert (box.result.limit, box.result.exit_code) == ("disk", 123)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seal", SEALS)
 def test_a_copy_and_a_private_home_count_by_their_growth(user_cli, seal):
     cli = seal_with(at_home(user_cli), seal)

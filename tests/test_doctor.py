@@ -50,6 +50,7 @@ def test_no_advice_goes_against_a_finding(user_cli):
         assert "even for root" in fixes["cpus"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
 def test_a_host_without_a_seal_is_not_called_ready(as_root, cli):
     if reason := cli.why_not("--seal", "namespaces"):

@@ -58,6 +58,7 @@ def test_a_match_is_found_deep_in_a_line_that_never_ends(cli):
     assert (done.returncode, done.report["outcome"]) == (0, "done")
 
 
+@pytest.mark.slow
 @any_of("options", "script", "outcome", count=2)
 @pytest.mark.parametrize(
     ("options", "script", "outcome"),

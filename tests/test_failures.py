@@ -213,6 +213,7 @@ def test_nothing_of_ours_is_left(cli, backend, tree, folder):
     assert sorted(os.listdir(run.report_path.parent)) == [run.report_path.name, "state"]
 
 
+@pytest.mark.slow
 def test_a_shortage_of_descriptors_never_wins_a_weaker_seal_or_backend(cli):
     def chosen(report):
         return report["backend"], report["seal"]

@@ -87,6 +87,7 @@ cli.SANDBOX[:] = ["/bin/sh", "-c", 'test "$2" = --help || exit 125', "sandbox"]
 """
 
 
+@pytest.mark.slow
 @any_of("test")
 @pytest.mark.parametrize(
     "test",

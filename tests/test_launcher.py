@@ -54,6 +54,7 @@ def test_each_run_has_its_own_rules_and_variables(program):
     """)
 
 
+@pytest.mark.slow
 def test_a_run_does_not_inherit_what_was_done_to_the_server_or_a_waiting_keeper(program):
     program("""
         ask = "chrt -p $$ | cut -d: -f2 | xargs echo $(nice) $(ionice)"

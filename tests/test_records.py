@@ -67,6 +67,7 @@ def test_kill_can_skip_the_grace(cli, tree):
     assert tree.is_gone()
 
 
+@pytest.mark.slow
 def test_finished_runs_show_with_all_and_a_name_means_the_last(cli):
     reports = [cli.run("--name", "job", command=["sh", "-c", f"exit {n}"]).report for n in (1, 2)]
     assert as_json(cli, "ps") == []
@@ -126,6 +127,7 @@ def test_records_of_format_1_still_open_whole(cli):
     assert "timed_out" in cli("show", report["id"]).out
 
 
+@pytest.mark.slow
 def test_records_are_bounded_in_age_and_number(cli):
     cli.run(command=["true"])
     done = cli.state / "done"
@@ -164,6 +166,7 @@ def test_a_full_state_folder_gives_a_notice_and_nothing_else(as_root, cli, tree)
     assert "No space left" in done.err
 
 
+@pytest.mark.slow
 @each_backend_and_seal
 @without_pid_namespace  # in which the kernel ends a lost run
 def test_gc_ends_a_lost_run_and_leaves_a_live_one(cli, backend, trees):
@@ -271,6 +274,7 @@ def test_gc_never_acts_on_a_records_word(cli, tree, folder):
         stranger.kill()
 
 
+@pytest.mark.slow
 def test_doctor_agrees_with_what_runs_do(user_cli):
     checks = {(each["kind"], each["name"]): each for each in as_json(user_cli, "doctor")}
     assert {kind for kind, _ in checks} >= {"backend", "seal", "limit", "records"}

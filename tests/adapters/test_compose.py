@@ -93,6 +93,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.dictionaries(KEYS, VALUES, max_size=2))
 def test_any_service_is_read_or_refused(keys):

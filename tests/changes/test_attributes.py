@@ -70,6 +70,7 @@ os.chmod("locked", 0o600); os.setxattr("locked", "user.more", b""); os.chmod("lo
         assert identity(user.folder / "touched") == identity(user.folder / "twin") == touched
 
 
+@pytest.mark.slow
 @any_of("user")
 def test_a_copy_has_them_and_its_apply_keeps_them(user):
     before, touched = access(user.folder), identity(user.folder / "touched")
@@ -101,6 +102,7 @@ def test_a_group_that_cannot_be_restored_gives_no_rights_to_another(as_root, use
     assert outside(cli, "stat -c %a file") == "600\n"
 
 
+@pytest.mark.slow
 def test_sparse_files_stay_sparse(user_cli):
     cli = at_home(user_cli)
     outside(cli, "echo a >big; truncate -s 30M big; echo b >>big; truncate -s 900K small")

@@ -70,6 +70,7 @@ def test_the_step_is_found_in_a_copy_and_taken_back(user, seal):
     assert "a * b" in outside(user, "cat calc.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seal", SEALS)
 def test_a_try_is_confined_has_no_key_and_sees_no_earlier_try(user, seal):
     seal_with(user, seal)
@@ -86,6 +87,7 @@ def test_a_try_is_confined_has_no_key_and_sees_no_earlier_try(user, seal):
     assert (found["step"], found["outcome"]) == (2, "found"), found["output"]
 
 
+@pytest.mark.slow
 def test_a_try_builds_from_the_source_as_it_then_was(user):
     """The run's last build is older than its edit, and the user's is newer than both."""
     outside(
@@ -96,6 +98,7 @@ def test_a_try_builds_from_the_source_as_it_then_was(user):
     assert bisect(user, "--", "sh", "-ec", "make; grep good x.o")["step"] == 2
 
 
+@pytest.mark.slow
 def test_a_step_that_was_undone_is_not_blamed(user):
     take_steps(user, "touch bad1", "touch two", "touch bad3")
     assert user("undo", "--step", "1").returncode == 0
@@ -103,6 +106,7 @@ def test_a_step_that_was_undone_is_not_blamed(user):
     assert (found["outcome"], found["step"]) == ("found", 3)
 
 
+@pytest.mark.slow
 def test_a_bisect_spares_what_a_run_left_in_its_copy(user):
     take_steps(user, "touch one; echo work >data/result")
     bisect(user, "--", "sh", "-c", "echo spoilt >data/result; test ! -e one")
@@ -110,6 +114,7 @@ def test_a_bisect_spares_what_a_run_left_in_its_copy(user):
     assert outside(user, "cat data/result") == "work\n"
 
 
+@pytest.mark.slow
 def test_when_no_step_is_to_blame_it_says_why(user):
     take_steps(user, "touch one", "user: touch mine", "touch two", "touch slow")
     for command, outcome in ("true", "passes"), ("false", "failed_before"):
@@ -121,6 +126,7 @@ def test_when_no_step_is_to_blame_it_says_why(user):
     assert missing.returncode == 125 and "no-such-program" in missing.err
 
 
+@pytest.mark.slow
 def test_a_killed_bisect_leaves_nothing_to_apply(user):
     take_steps(user, "touch one")
     trying = user.popen("bisect", "--", "sh", "-c", "touch data/junk begun; sleep 40")
@@ -131,6 +137,7 @@ def test_a_killed_bisect_leaves_nothing_to_apply(user):
     assert user("gc").returncode == 0 and not any(user.state.glob("copies/*/*/begun"))
 
 
+@pytest.mark.slow
 def test_a_mistake_is_named(user):
     user.run("--work-copy", command=["touch", "new"])
     for words, cause in (
@@ -168,12 +175,14 @@ print(step, "a * b" in run.diff(step=step), run.undo(step=step).files, *run.appl
     assert said.split() == ["2", "True", "1", f"{user.folder}/one", f"{user.folder}/three"]
 
 
+@pytest.mark.slow
 def test_steps_shows_the_run_and_not_its_bisect(user):
     take_steps(user, "touch one")
     bisect(user, "--", "true")
     assert "added one" in user("steps").out
 
 
+@pytest.mark.slow
 def test_the_users_edit_in_the_middle_of_a_step_is_not_blamed_on_it(user):
     """While a model is expected, a pause ends no step."""
     user.env["KEY"] = "made-up-key-0123456789"
@@ -187,6 +196,7 @@ def test_the_users_edit_in_the_middle_of_a_step_is_not_blamed_on_it(user):
     assert bisect(user, "--", "test", "!", "-e", "two")["outcome"] == "found"
 
 
+@pytest.mark.slow
 def test_a_try_keeps_the_rules_for_requests_to_a_host_that_it_can_reach(user):
     with spoken_replies.serve() as server:
         port = server.server_address[1]
@@ -198,6 +208,7 @@ def test_a_try_keeps_the_rules_for_requests_to_a_host_that_it_can_reach(user):
     assert found["outcome"] == "failed_before" and "403" in found["output"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["image", "user"])
 def test_a_try_has_the_runs_image_or_user(as_root, cli, folder, option):
     nobody = pwd.getpwnam("nobody")

@@ -80,6 +80,7 @@ def test_an_exchange_with_nothing_to_do_writes_nothing(sides):
     assert sides.user(times) == before
 
 
+@pytest.mark.slow
 def test_many_commits_leave_no_packs_and_a_large_one_leaves_one(sides):
     sides.begin()
     for number in range(5):
@@ -594,6 +595,7 @@ def test_commits_that_had_to_stay_go_with_a_later_undo(sides):
     assert sides.user(STATE) == before
 
 
+@pytest.mark.slow
 def test_large_files_come_with_their_commits(sides):
     sides.user("git lfs install; git lfs track '*.bin'; git add .; " + commit("old.bin"))
     sides.begin(carries=False)
@@ -716,6 +718,7 @@ def test_a_commit_between_the_plan_and_the_move_is_not_lost(sides):
     assert sides.log() == ["mine", "first"] and "c" in sides.log("--branches")
 
 
+@pytest.mark.slow
 def test_the_next_exchange_finishes_one_that_was_killed_at_any_rename(sides):
     before = sides.user(f"{OLD_REFS}; {STATE}")
     pair = sides.begin()

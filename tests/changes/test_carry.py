@@ -400,6 +400,7 @@ def test_what_waits_and_later_edits_in_the_copy_outlast_the_next_run(sides):
         assert held(sides.project) == {"f": "a"}
 
 
+@pytest.mark.slow
 @any_of("first")
 @pytest.mark.parametrize("first", [1, 21, 41])
 def test_the_model_loses_nothing(first):

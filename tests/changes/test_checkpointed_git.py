@@ -70,6 +70,7 @@ def test_the_work_of_another_worktree_stays(project, own, other):
     assert_sound(project, own)
 
 
+@pytest.mark.slow
 @any_of("lock")
 @pytest.mark.parametrize("lock", ["index.lock", "refs/heads/main.lock"])
 def test_nothing_is_undone_while_git_holds_a_lock(project, lock):

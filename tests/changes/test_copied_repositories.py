@@ -54,6 +54,7 @@ def test_commits_branches_the_stash_and_the_index_come_back(each_seal):
     assert outside(cli, STATE) == run.out
 
 
+@pytest.mark.slow
 def test_the_commits_of_two_runs_are_joined_by_the_command_that_apply_gives(project):
     one, two = in_copy(project, commit("one")), in_copy(project, commit("two"))
     done = project("apply", one.id, two.id)
@@ -64,6 +65,7 @@ def test_the_commits_of_two_runs_are_joined_by_the_command_that_apply_gives(proj
     assert_sound(project)
 
 
+@pytest.mark.slow
 def test_several_runs_are_merged_on_one_branch_up_to_a_conflict(project):
     outside(project, "seq 9 >a; git commit -qam lines")
     one = in_copy(project, f"sed -i 1s/1/one/ a; {commit('c')}")
@@ -77,6 +79,7 @@ def test_several_runs_are_merged_on_one_branch_up_to_a_conflict(project):
     assert_sound(project)
 
 
+@pytest.mark.slow
 def test_a_branch_whose_commits_change_what_git_obeys_is_made_only_when_named(project):
     run = in_copy(project, f"mkdir .husky; {commit('.husky/pre-commit')}")
     assert "also name .git/refs/heads/b" in project("apply", run.id, "--branch", "b").err
@@ -85,6 +88,7 @@ def test_a_branch_whose_commits_change_what_git_obeys_is_made_only_when_named(pr
     assert ".husky" in git(project, "ls-tree b")
 
 
+@pytest.mark.slow
 def test_push_u_works_and_hooks_come_only_when_named(each_seal):
     cli, remote = each_seal, each_seal.state.parent / "remote"
     outside(cli, f"git init -q --bare {remote}; git remote add origin {remote}")
@@ -122,6 +126,7 @@ def test_a_subfolder_or_a_worktree_has_all_of_git(each_seal, start):
     assert_sound(cli, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seal", SEALS)
 @pytest.mark.parametrize("start", ["../linked/src", *when_full("src")])
 def test_an_agent_with_a_private_home_has_the_whole_copy(user_cli, seal, start):
@@ -140,6 +145,7 @@ def test_an_agent_with_a_private_home_has_the_whole_copy(user_cli, seal, start):
     assert house.outside("grep -rl evil .. || :", cwd=here) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="needs git-lfs")
 def test_git_lfs_pushes_its_objects_and_they_come_back(each_seal):
     cli, remote = each_seal, each_seal.state.parent / "remote"
@@ -151,6 +157,7 @@ def test_git_lfs_pushes_its_objects_and_they_come_back(each_seal):
     assert outside(cli, "git remote rm origin; rm c.bin; git checkout -q .; cat c.bin") == "c.bin\n"
 
 
+@pytest.mark.slow
 def test_a_new_repository_comes_without_what_runs_code(project):
     script = f"""
     git init -q -b main inner; cd inner; {commit("c")}; echo evil >.git/hooks/post-commit

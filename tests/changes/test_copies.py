@@ -56,6 +56,7 @@ def test_a_very_deep_tree_is_removed_by_naming_what_is_held_back(user):
     assert not (user.folder / "d").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(13) if FULL else [4])
 @pytest.mark.parametrize(
     ("who", "seal"),
@@ -128,6 +129,7 @@ def test_a_hidden_path_is_left_out_and_stays(each_seal):
     assert read(cli, ".env") == "KEY\n"
 
 
+@pytest.mark.slow
 def test_work_is_listed_as_waiting_after_an_undo_and_not_after_its_redo(user):
     apply(user, run := in_copy(user, "touch new"))
     for words, waits in ([], True), (["--redo"], False):
@@ -135,6 +137,7 @@ def test_work_is_listed_as_waiting_after_an_undo_and_not_after_its_redo(user):
         assert (run.id in user("ps").out) == waits
 
 
+@pytest.mark.slow
 def test_what_git_would_show_is_hidden_only_together_with_git(user):
     outside(user, f"{REPOSITORY}echo HUSH >key; git add key; git commit -qm key")
     for path, way_out in ("key", "--checkpoint-skip"), (".git/objects", "hide all of .git"):
@@ -181,6 +184,7 @@ def test_a_run_that_hides_something_cannot_read_it_in_another_copy(each_seal):
     assert in_copy(cli, f"! cat {other}", "--hide", ".env").out == ""
 
 
+@pytest.mark.slow
 def test_a_conflict_stops_apply_before_it_has_changed_anything(user):
     outside(user, "echo a >a; echo b >b; echo c >c")
     first, second = (in_copy(user, f"echo {n} >b; echo {n} >{n}") for n in ("one", "two"))
@@ -200,6 +204,7 @@ def test_a_conflict_stops_apply_before_it_has_changed_anything(user):
     assert read(user, "b") == "one\n"
 
 
+@pytest.mark.slow
 @any_of("each_seal")
 def test_protected_paths_come_back_only_when_named(each_seal):
     cli = each_seal
@@ -233,6 +238,7 @@ def test_only_a_path_outside_the_copy_is_put_back(each_seal):
     assert read(cli, own / "settings") == "new\n"
 
 
+@pytest.mark.slow
 def test_a_path_that_was_put_back_can_be_applied_by_name(user):
     cli = seal_with(user, "landlock")
     outside(cli, "echo old >guarded")
@@ -246,6 +252,7 @@ def test_a_path_that_was_put_back_can_be_applied_by_name(user):
     assert read(cli, "guarded") == "new\n"
 
 
+@pytest.mark.slow
 def test_only_a_copy_that_holds_work_is_kept_and_gc_leaves_that(user):
     in_copy(user, "true")
     assert user.run("--copy", command=["no-such-program"]).returncode == 127
@@ -352,6 +359,7 @@ box.result.apply("c")
     assert (sorted(os.listdir(each_seal.folder)), read(each_seal, "a")) == (["a", "c"], "1\n")
 
 
+@pytest.mark.slow
 def test_an_apply_that_took_two_attempts_is_undone_whole(user_cli):
     outside(cli := at_home(user_cli), "echo old >a")
     run = in_copy(cli, "echo run >a; head -c 3000000 /dev/zero >z; sleep 0.05")
@@ -367,6 +375,7 @@ def test_an_apply_that_took_two_attempts_is_undone_whole(user_cli):
     assert outside(cli, "ls; cat a").split() == ["a", "mine"]
 
 
+@pytest.mark.slow
 def test_an_apply_that_is_repeated_can_still_be_undone(user):
     outside(user, "echo a >a")
     run = in_copy(user, "echo new >a")

@@ -70,6 +70,7 @@ def test_the_runs_lines_do_not_disguise_a_secret_that_the_user_adds(user):
     assert "NEW_PASSWORD" in run.finish().out and "HUSH" not in run.out
 
 
+@pytest.mark.slow
 @each_of("user")
 @pytest.mark.parametrize("mode", ["--work-copy", "--copy"])
 def test_no_set_id_program_and_no_pipe_arrives_and_wider_rights_are_shown(user, mode):
@@ -85,6 +86,7 @@ def test_no_set_id_program_and_no_pipe_arrives_and_wider_rights_are_shown(user, 
     assert stat.S_IMODE((user.folder / "own").stat().st_mode) == 0o755
 
 
+@pytest.mark.slow
 @any_of("user", "place")
 @pytest.mark.parametrize("place", ["mirror", "vendor/mirror"])
 def test_a_bare_repositorys_login_is_not_in_the_copy_and_is_never_lost(user, place):

@@ -62,6 +62,7 @@ def test_a_renamed_file_mends_its_own_content(cli, how):
     assert {each.name: each.read_bytes() for each in cli.folder.iterdir()} == {"a": content}
 
 
+@pytest.mark.slow
 def test_an_undo_that_cannot_write_all_changes_nothing(cli):
     content = write(cli, "z", 5000)
     change(cli, "mv z a; echo more >>a; touch new")
@@ -74,6 +75,7 @@ def test_an_undo_that_cannot_write_all_changes_nothing(cli):
     succeed(cli, "undo", "new")
 
 
+@pytest.mark.slow
 def test_what_an_undo_removes_is_stored_again_for_the_redo(cli):
     change(cli, "head -c 5000 /dev/urandom >new; sleep 0.05")
     spoil(cli, content := (cli.folder / "new").read_bytes(), "rotted")
@@ -134,6 +136,7 @@ def test_a_copy_can_be_removed_from_a_disk_with_no_room_at_all(small, way):
     assert copies(small) == []
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_run_that_fills_the_disk_can_be_undone(small):
     shell(small, "--checkpoint", "--write", ".", script=f"echo two >file; {FILL}")
@@ -142,6 +145,7 @@ def test_a_run_that_fills_the_disk_can_be_undone(small):
     assert {each.name: each.read_text() for each in small.folder.iterdir()} == {"file": "one"}
 
 
+@pytest.mark.slow
 @any_of("filling")
 @needs_linux
 @pytest.mark.parametrize(

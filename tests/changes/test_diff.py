@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import jsonschema
+import pytest
 
 from sandbox.cli.github import feedback
 from sandbox.records import messages
@@ -92,6 +93,7 @@ def test_git_applies_the_patch_of_random_edits_and_it_holds_no_command(cli):
     assert as_git_sees(old) == as_git_sees(new)
 
 
+@pytest.mark.slow
 def test_the_run_is_summed_up_with_what_runs_later_first(cli):
     outside(
         project(cli),
@@ -142,6 +144,7 @@ def test_a_run_that_changes_nothing_is_told(cli):
     assert succeed(cli, "diff").out == ""
 
 
+@pytest.mark.slow
 def test_a_wrecked_repository_does_not_stop_the_comparison(cli):
     outside(project(cli), "git gc -q")
     script = """cd .git; for f in objects/pack/* index packed-refs; do rm -f $f; echo junk >$f; done
@@ -166,12 +169,14 @@ def test_on_a_terminal_it_is_coloured_and_paged_and_the_runs_text_stays_text(cli
         terminal.close()
 
 
+@pytest.mark.slow
 def test_a_patch_that_lacks_a_file_says_so_on_stderr(cli):
     change(project(cli), r"echo more >>b; printf '\0' >logo.png")
     assert "cannot carry the change to logo.png" in succeed(cli, "diff").err
     assert succeed(cli, "diff", "b").err == ""
 
 
+@pytest.mark.slow
 def test_a_run_cannot_narrow_its_diff_with_a_file_of_its_own_name(cli):
     done = change(project(cli), "echo bad >>b; echo harmless >job", "--name", "job")
     for verb in ("diff", "undo"):
@@ -184,6 +189,7 @@ def test_a_run_cannot_narrow_its_diff_with_a_file_of_its_own_name(cli):
         cli("kill", each.out.strip())
 
 
+@pytest.mark.slow
 @needs_linux
 def test_names_that_are_not_utf8_are_shown_in_every_form(cli):
     outside(project(cli), r"printf 'skip\377/\n' >>.gitignore")
@@ -211,6 +217,7 @@ with review.opened_store() as store:
     print(lines, tracemalloc.get_traced_memory()[1])"""
 
 
+@pytest.mark.slow
 def test_a_diff_does_not_hold_all_its_paths(cli):
     outside(cli, "for n in $(seq 30); do mkdir -p a/$n; (cd a/$n; seq 100 | xargs touch); done")
     change(cli, "mv a b")

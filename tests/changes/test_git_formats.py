@@ -47,6 +47,7 @@ def test_a_pack_gives_each_object_whole_or_not_at_all(tmp_path, algorithm, by_of
         path.write_bytes(sound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [20, 32])
 def test_tables_keep_refs_and_logs_and_do_not_pile_up(tmp_path, width):
     folder, chance, wanted, log = Folder(str(tmp_path)), random.Random(width), {}, b""

@@ -38,6 +38,7 @@ def test_a_branch_that_waits_is_not_said_to_have_moved(user):
     assert "branch main: set back to " in user("undo").out
 
 
+@pytest.mark.slow
 def test_a_package_comes_as_printed_and_goes_again_after_it_was_used(user):
     outside(user, "mkdir .venv; touch .venv/pyvenv.cfg")
     work(user, ": >earlier")
@@ -55,6 +56,7 @@ def test_a_path_that_a_shell_would_expand_is_in_no_command(user):
     assert f"`sandbox apply {run.report['id']} PATH`" in run.err
 
 
+@pytest.mark.slow
 def test_a_name_means_this_projects_run(user_cli):
     outside(cli := at_home(user_cli), "mkdir a b")
     for name in "ab":
@@ -83,6 +85,7 @@ def test_a_live_run_is_not_taken_for_one_that_did_nothing(user):
         user("kill", run_id)
 
 
+@pytest.mark.slow
 def test_discard_takes_several_runs_and_says_which_had_work(user):
     carried = work(user, ": >carried").report["id"]
     first, second = (work(user, f": >{name}", "--copy").report["id"] for name in "ab")
@@ -96,6 +99,7 @@ def test_discard_takes_several_runs_and_says_which_had_work(user):
     assert [user("apply", each).returncode for each in (first, second)] == [125, 125]
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_a_name_frees_no_other_projects_copy(cli):
     outside(at_home(cli), "mkdir a b")
     runs = [in_copy(cli, f"touch {name}", "--name", "w", cwd=cli.folder / name) for name in "ab"]
@@ -110,6 +114,7 @@ def test_on_a_full_disk_a_name_frees_no_other_projects_copy(cli):
     assert (other / "b").exists() and not own.exists()
 
 
+@pytest.mark.slow
 @any_of("way_out", count=2)
 @pytest.mark.parametrize("way_out", ["switch", "--branch", "--force"])
 def test_an_apply_puts_no_file_on_the_branch_that_the_user_has_switched_to(user, way_out):
@@ -140,6 +145,7 @@ def test_an_undo_names_the_runs_file_that_the_user_has_renamed(user, edit):
     assert outside(user, "ls").split() == ["new", "own"]
 
 
+@pytest.mark.slow
 def test_an_ignored_folder_that_cannot_be_read_is_named(user):
     outside(user, "mkdir -p .venv/open .venv/shut; touch .venv/shut/a; chmod 0 .venv/shut")
     try:

@@ -150,6 +150,7 @@ def test_a_client_without_a_keeper_loads_no_code_that_has_changed(
     assert (cli.folder / "last").read_text() == "last\n"
 
 
+@pytest.mark.slow
 @any_of("each_seal")
 def test_the_next_start_keeps_the_work_of_a_run_whose_processes_were_all_killed(each_seal):
     user = each_seal
@@ -174,6 +175,7 @@ def test_the_next_start_keeps_the_work_of_a_run_whose_processes_were_all_killed(
     assert outside(user, "cat last second third; git log -1 --format=%s") == "last\nlast\n"
 
 
+@pytest.mark.slow
 def test_a_growing_log_is_not_stored_at_every_change(user):
     script = "for n in $(seq 5); do echo $n >>output; touch m$n; until_there go$n; done"
     outside(user, "head -c 40M /dev/urandom >output")
@@ -229,6 +231,7 @@ def test_a_pause_is_told_and_ends_by_itself(user):
     assert (user.folder / "new").read_text() == "run\n"
 
 
+@pytest.mark.slow
 def test_the_closing_lines_give_commands_that_work(user):
     outside(user, "mkdir node_modules; touch node_modules/old; echo node_modules >.gitignore")
     run = start(user, "echo x >.envrc; echo x >node_modules/new; echo x >plain").finish()
@@ -240,6 +243,7 @@ def test_the_closing_lines_give_commands_that_work(user):
         assert (user.folder / path).read_text() == "x\n"
 
 
+@pytest.mark.slow
 def test_paths_are_named_and_taken_from_the_runs_own_folder(user):
     outside(user, "mkdir sub")
     run = start(user, "echo x >.envrc", cwd=user.folder / "sub").finish()
@@ -252,6 +256,7 @@ print("+x" in result.diff("new"), result.undo("new").files)
     assert user.python(program).out == "True 1\n"
 
 
+@pytest.mark.slow
 def test_a_dry_undo_lists_what_an_undo_then_does(user):
     start(user, "echo x >new; echo 10 >>file").finish()
     listed = json.loads(said(user, "undo", "--dry-run", "--json"))
@@ -262,6 +267,7 @@ def test_a_dry_undo_lists_what_an_undo_then_does(user):
     assert outside(user, "git status -s") == ""
 
 
+@pytest.mark.slow
 def test_in_place_writes_the_real_folder(user):
     run = shell(user, "--profile=unattended", "--in-place", script="stat -c %i file")
     assert int(run.out) == (user.folder / "file").stat().st_ino
@@ -297,6 +303,7 @@ with sandbox.Sandbox(work_copy=True) as box:
     assert done.out.split() == ["0", "1", "2", "2", "True"], done.err
 
 
+@pytest.mark.slow
 def test_several_runs_are_awaited_listed_and_applied(user):
     ids = []
     for number, word in ((1, "one"), (9, "nine")):
@@ -366,6 +373,7 @@ def test_the_watcher_names_every_folder_that_changed(folder, seed):
         assert watcher.take() == set()
 
 
+@pytest.mark.slow
 @needs_linux
 def test_gc_frees_the_copy_of_a_run_that_was_not_verified_gone(user):
     run = start(seal_with(user, "landlock"), "echo 1 >made; sleep 50", "--backend", "subreaper")

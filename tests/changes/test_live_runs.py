@@ -54,6 +54,7 @@ def test_one_that_can_write_there_does(user):
             succeed(user, *words)
 
 
+@pytest.mark.slow
 @any_of("user")
 def test_one_that_cannot_does_not(user):
     change(user, "touch a", "--name", "work", cwd=user.folder / "top/p")

@@ -73,6 +73,7 @@ def test_a_run_with_no_write_rule_may_move_a_file_from_anywhere(user, hides):
     assert texts(user.folder / "p") == KEPT
 
 
+@pytest.mark.slow
 @any_of("user")
 def test_the_undo_of_an_apply_keeps_them_too(user):
     outside(user, DATA.format("data"))
@@ -96,6 +97,7 @@ with sandbox.Sandbox(cwd="p", write=sys.argv[3:], checkpoint=True, seal=sys.argv
     assert texts(user.folder / "p") == KEPT
 
 
+@pytest.mark.slow
 def test_a_file_from_a_place_too_large_to_list_stays(user_cli):
     cli = seal_with(at_home(user_cli), SEALS[0])
     outside(cli, f"mkdir p; {DATA.format('data/deep')}; cd ..; seq {MOST_LISTED} | xargs touch")

@@ -108,6 +108,7 @@ def test_a_store_of_format_1_is_shown_and_undone(cli):
     assert (tool.st_mode & 0o777, tool.st_mtime, tool.st_size) == (0o755, 1_000_000_000, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_a_checkpoint_and_a_copy_from_556cc0d_are_undone_and_applied(cli, is_edited):
     """That release ran in /var/tmp/stored: with --checkpoint in `undone`, and --copy in `applied`.

@@ -65,6 +65,7 @@ def test_a_wiped_project_comes_back(anyone):
     assert outside(cli, "git fsck --strict 2>&1; git log") == log
 
 
+@pytest.mark.slow
 @any_of("anyone")
 def test_a_branch_that_was_rewound_and_pruned_from_a_worktree_comes_back(anyone):
     cli = anyone
@@ -87,6 +88,7 @@ def test_from_a_subfolder_the_repository_is_recorded_too(cli):
     assert outside(cli, "git status -s; git log") == log
 
 
+@pytest.mark.slow
 def test_later_edits_stop_an_undo_unless_it_is_forced_and_a_redo_brings_them_back(cli):
     change(project(cli), "echo run >b; echo run >src/a; rm .env")
     outside(cli, "echo mine >b; echo mine >new")
@@ -121,6 +123,7 @@ def test_a_planted_link_is_not_followed(cli):
     assert outside(cli, "test ! -L p/src; cat p/src/a other/a").split() == ["mine", "other"]
 
 
+@pytest.mark.slow
 def test_a_live_run_is_shown_but_not_undone_and_a_killed_keeper_loses_nothing(cli):
     script = "rm .env; echo ready; exec sleep 50"
     run = project(cli).start("--checkpoint", "--write", ".", command=["sh", "-c", script])
@@ -153,6 +156,7 @@ def test_a_run_whose_end_nobody_saw_is_undone_only_by_force(cli):
     assert (cli.folder / ".env").read_text() == "KEY=1\n"
 
 
+@pytest.mark.slow
 def test_an_undo_that_runs_out_of_room_finishes_the_next_time(cli):
     outside(cli, "head -c 3000000 /dev/urandom >large; echo 1 >a; echo 1 >z")
     whole = damage.describe(cli.folder)
@@ -220,6 +224,7 @@ while kills < int(sys.argv[3]):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [4, 5, 6, 7, 8, 9, 13, 14, 15, 16] if FULL else [5])
 @pytest.mark.parametrize("who", ["cli", "user_cli"] if FULL else ["user_cli"])
 def test_an_undo_that_is_killed_at_any_moment_loses_nothing(request, who, seed):
@@ -230,6 +235,7 @@ def test_an_undo_that_is_killed_at_any_moment_loses_nothing(request, who, seed):
     assert done.returncode == 0, done.err
 
 
+@pytest.mark.slow
 @needs_linux
 def test_what_landlock_cannot_guard_is_put_back(user_cli):
     cli = seal_with(project(user_cli), "landlock")
@@ -280,6 +286,7 @@ def test_a_store_within_the_runs_reach_is_a_notice_and_its_loss_an_error(cli):
     assert "cannot record what the run changed" in done.report["error"]
 
 
+@pytest.mark.slow
 def test_a_folder_past_the_limit_is_refused_until_its_largest_part_is_skipped(cli):
     (cli.folder / "data").mkdir()
     with open(cli.folder / "data/sparse", "wb") as file:
@@ -313,6 +320,7 @@ def test_a_detached_run_has_its_changes_and_its_log_is_not_among_them(cli):
     assert os.listdir(cli.folder) == ["run.log"]
 
 
+@pytest.mark.slow
 def test_slips_are_refused_with_their_cause(cli):
     assert "--checkpoint" in refused(cli, "undo")
     assert "not beneath" in refused(cli, "run", "--checkpoint", "--checkpoint-skip", "..", "true")
@@ -326,6 +334,7 @@ def test_slips_are_refused_with_their_cause(cli):
     assert os.listdir(cli.folder) == []
 
 
+@pytest.mark.slow
 def test_a_short_prefix_is_refused_alike_when_it_fits_several_runs(cli):
     firsts = [change(cli, "touch file").report["id"][0]]
     while len(set(firsts)) == len(firsts):
@@ -351,6 +360,7 @@ def test_what_the_run_moved_out_of_a_skipped_path_is_not_lost(cli):
     assert outside(cli, "find . -type f | sort") == "./moved/huge\n./moved/small\n"
 
 
+@pytest.mark.slow
 def test_an_undo_keeps_what_is_too_large_for_a_redo(cli):
     outside(cli, "echo mine | tee grown file")
     script = "rm file; mkdir d file; touch d/small; truncate -s 2G d/new grown file/inner"
@@ -382,6 +392,7 @@ def test_roundabout_ways_to_run_code_later_are_named(cli):
     assert "# set-id file, mode 4755: tool" in succeed(cli, "diff").out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
 def test_a_write_through_a_mapping_is_seen_on_tmpfs(cli, request):
     folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
@@ -411,6 +422,7 @@ def test_root_undoes_a_run_of_another_user(as_root, cli, user_cli):
     assert {path.lstat().st_uid for path in folder.rglob("*")} == {folder.stat().st_uid}
 
 
+@pytest.mark.slow
 def test_a_second_undo_has_nothing_to_do_although_git_has_refreshed_the_index(cli):
     change(project(cli), "echo more >>b; git commit -qam more")
     succeed(cli, "undo")
@@ -420,6 +432,7 @@ def test_a_second_undo_has_nothing_to_do_although_git_has_refreshed_the_index(cl
     assert "was left to undo" in succeed(cli, "undo").out
 
 
+@pytest.mark.slow
 def test_split_indexes_that_only_look_alike_are_a_conflict(cli):
     outside(project(cli), "git update-index --split-index")
     change(cli, "touch n m; git add n; git update-index --split-index; git add m")
@@ -429,6 +442,7 @@ def test_split_indexes_that_only_look_alike_are_a_conflict(cli):
     assert outside(cli, "git status --short") == ""
 
 
+@pytest.mark.slow
 def test_an_undo_keeps_later_lines_and_is_not_hidden_by_a_run_that_changed_nothing(cli):
     (file := cli.folder / "file").write_text("one\n")
     change(cli, "echo run >>file; touch new")

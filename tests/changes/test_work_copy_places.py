@@ -39,6 +39,7 @@ def test_the_projects_path_leads_to_the_copy_and_never_to_the_original(user):
     assert (user.folder / "data/a").read_text() == "original\n"
 
 
+@pytest.mark.slow
 @any_of("user")
 def test_a_run_cannot_change_what_a_hard_link_shares_and_undo_copies_it_afresh(user):
     outside(user, "mkdir .venv; echo original >../cached; ln ../cached .venv/a; ln ../cached b")
@@ -48,6 +49,7 @@ def test_a_run_cannot_change_what_a_hard_link_shares_and_undo_copies_it_afresh(u
     assert work(user, "cat .venv/a b").out == "original\n" * 2
 
 
+@pytest.mark.slow
 def test_what_a_run_has_installed_comes_by_name_and_works(user):
     install = """
         mkdir -p .venv/bin; : >.venv/pyvenv.cfg; ln -s /bin/sh .venv/bin/python
@@ -63,6 +65,7 @@ def test_what_a_run_has_installed_comes_by_name_and_works(user):
     assert outside(user, ".venv/bin/tool") == "works\n"
 
 
+@pytest.mark.slow
 def test_huge_data_is_lent_read_only_without_its_secrets(user):
     outside(user, """
         mkdir data build; truncate -s 11G data/big build/big; echo real >data/a
@@ -117,6 +120,7 @@ def test_a_hook_at_the_projects_path_runs_and_counts_as_unchanged(user):
     assert outside(user, "git config core.hooksPath") == f"{user.folder}/tools\n"
 
 
+@pytest.mark.slow
 @any_of("user")
 def test_whatever_a_run_leaves_the_next_starts_and_nothing_outside_is_written(user):
     outside(user, "mkdir -p src data/in ../victim; echo 1 | tee src/a data/in/a ../victim/a")
@@ -135,6 +139,7 @@ def test_whatever_a_run_leaves_the_next_starts_and_nothing_outside_is_written(us
     assert not os.listdir(user.state / "copies")
 
 
+@pytest.mark.slow
 @any_of("user")
 def test_the_copy_of_a_project_that_has_gone_is_freed_unless_it_holds_work(user):
     outside(user, "mkdir ../idle ../busy")
@@ -164,6 +169,7 @@ def test_a_dry_run_leaves_no_copy(user):
     assert json.loads(user("gc", "--dry-run", "--json").out)["copies"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LINUX or os.geteuid() != 0, reason="needs root on Linux")
 @pytest.mark.parametrize("seal", SEALS)
 def test_another_user_gets_a_copy_with_the_same_owners(cli, seal):

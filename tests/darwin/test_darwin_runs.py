@@ -310,6 +310,7 @@ def test_without_the_mark_a_run_says_so_and_strict_refuses(mac, folder):
     assert mac.run("--strict", command=["true"]).returncode == 125
 
 
+@pytest.mark.slow
 def test_an_ignored_folder_is_cloned_and_names_the_copy(mac):
     script = mac.folder / "node_modules/.bin/tool"
     script.parent.mkdir(parents=True)
@@ -320,6 +321,7 @@ def test_an_ignored_folder_is_cloned_and_names_the_copy(mac):
         assert [done.out] == [f"{word} {copy}\n" for copy in mac.state.glob("copies/*/work")]
 
 
+@pytest.mark.slow
 def test_a_step_is_found_and_taken_back(mac):
     assert mac.run("--work-copy", command=["touch", "bad"]).returncode == 0
     assert json.loads(mac("bisect", "--json", "--", "test", "!", "-e", "bad").out)["step"] == 1
@@ -340,6 +342,7 @@ def test_a_runs_changes_are_its_steps(mac):
     assert [each["files"] for each in steps] == [["a"], ["b"]]
 
 
+@pytest.mark.slow
 def test_a_work_copy_is_carried_both_ways_through_the_gate_and_undone(mac):
     git = "git -c user.name=t -c user.email=t@example.com"
     start = f"git init -q; echo .env >.gitignore; git add -A; {git} commit -qm start"
@@ -359,6 +362,7 @@ def test_a_work_copy_is_carried_both_ways_through_the_gate_and_undone(mac):
     assert sorted(os.listdir(mac.folder)) == [".env", ".git", ".gitignore", "hidden", "mine"]
 
 
+@pytest.mark.slow
 @needs_linux
 def test_a_run_in_a_copy_is_granted_neither_the_project_nor_another_copy(mac, folder):
     """By our reading of the profile that the run enters. It has not been run on a Mac."""
@@ -408,6 +412,7 @@ def test_a_world_is_granted_what_it_is_lent_and_no_socket_of_the_hosts(mac, fold
     assert [each["access"][0]["allowed"] for each in json.loads(asked.out)] == [True] * 3 + [False]
 
 
+@pytest.mark.slow
 def test_an_agents_run_is_entered_and_a_port_gets_another_number(mac, folder):
     (project := folder / "home/project").mkdir(parents=True)
     mac.env |= {"HOME": f"{folder}/home"}
@@ -433,6 +438,7 @@ def test_an_agents_run_is_entered_and_a_port_gets_another_number(mac, folder):
     assert [each["pid"] for each in done.report["cleanup"]["ended"]] == [int(guest.out)]
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_verdict_passes_what_works_and_fails_what_the_stand_in_cannot_confine(mac):
     only = [f"--only={words}" for words in ("confine files", "budget", "trusted")]

@@ -53,6 +53,7 @@ def test_it_says_what_a_run_finds_and_its_flags_turn_that_round(house, rules):
     assert succeeding(house, [*options, *flags], said) == said.keys()
 
 
+@pytest.mark.slow
 def test_it_tells_the_truth_about_a_world(house):
     top = house.home.parent
     house.put({"../disk/file": "", "../link": "-> disk", "../lent/file": "", "../way": "-> lent"})
@@ -85,6 +86,7 @@ def test_it_names_each_rules_source(house):
     assert not (house.home / ".claude").exists()
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_every_flag_that_it_offers_is_accepted(house):
     house.put({".config/gh/hosts.yml": "", ".config/tool": ""})

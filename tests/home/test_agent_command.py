@@ -61,6 +61,7 @@ def test_an_agent_that_nobody_can_answer_does_not_ask(names, arguments, is_added
     assert (b"--dangerously-skip-permissions" in argv) == is_added
 
 
+@pytest.mark.slow
 def test_an_unknown_program_is_told_how_to_get_a_profile(one_house):
     house, file = one_house, ".config/sandbox/profiles/acme.toml"
     done = house.start_agent(script="touch ran", name="acme").finish()
@@ -72,6 +73,7 @@ def test_an_unknown_program_is_told_how_to_get_a_profile(one_house):
     assert (done.out, done.report["profiles"][-1]) == ("1\n", "unattended")
 
 
+@pytest.mark.slow
 def test_a_profile_in_the_project_serves_by_its_path_alone(one_house):
     house, own = one_house, ".config/sandbox/profiles/acme.toml"
     house.put({own: f"-> {house.project}/acme.toml", "src/my project/acme.toml": "env = 'A=1'"})
@@ -99,6 +101,7 @@ def test_no_agent_can_write_in_the_real_home(folder, name):
     assert not any(path.startswith(str(folder)) for path in policy.read)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_settings_apply_and_other_projects_stay_unknown(house):
     known = {str(house.project): {"allowedTools": ["x"]}, "/elsewhere": {"history": "other's"}}

@@ -44,6 +44,7 @@ def test_a_guest_shares_the_agents_copy_home_stand_ins_and_seal(house):
     assert (done.report["cleanup"]["verdict"], done.report["cleanup"]["ended"]) == ("clean", [])
 
 
+@pytest.mark.slow
 @each_of("house")
 @pytest.mark.parametrize("options", [[], ["--backend", "session"]], ids=["best", "session"])
 def test_guests_end_with_the_agent_and_are_in_its_verdict(house, options):
@@ -81,6 +82,7 @@ def family(house):
     return {each.name(): each for each in psutil.Process(agent["ppid"]).children()}
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_agent_has_no_strange_child_cannot_read_the_spawner_and_outlives_it(house):
     run = start(house, script=f"{WAITS}; read line; exit 3")
@@ -97,6 +99,7 @@ def test_the_agent_has_no_strange_child_cannot_read_the_spawner_and_outlives_it(
     assert run.finish("\n").returncode == 3
 
 
+@pytest.mark.slow
 @any_of("house")
 @needs_linux
 def test_a_killed_keeper_leaves_no_guest(house):
@@ -109,6 +112,7 @@ def test_a_killed_keeper_leaves_no_guest(house):
     assert cleanup["verdict"] == "clean" and not any(each.is_running() for each in ours)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_each_has_a_terminal_of_its_own(house):
     first, second = Pty(house.cli), Pty(house.cli)
@@ -130,6 +134,7 @@ def test_each_has_a_terminal_of_its_own(house):
         second.close()
 
 
+@pytest.mark.slow
 @any_of("has_git")
 @pytest.mark.parametrize("has_git", [True, False])
 def test_the_run_may_be_left_out_where_the_project_has_one(one_house, has_git):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support import wait_for
 from support.grids import any_of
 
@@ -34,6 +36,7 @@ def test_the_run_has_stand_ins_and_the_project_keeps_its_secrets(house):
     assert (house.project / ".env").read_text() == ENV.replace("=80", "=81")
 
 
+@pytest.mark.slow
 def test_the_diff_of_an_ignored_folder_tells_of_an_edit_to_its_secrets(one_house):
     one_house.put({"src/my project/.venv/.env": "TOKEN=HUSH0002\nPORT=80\n"})
     one_house.outside(START)
@@ -42,6 +45,7 @@ def test_the_diff_of_an_ignored_folder_tells_of_an_edit_to_its_secrets(one_house
     assert (done.returncode, ".venv" in done.out, "HUSH" in done.out) == (0, True, False), done.err
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_read_gives_the_real_file_to_that_run_alone(house):
     house.put({"src/my project/.env": ENV})
@@ -112,6 +116,7 @@ def leaving(paths, text="MARK"):
     return "cd; " + "; ".join(f"mkdir -p $(dirname {each}); echo {text} >>{each}" for each in paths)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_what_later_runs_would_obey_in_the_home_is_shown_and_undone(house):
     done = house.agent(script=leaving(LEFT + SPARED))
@@ -131,6 +136,7 @@ def test_what_later_runs_would_obey_in_the_home_is_shown_and_undone(house):
     assert marked() == LEFT + SPARED
 
 
+@pytest.mark.slow
 def test_a_later_runs_work_in_the_home_is_spared(one_house):
     one_house.agent("--name", "first", script=leaving([".bashrc"]))
     one_house.agent(script="echo other >~/.bashrc")
@@ -139,6 +145,7 @@ def test_a_later_runs_work_in_the_home_is_spared(one_house):
     assert (home / ".bashrc").read_text() == "other\n"
 
 
+@pytest.mark.slow
 def test_what_may_be_an_overlapping_runs_work_in_the_home_stays_until_both_are_undone(one_house):
     house = one_house
     waits = "touch began; until [ -e ~/.zshrc ]; do sleep 0.05; done"

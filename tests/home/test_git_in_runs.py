@@ -49,6 +49,7 @@ def test_an_agents_profile_alone_has_no_placeholder_for_git_to_trip_over(house):
     assert (done.returncode != 0) == ("placeholder for .claude" in hints(done))
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_commit_from_a_subfolder_is_made_and_can_be_undone(house):
     started(house).put({"src/my project/top": ""})
@@ -74,6 +75,7 @@ def test_a_link_in_the_place_of_git_opens_no_other_repository(one_house):
     house.agent(script=f"! touch {house.home}/other.git/new", cwd=house.project / "sub")
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_branch_with_other_settings_keeps_them(house):
     started(house).put({"src/my project/.claude/notes.md": "old\n"})
@@ -92,6 +94,7 @@ def test_a_branch_with_other_settings_keeps_them(house):
     assert not is_reverted or "may revert" in hints(done)
 
 
+@pytest.mark.slow
 def test_settings_that_a_run_plants_are_gone_or_never_made(house):
     script = (
         "mkdir -p .claude; echo x >.claude/settings.json; echo x >.mcp.json; echo x >>.git/config"
@@ -106,6 +109,7 @@ def test_settings_that_a_run_plants_are_gone_or_never_made(house):
     assert (house.project / ".git/config").read_text() == config
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_an_upstream_that_cannot_be_saved_gets_a_hint_and_works_in_a_copy(house):
     with_remote(started(house))
@@ -120,6 +124,7 @@ def test_an_upstream_that_cannot_be_saved_gets_a_hint_and_works_in_a_copy(house)
     assert done.out == "origin\n" and "upstream" not in hints(done)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_submodule_gets_a_hint_and_works_in_a_copy(house):
     git = "git -c protocol.file.allow=always"
@@ -132,6 +137,7 @@ def test_a_submodule_gets_a_hint_and_works_in_a_copy(house):
     assert "cannot set up the submodule lib" in hints(done)
 
 
+@pytest.mark.slow
 @any_of("house")
 @needs("git-lfs")
 def test_large_files_get_a_hint_and_work_in_a_copy(house):
@@ -145,6 +151,7 @@ def test_large_files_get_a_hint_and_work_in_a_copy(house):
     assert "git-lfs has no hook" in hints(house.start_agent("--in-place", script=script).finish())
 
 
+@pytest.mark.slow
 @any_of("house")
 @needs("ssh-keygen")
 def test_a_commit_is_signed_if_the_run_has_the_key_and_gets_a_hint_if_not(house):
@@ -170,6 +177,7 @@ def test_a_commit_is_signed_if_the_run_has_the_key_and_gets_a_hint_if_not(house)
         assert "sign commits" not in said and "commits are not signed" not in said and is_signed()
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_file_that_sends_git_to_other_settings_is_taken_away(house):
     house.outside("git init -q")

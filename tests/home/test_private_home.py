@@ -69,6 +69,7 @@ def test_no_file_of_a_home_full_of_random_names_can_be_read_or_changed(house):
     assert json.loads(house.run("--write", ".", script=script).out)["read"] == ["ok"]
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_home_is_kept_for_its_project_alone(house):
     house.put({"src/other/file": "", "src/my project/sub/file": ""})
@@ -224,6 +225,7 @@ def test_a_dry_run_makes_no_home(one_house):
     assert not one_house.homes.exists()
 
 
+@pytest.mark.slow
 def test_gc_frees_the_caches_of_old_homes_and_the_rest_only_if_asked(one_house):
     house = one_house
     house.put({"src/old/a": "", "src/new/a": "", ".cargo/registry/mine": ""})
@@ -319,6 +321,7 @@ def test_git_settings_in_the_project_name_no_file_by_way_of_an_include(one_house
     assert one_house.run(PRIVATE, script=script).out == "Me\n"
 
 
+@pytest.mark.slow
 def test_the_keys_of_a_run_that_holds_them_stay_from_other_runs(one_house):
     key = "sk-ant-api03-made-up-0123456789abcdef"
     one_house.put({".claude.json": json.dumps({"primaryApiKey": key})})

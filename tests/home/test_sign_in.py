@@ -61,6 +61,7 @@ def test_a_sign_in_reaches_every_project_and_the_login_outside_none(user):
     assert "made-outside" in (user.home / ".claude/.credentials.json").read_text()
 
 
+@pytest.mark.slow
 @any_of("options", "variables", "files", count=3)
 @each_of("house")
 @pytest.mark.parametrize(
@@ -88,6 +89,7 @@ def test_a_run_with_a_key_does_not_get_the_sign_in(user, options, variables, fil
     assert done.out == "ran\n", done.err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
 def test_the_agents_shell_cannot_open_the_sign_in(user):
     assert log_in(user, "claude").returncode == 0
@@ -98,6 +100,7 @@ def test_the_agents_shell_cannot_open_the_sign_in(user):
     assert user.stored.read_text() == "made-inside\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LINUX, reason="needs Linux")
 def test_that_shell_has_a_temporary_folder_when_the_sign_in_lies_in_tmp(user):
     with tempfile.TemporaryDirectory(dir="/tmp") as data:
@@ -109,6 +112,7 @@ def test_that_shell_has_a_temporary_folder_when_the_sign_in_lies_in_tmp(user):
         assert done.returncode == 0, done.err
 
 
+@pytest.mark.slow
 def test_a_subscriptions_token_goes_inside_only_when_asked(one_house):
     user, name = one_house, "CLAUDE_CODE_OAUTH_TOKEN"
     user.put({"bin/claude": AGENT})
@@ -131,6 +135,7 @@ def test_a_subscriptions_token_goes_inside_only_when_asked(one_house):
     assert agent(user, show, **{name: ""}).out == "ran:\n"
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_request_that_may_hold_the_token_is_not_read_to_be_refused(user):
     section = (
@@ -157,6 +162,7 @@ def test_a_budget_without_a_key_names_that_cause_in_a_report(user):
         assert written["outcome"] == "not_started" and key in str(written)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_sign_ins_requests_are_never_inspected(user):
     assert log_in(user, "claude").returncode == 0
@@ -182,6 +188,7 @@ def test_a_login_that_comes_to_nothing_says_so(user, words, cause):
     assert done.returncode == 125 and cause in done.err
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_another_agent_signs_in_by_its_profile(user):
     section = (
@@ -194,6 +201,7 @@ def test_another_agent_signs_in_by_its_profile(user):
     assert user.sandbox("agent", "--seal", user.seal, "acme").out == "acmes\n"
 
 
+@pytest.mark.slow
 @each_of("house")
 @pytest.mark.parametrize(("answer", "shown"), [(b"\r", b"got:made-inside"), (b"n\r", b"got:\r")])
 def test_only_the_first_run_at_a_terminal_offers_it(user, answer, shown):
@@ -210,6 +218,7 @@ def test_only_the_first_run_at_a_terminal_offers_it(user, answer, shown):
             assert (b"sandbox login claude" in terminal.shown) == (answer != b"\r")
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_answers_stay_and_other_changes_do_not(user):
     assert log_in(user, "claude").returncode == 0

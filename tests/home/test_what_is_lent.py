@@ -131,6 +131,7 @@ def test_the_users_own_bin_gives_programs_and_their_interpreters_only(house):
     assert house.run(PRIVATE, script="tool").out == f"{house.home}/envs/a\n"
 
 
+@pytest.mark.slow
 def test_a_worktree_outside_the_home_has_its_repository(house):
     house.put({"../disk/tree/.keep": ""})
     tree = (house.home / "../disk/tree/a").resolve()

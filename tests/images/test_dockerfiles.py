@@ -75,6 +75,7 @@ CMD ["true"]
     assert found == made + "a b|fallback|style  of a b|gone|/opt|1000\n"
 
 
+@pytest.mark.slow
 def test_heredocs_with_a_bom_and_crlf(cli):
     text = """FROM base
 ENV A=a
@@ -102,6 +103,7 @@ seven
     assert lines == ["one a", "two", "three $A", "four a", "five", '"six" a', "seven $A"]
 
 
+@pytest.mark.slow
 def test_where_copy_and_add_put_files(cli):
     text = """FROM base
 WORKDIR /t
@@ -129,6 +131,7 @@ COPY pack.tgz packed
     assert ".dockerignore" in refused(cli, "FROM base\nCOPY secret.txt /")
 
 
+@pytest.mark.slow
 def test_no_link_leads_out_of_the_context_or_the_image(cli):
     victim = write_files(cli.folder / "victim", {"secret": "the host's"})
     victim.chmod(0o777)
@@ -147,6 +150,7 @@ def test_no_link_leads_out_of_the_context_or_the_image(cli):
     assert state_of(victim) == before
 
 
+@pytest.mark.slow
 def test_stages(cli):
     text = """FROM base AS Maker
 RUN mkdir /made && echo tool > /made/tool && chown -R 7 /made && rm /etc/group
@@ -167,6 +171,7 @@ COPY --from=further /made /second
     assert inside(cli, build(cli, text, "--target", "maker").id, "cat /made/tool") == "tool\n"
 
 
+@pytest.mark.slow
 def test_a_step_is_taken_again_only_if_what_goes_into_it_has_changed(cli):
     text = "FROM base\nRUN echo first\nCOPY file /\nARG A\nRUN cp /file /copy$A"
 
@@ -187,6 +192,7 @@ def test_a_step_is_taken_again_only_if_what_goes_into_it_has_changed(cli):
     assert len(listed(cli, "--all")) == len(stored(cli, "layers")) == 1
 
 
+@pytest.mark.slow
 def test_a_step_has_the_network_that_it_is_given(cli):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -200,6 +206,7 @@ def test_a_step_has_the_network_that_it_is_given(cli):
     assert "line 2: RUN failed" in refused(cli, "FROM base\nRUN sleep 50", "--timeout", "0.5")
 
 
+@pytest.mark.slow
 def test_the_library_builds_and_says_why_it_could_not(cli):
     text = "FROM base\nARG A\nRUN echo built > /file; echo the cause >&2; exit $A"
     write_files(cli.context, {"other": text})
@@ -213,6 +220,7 @@ except sandbox.PolicyError as error: print(error)"""
     assert "line 3: RUN failed: exit code 3\n  the cause" in done.out
 
 
+@pytest.mark.slow
 def test_a_step_that_cannot_start_names_its_line(cli):
     said = refused(cli, "FROM base\nUSER stranger\nRUN true")
     assert "line 3: RUN" in said and "stranger" in said
@@ -220,6 +228,7 @@ def test_a_step_that_cannot_start_names_its_line(cli):
     assert "line 2: 'stranger' is not" in refused(cli, "FROM base\nCOPY --chown=stranger . /a")
 
 
+@pytest.mark.slow
 def test_what_is_not_supported_is_refused_before_anything_runs(cli):
     for line, words in {
         "ONBUILD RUN true": "ONBUILD is not",
@@ -282,6 +291,7 @@ def test_names_are_completed_as_docker_does(ref, name):
     assert str(parse(ref)) == name
 
 
+@pytest.mark.slow
 def test_a_build_that_is_refused_says_what_to_do(cli):
     assert "with --file" in refusal(cli, "build")
     write_files(cli.folder, {"Dockerfile": "FROM scratch AS base\n"})
@@ -291,6 +301,7 @@ def test_a_build_that_is_refused_says_what_to_do(cli):
     assert "build with Docker" in refusal(cli, "build")
 
 
+@pytest.mark.slow
 def test_a_step_that_is_given_something_is_not_taken_from_the_cache(cli):
     write_files(cli.context, {"Dockerfile": "FROM base\nRUN echo $A >/file"})
     program = """import sandbox

@@ -50,6 +50,7 @@ def test_layers_are_shared_and_go_with_their_last_image(cli):
     assert "no image is called" in refusal(cli, "rm", "task:1")
 
 
+@pytest.mark.slow
 def test_what_a_run_uses_stays(cli):
     image = pull(cli, images.tiny(cli.folder / "a"))
     run = succeed(cli, "open", "--timeout", "50", "--image", image).out.strip()
@@ -63,6 +64,7 @@ def test_what_a_run_uses_stays(cli):
     wait_for(lambda: cli("image", "rm", image).returncode == 0, "the keeper to let go")
 
 
+@pytest.mark.slow
 def test_gc_removes_only_what_has_no_name_and_is_long_unused(cli):
     old = pull(cli, images.tiny(cli.folder / "a", tar_of(entry("old"))))
     new = pull(cli, images.tiny(cli.folder / "a", tar_of(entry("new"))))
@@ -77,6 +79,7 @@ def test_gc_removes_only_what_has_no_name_and_is_long_unused(cli):
     assert len(stored(cli, "layers")) == 2
 
 
+@pytest.mark.slow
 def test_many_pulls_at_once_unpack_each_layer_once(cli):
     pulls = [cli.popen("image", "pull", ref) for ref in two_images(cli) * 3]
     tidying = [cli.popen("gc"), cli.popen("image", "rm", "--unnamed")]
@@ -85,6 +88,7 @@ def test_many_pulls_at_once_unpack_each_layer_once(cli):
     assert inside(cli, pulls[1].out.strip(), "cat /private/file") == "abc"
 
 
+@pytest.mark.slow
 def test_a_killed_pull_leaves_only_what_gc_removes(cli):
     layer = tar_of(*(entry(f"many/{n}", uid=5) for n in range(6000)))
     ref = images.oci_layout(cli.folder / "a", layer)
@@ -99,6 +103,7 @@ def test_a_killed_pull_leaves_only_what_gc_removes(cli):
     assert len(os.listdir(stored(cli, "layers")[0] / "many")) == 6000
 
 
+@pytest.mark.slow
 @any_of("has_other_uses")
 @pytest.mark.parametrize("has_other_uses", [False, True])
 def test_no_run_reaches_the_store(cli, has_other_uses):

@@ -99,6 +99,7 @@ def victim(cli):
     return victim
 
 
+@pytest.mark.slow
 def test_no_name_or_link_leads_out_of_a_layer(cli, victim):
     before, cases = state_of(victim), ways_out(victim)
     chance, pieces = random.Random(1), [each for case in cases for each in case]
@@ -167,6 +168,7 @@ def test_zstd_in_several_frames(cli):
     assert inside(cli, images.tiny(cli.folder / "image", pack=pack), "echo yes") == "yes\n"
 
 
+@pytest.mark.slow
 def test_the_platform_and_the_tag_are_chosen(cli):
     layout, entries = cli.folder / "image", {}
     for name, architecture in (("far", "s390x"), ("near", images.ARCHITECTURE)):
@@ -184,6 +186,7 @@ def test_the_platform_and_the_tag_are_chosen(cli):
     assert "one of: both, far" in refusal(cli, "pull", f"oci:{layout}")
 
 
+@pytest.mark.slow
 def test_a_docker_archive_plain_or_compressed(cli):
     ref = images.tiny(cli.folder / "image", tar_of(entry("file", "saved")), Env=["A=b"])
     archive = cli.folder / "saved.tar"
@@ -195,6 +198,7 @@ def test_a_docker_archive_plain_or_compressed(cli):
     assert "one of: docker.io/library/task:1" in refusal(cli, "pull", "docker-archive:saved.tar:x")
 
 
+@pytest.mark.slow
 def test_a_folder_is_copied_again_only_when_it_has_changed(cli):
     (root := cli.folder / "root").mkdir()
     subprocess.run(["tar", "x", "-C", root], input=images.busybox_layer(), check=True)
@@ -232,6 +236,7 @@ def test_a_wrong_ref_is_explained(cli, ref, words):
     assert words in refusal(cli, "pull", ref)
 
 
+@pytest.mark.slow
 def test_with_one_id_all_is_roots_and_more_ids_unpack_it_again(cli):
     if not cli.prefix:
         pytest.skip("needs root")

@@ -203,6 +203,7 @@ def test_tls_is_verified_and_carries_a_basic_login(cli, registry):
         pull(cli, f"{server.host}/team/task:1")
 
 
+@pytest.mark.slow
 def test_a_busy_registry_and_a_cut_layer_are_tried_again(cli, registry):
     def answer(request):
         body, is_first = relayed(registry, request)[2], request.path not in tried

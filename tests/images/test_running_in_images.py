@@ -207,6 +207,7 @@ def test_each_command_and_file_call_has_its_user(who):
     ]
 
 
+@pytest.mark.slow
 @any_of("who")
 def test_exec_takes_a_user_only_in_an_image(who):
     for options, said in ((["--image", who.image], "someone"), ([], "concerns the whole sandbox")):
@@ -304,6 +305,7 @@ def test_why_and_a_dry_run_tell_of_the_image(who, folder):
     assert stored(who, "scratch") == []
 
 
+@pytest.mark.slow
 @any_of("who")
 def test_an_agent_gets_the_project_and_its_program_but_not_the_hosts_system(who, folder):
     (home := folder.parent / "home").mkdir()

@@ -1,5 +1,7 @@
 """Snapshots of a sandbox in an image, and the forks that start from them."""
 
+import pytest
+
 from support import images
 from support.grids import any_of
 from support.image_runs import library, shell, stored, who  # noqa: F401
@@ -35,6 +37,7 @@ def test_forks_have_the_files_of_that_moment_and_are_independent(who):
     assert len(stored(who, "layers")) == len(stored(who, "records")) == 1
 
 
+@pytest.mark.slow
 @any_of("who")
 def test_commands_of_other_threads_wait_until_it_is_taken(who):
     library(
@@ -57,6 +60,7 @@ def test_commands_of_other_threads_wait_until_it_is_taken(who):
     )
 
 
+@pytest.mark.slow
 @any_of("who")
 def test_it_lasts_while_a_fork_runs_or_if_it_has_a_name(who):
     assert library(

@@ -135,6 +135,7 @@ def test_a_late_way_out_that_cannot_be_made_leaves_the_run_as_it_was(net):
     assert (done.returncode, done.report["cleanup"]["verdict"]) == (0, "clean")
 
 
+@pytest.mark.slow
 @routes("namespace-root", "seccomp-root")
 def test_a_run_cannot_open_a_host_for_itself_or_another(net, world):
     other = LiveRun(net)

@@ -74,6 +74,7 @@ def test_no_ask_turns_it_off_for_an_agent(net, options, has_words):
     assert ("sandbox allow" in done.out, "resolve" in done.err) == (has_words, not has_words)
 
 
+@pytest.mark.slow
 @one_route
 def test_npm_with_an_authority_of_its_own_is_told_why_and_keeps_that_trust(net, world):
     (settings := net.cli.folder / "npmrc").write_text(f"cafile={world.certificate}\n")
@@ -85,6 +86,7 @@ def test_npm_with_an_authority_of_its_own_is_told_why_and_keeps_that_trust(net, 
     assert "sandbox allow" in done.err and done.out == "trusted\n", done.err
 
 
+@pytest.mark.slow
 @one_route
 def test_pip_shows_the_words_too(net):
     pip = [sys.executable, "-m", "pip", "--isolated", "download", "--retries", "1"]

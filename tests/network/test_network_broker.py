@@ -155,6 +155,7 @@ int main(int count, char **words) {
 """
 
 
+@pytest.mark.slow
 @brokered
 def test_changing_the_address_during_the_call_wins_nothing(net, compiled):
     done = net.run(allow=[f"{ALLOWED}:7"], command=[compiled(FLIPPING), ALLOWED, DENIED])

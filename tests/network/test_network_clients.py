@@ -214,6 +214,7 @@ def test_traffic_does_not_keep_a_run_from_its_deadline(net):
     assert listed(done, "reached", "count") == {("allowed.test", port, 4)}
 
 
+@pytest.mark.slow
 @routes("seccomp-root")
 def test_connections_beyond_the_limit_are_dropped_and_room_is_made_again(net):
     code = """

@@ -58,6 +58,7 @@ def test_a_bad_rule_is_refused_with_the_way_out(rule, advice):
         normalise(rule)
 
 
+@pytest.mark.slow
 @given(st.text("ab1.:*[]/-x0 \0\x1b\udc80\xe9", max_size=14) | st.text())
 def test_any_text_is_a_stable_rule_or_a_printable_error(text):
     try:

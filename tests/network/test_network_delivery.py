@@ -161,6 +161,7 @@ print(patient.recv(4).decode())
 """
 
 
+@pytest.mark.slow
 @any_of("gated")
 def test_a_client_that_closes_frees_its_place_and_one_that_waits_keeps_it(gated):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -59,6 +59,7 @@ def test_a_port_opens_on_loopback_only_is_listed_and_closes_with_the_run(net, op
     assert "is finished" in net.cli("publish", "live", 8100).err
 
 
+@pytest.mark.slow
 @both_routes
 def test_a_refusal_names_its_cause_and_the_run_goes_on(net):
     taken = net.world.serve(net.world.host, "127.0.0.1", 0, echo)
@@ -111,6 +112,7 @@ def test_the_forms_of_a_port():
             Policy(publish=[wrong])
 
 
+@pytest.mark.slow
 @any_of("net")
 @both_routes
 def test_a_guest_has_the_agents_hosts_and_its_server_can_be_published(net):

@@ -50,6 +50,7 @@ def test_a_file_opens_things_only_while_it_is_as_it_was_trusted(house):
     assert can() == ([], False, True)
 
 
+@pytest.mark.slow
 @each_of("house")
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_no_run_can_grant_trust(house, is_shared):
@@ -71,6 +72,7 @@ def test_no_run_can_grant_trust(house, is_shared):
     assert house.run(script="echo $GIVEN").out == "yes\n"
 
 
+@pytest.mark.slow
 @each_of("house")
 @pytest.mark.parametrize("options", [[], ["--in-place"]])
 def test_an_agents_change_to_the_file_does_not_reach_the_project(house, options):

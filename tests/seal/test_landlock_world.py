@@ -209,6 +209,7 @@ def test_tar_restores_modes_times_and_links(anyones):
 DATAGRAM = "s = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM); "
 
 
+@pytest.mark.slow
 @each_of("world")
 @pytest.mark.parametrize("net", ["host", "none"])
 def test_sockets_outside_are_shut_wherever_they_are(world, net):
@@ -242,6 +243,7 @@ def test_sockets_outside_are_shut_wherever_they_are(world, net):
         assert results[f"{world.project}/s stream"] == "EACCES"
 
 
+@pytest.mark.slow
 @each_of("world")
 @pytest.mark.parametrize("net", ["host", "none"])
 def test_the_runs_own_sockets_work(world, net):
@@ -292,6 +294,7 @@ def test_a_long_tmpdir_leaves_room_for_sockets_and_nothing_behind(world):
     assert (answer, os.path.exists(folder)) == ("1", False)
 
 
+@pytest.mark.slow
 @any_of("world")
 def test_postgresql_and_tmux_work(world):
     programs = os.path.dirname([*glob.glob("/usr/lib/postgresql/*/bin/initdb"), "/"][0])
@@ -357,6 +360,7 @@ def signals_to(pid):
     }
 
 
+@pytest.mark.slow
 @any_of("anyones")
 def test_before_signal_scopes_only_the_runs_own_processes_are_signalled(anyones):
     world = anyones
@@ -384,6 +388,7 @@ def test_a_shell_kills_several_children_in_one_command(anyones):
 # System V, message queues and keys
 
 
+@pytest.mark.slow
 def test_system_v_objects_and_queues_outside_are_shut_and_the_runs_own_go_with_it(anyones):
     world, libc = anyones, ctypes.CDLL(None)
     key, queue = 0x5B000000 + os.getpid(), b"/test-%d" % os.getpid()
@@ -450,6 +455,7 @@ def test_the_users_keys_are_shut_and_the_runs_own_work(anyones):
 # What is said
 
 
+@pytest.mark.slow
 @any_of("world")
 def test_what_is_shared_is_said_once_and_is_in_every_report(world):
     assert not world.run("--private-home", "--quiet", script="true").err

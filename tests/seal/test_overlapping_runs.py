@@ -41,6 +41,7 @@ def test_in_any_order_of_ending(house, order):
     assert left(house) == ["good", "good"]
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_nor_along_a_chain_nor_by_an_undo(house):
     first, second = begin(house, PLANT), begin(house)
@@ -52,6 +53,7 @@ def test_nor_along_a_chain_nor_by_an_undo(house):
     assert left(house) == ["good", "good"]
 
 
+@pytest.mark.slow
 @each_of("house")
 @pytest.mark.parametrize("place", ["../other", "src"])
 def test_from_another_folder(house, place):
@@ -68,6 +70,7 @@ def test_from_another_folder(house, place):
     assert left(house) == ["good", "good"]
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_with_killed_keepers(house):
     for run in (begin(house, PLANT), begin(house)):
@@ -77,6 +80,7 @@ def test_with_killed_keepers(house):
     assert left(house) == ["good", "good"]
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_after_a_run_that_was_lost(house):
     parts = parts_of(begin(house, PLANT))
@@ -87,6 +91,7 @@ def test_after_a_run_that_was_lost(house):
     house.sandbox("gc")
 
 
+@pytest.mark.slow
 def test_beside_a_run_with_no_checkpoint(house):
     hook = ".git/hooks/pre-commit"
     first = begin(house, f"echo planted >{hook} || :", options=["--write", "."])

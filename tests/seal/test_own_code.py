@@ -100,6 +100,7 @@ print(json.dumps([late, [each.outcome for each in results], refusal]))
 """
 
 
+@pytest.mark.slow
 def test_nor_does_the_librarys_caller_or_its_fork_server(project):
     done = project(project.poison, project.seal, program=[sys.executable, "-c", CALLER])
     assert loaded(project) == ""
@@ -142,6 +143,7 @@ def test_a_writable_folder_that_we_load_from_is_named_and_strict_refuses(cli, va
     assert shell(cli, "--strict", "--write", ".", script="true").err == ""
 
 
+@pytest.mark.slow
 def test_protecting_the_installation_satisfies_strict_where_that_holds(project):
     project.env["PYTHONPATH"] = f"{project.folder}/lib"
     assert SAID in shell(project, "--write", "lib/sandbox/cli", script="true").err
@@ -156,6 +158,7 @@ def test_strict_makes_it_read_only_to_a_run_that_may_write_anywhere(project):
     assert not (project.folder / "lib/new").exists()
 
 
+@pytest.mark.slow
 def test_a_calling_programs_own_folder_is_not_ours(cli):
     seal_with(at_home(cli), "namespaces")
     source = "import sandbox; print(sandbox.run(['true'], write='.', strict=True).notices)"
@@ -222,6 +225,7 @@ for _ in range(2):  # by the second, the launcher has loaded what the slow one n
 """
 
 
+@pytest.mark.slow
 def test_nor_does_a_keeper_whose_set_up_was_overtaken_by_the_run_that_wrote_it(project):
     project.env["PYTHONPATH"] = f"{project.folder}/lib"
     program = [sys.executable, "-c", OVERTAKEN]
@@ -243,6 +247,7 @@ sandbox.run(["true"], net="none", check=True, **options)
 """
 
 
+@pytest.mark.slow
 @any_of("project")
 def test_a_launcher_keeps_to_its_own_release_when_another_is_installed(project):
     project.env["PYTHONPATH"] = f"{project.folder}/lib"

@@ -35,6 +35,7 @@ def test_a_here_document_in_zsh_does_not_empty_its_file(confined):
     assert (confined.folder / "work/file").read_text() == "new\n", done.err
 
 
+@pytest.mark.slow
 @each_of("confined")
 @any_of("anyone")
 def test_java_makes_one_and_keeps_the_callers_options(confined):

@@ -58,6 +58,7 @@ def test_above_the_working_folder_and_through_links(house):
     ]
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_the_scripts_that_they_name(house):
     house.put({f"{PROJECT}/{path}": text for path, text in NAMING.items()})
@@ -77,6 +78,7 @@ def test_without_a_checkpoint_they_are_read_only_or_told(house):
     assert all(path.partition("/")[0] in done.report["alerts"][0] for path in written)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_work_copy_holds_them_back(house):
     house.put({f"{PROJECT}/{path}": text for path, text in NAMING.items()})
@@ -86,6 +88,7 @@ def test_a_work_copy_holds_them_back(house):
     assert {each["path"] for each in done.report["changes"]["waiting"]} == set(paths)
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_copy_holds_them_back(house):
     house.put({f"{PROJECT}/.mcp.json": NAMING[".mcp.json"]})
@@ -95,6 +98,7 @@ def test_a_copy_holds_them_back(house):
     assert existing(house, paths) == ["work"]
 
 
+@pytest.mark.slow
 def test_damaged_settings_name_only_possible_paths(tmp_path):
     dice = random.Random(1)
     noise = [*"\"'\\[]{}:,#\0\n $(", "\\u0000", "\\ud800", "[" * 2000, "-m ", "null", "-c "]
@@ -120,6 +124,7 @@ def test_ordinary_work_stays(house):
     assert house.outside("git -C side status -s; git -C .claude/worktrees/try status -s") == ""
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_the_users_own_files_move_with_their_folder(house):
     own = ["api/.env", "api/.claude/settings.json", "api/.git/hooks/pre-commit"]
@@ -129,6 +134,7 @@ def test_the_users_own_files_move_with_their_folder(house):
     assert house.outside("git -C apps/api config credential.helper") == "store\n"
 
 
+@pytest.mark.slow
 def test_a_move_brings_in_nothing_that_had_no_guard(house):
     house.put({f"{PROJECT}/api/.mcp.json": NAMING[".mcp.json"], f"{PROJECT}/api/.env": "A=1"})
     house.outside("git init -q api; git -C api config core.hooksPath h")

@@ -62,6 +62,7 @@ def test_the_plants_work_without_a_sandbox(house):
         house.outside("git reset -q --hard HEAD~; rm -f two by-user .git/config.worktree")
 
 
+@pytest.mark.slow
 def test_what_gits_settings_name_is_put_back(house):
     house.outside(SETTINGS)
     work = "echo new >tools/other; git stash -qu -- tools; git stash pop -q"
@@ -74,6 +75,7 @@ def test_what_gits_settings_name_is_put_back(house):
     assert marks_after(house, USE) == {"missing"}
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_what_gits_settings_name_waits_in_a_work_copy(house):
     house.outside(SETTINGS)
@@ -84,6 +86,7 @@ def test_what_gits_settings_name_waits_in_a_work_copy(house):
     assert house.outside("cat tools/other") == "new\n"
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_worktree_that_is_added_in_a_work_copy_brings_no_hook(house):
     house.outside(code(house, "repo .; git config core.hooksPath tools/hooks"))
@@ -96,6 +99,7 @@ def test_a_worktree_that_is_added_in_a_work_copy_brings_no_hook(house):
     assert house.outside("git -C plain branch --show-current") == "plain\n"
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_repository_that_is_made_in_a_work_copy_runs_nothing(house):
     house.outside(code(house, "repo old"))
@@ -154,6 +158,7 @@ def test_those_in_nested_repositories_work_too(house):
     assert len(marks) == len(PLACES)
 
 
+@pytest.mark.slow
 @each_of("house")
 @pytest.mark.parametrize("hooks_path", [False, True])
 def test_a_nested_repository_keeps_its_work_and_runs_nothing(house, hooks_path):
@@ -194,6 +199,7 @@ def test_in_a_github_job_the_whole_workspace_counts(house, options):
     assert marks_after(house, post) == set()
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_the_action_asks_for_that_whatever_its_inputs(house):
     """Its own code, but with this installation, as installing another needs PyPI."""
@@ -216,6 +222,7 @@ main.main()"""
     assert marks_after(house, "git submodule foreach --recursive :; git status") == set()
 
 
+@pytest.mark.slow
 def test_the_users_own_files_may_be_links_into_the_project(house):
     house.outside("""mv ~/.gitconfig settings; ln -s "$PWD/settings" ~/.gitconfig
         mkdir ~/hooks ~/.claude; git config --global core.hooksPath '~/hooks'
@@ -227,6 +234,7 @@ def test_the_users_own_files_may_be_links_into_the_project(house):
     assert marks_after(house, USE) == set()
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_nested_clone_keeps_what_an_editor_saves_in_it(house):
     house.outside("git clone -q . lib")
@@ -244,6 +252,7 @@ def test_a_repository_that_the_run_removes_stays_away(house):
     assert not (house.project / "old").exists()
 
 
+@pytest.mark.slow
 def test_what_passes_for_well_formed_is_read_as_git_reads_it(tmp_path):
     pieces = [
         "[a]",

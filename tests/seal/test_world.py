@@ -178,6 +178,7 @@ def test_its_own_work_goes_on(world, kernel):
     assert world.inside(script=script) == "/dev/pts/0\n"
 
 
+@pytest.mark.slow
 @any_of("kernel")
 @on_each_kernel
 def test_postgresql_works(ordinary, kernel):

@@ -231,6 +231,7 @@ def test_a_choice_is_not_lost_with_a_variable_that_the_settings_name(plan):
     plan("opencode", {"U": URL}, env="U", secret="OPENAI_API_KEY@llm.test")
 
 
+@pytest.mark.slow
 def test_no_settings_crash_the_planning(agent_plan):
     choose = random.Random(1).choice
     names = ["env", "model", "name", "provider", "openai", "options", "baseURL", "modelProviders"]

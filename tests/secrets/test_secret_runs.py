@@ -82,6 +82,7 @@ def test_a_host_that_cannot_prove_who_it_is_gets_nothing(keyed, fault):
     assert "its certificate is not trusted" in done.out and "not trusted" in done.err
 
 
+@pytest.mark.slow
 @any_of("net")
 @both_routes
 def test_git_pushes_with_a_stand_in(keyed, folder):
@@ -128,6 +129,7 @@ JAVA = f"""class Get {{ public static void main(String[] a) throws Exception {{
     connection.getInputStream().read(); }} }}"""
 
 
+@pytest.mark.slow
 @any_of("client")
 @routes("namespace-root")
 @pytest.mark.parametrize("client", CLIENTS if FULL else ["python", "node", "java"])

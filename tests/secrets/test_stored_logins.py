@@ -139,6 +139,7 @@ def test_five_runs_at_once_survive_a_rotating_refresh(account):
     assert account.is_in_step() and account.provider.turn == 3
 
 
+@pytest.mark.slow
 @whole_grid
 def test_nothing_that_the_run_does_changes_the_login(account):
     code = """if True:
@@ -155,6 +156,7 @@ def test_nothing_that_the_run_does_changes_the_login(account):
     assert b"less" not in request.body
 
 
+@pytest.mark.slow
 def test_a_failure_is_never_written(account):
     before = account.file.read_bytes()
     for refusal, status in [((400, {"bad": "real-refresh-0"}), 400), ((200, {"a": ""}), 502)]:
@@ -163,6 +165,7 @@ def test_a_failure_is_never_written(account):
         assert account.file.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_refresh_is_saved_though_the_run_has_ended(account):
     account.provider.may_answer.clear()
     code = """import threading; threading.Thread(target=refresh, daemon=True).start()
@@ -192,6 +195,7 @@ def test_a_slow_refresh_is_saved_though_the_run_is_broken_off(account, is_keeper
     wait_for(account.is_in_step, "the saving")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not LINUX or os.geteuid() != 0, reason="needs root")
 def test_a_disk_that_fills_up_during_a_refresh_does_not_lose_the_login(account):
     folder, login = account.file.parent, account.file.read_bytes()
@@ -208,6 +212,7 @@ def test_a_disk_that_fills_up_during_a_refresh_does_not_lose_the_login(account):
         assert account.is_in_step()
 
 
+@pytest.mark.slow
 def test_the_users_logout_holds_at_once(account):
     run = account.start("assert ask() == 200; meet(2); assert ask() == refresh()[0] == 403")
     wait_for(lambda: list(account.house.project.glob("here-*")), "the first request")

@@ -328,6 +328,7 @@ one = json.load(open(os.path.expanduser("~/.claude.json")))["mcpServers"]["one"]
 print(one, web.urlopen(web.Request(one["url"], headers=one["headers"])).read())"""
 
 
+@pytest.mark.slow
 @any_of("house")
 def test_a_servers_tokens_work_at_its_host_and_are_nowhere_inside(house):
     with on_loopback(Mirror) as (address, seen):

@@ -176,6 +176,7 @@ def test_kill_all_signals_every_run_before_it_waits_for_one(cli, background, tre
     assert cli("kill", "--all").out == "no run is live\n"
 
 
+@pytest.mark.slow
 def test_an_opened_sandbox_reads_sensibly(cli, opened):
     assert cli("tree", opened).out == "0 processes\n"
     cli("exec", opened, "sh", "-c", f"sleep {LIFE} &")
@@ -223,6 +224,7 @@ def test_ps_all_reads_only_the_records_that_it_shows(cli):
     assert len(as_json(cli, "ps", "-n", "2")) == 2
 
 
+@pytest.mark.slow
 @needs_linux
 def test_as_an_ordinary_user_under_landlock(user_cli, user_background, tree):
     user_cli.run(command=["true"])

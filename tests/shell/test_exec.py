@@ -60,6 +60,7 @@ def test_on_each_backend_what_is_kept_goes_with_the_sandbox(cli, backend, backgr
     assert tree.is_gone()
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_tree_and_then_the_client(cli, opened, trees):
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGKILL):
         client = cli.popen("exec", opened, *(tree := trees()).command("daemon"))
@@ -71,6 +72,7 @@ def test_a_signal_ends_the_tree_and_then_the_client(cli, opened, trees):
         assert tree.is_gone()
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_with_the_reason(cli, opened, tree):
     cli.start("--name", "plain", command=tree.command("alone"))
     tree.wait_for()

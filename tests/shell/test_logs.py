@@ -5,6 +5,8 @@ import os
 import resource
 import time
 
+import pytest
+
 from support import LIFE, PYTHON
 from support.marks import needs_linux
 from support.terminals import Pty
@@ -89,6 +91,7 @@ def test_a_run_without_a_log_says_why(cli):
     assert done.returncode == 125 and "--detach" in done.err
 
 
+@pytest.mark.slow
 def test_logs_go_with_their_records_and_are_bounded_together(cli, background):
     runs = [background(command=["echo", "hello"]) for _ in range(4)]
     for run in runs:

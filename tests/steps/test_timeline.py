@@ -97,6 +97,7 @@ def test_each_reply_is_a_step_with_the_files_that_followed_it(user, port, seal, 
     assert text.endswith("Last words:\n  | All done.\n")
 
 
+@pytest.mark.slow
 def test_side_requests_add_only_their_tokens_and_a_subagent_is_marked(user, port):
     title = ask(anthropic("A title", []), request={"tools": []})
     script = title + title + turn("touch one") + title + "touch also\n"
@@ -114,12 +115,14 @@ def test_side_requests_add_only_their_tokens_and_a_subagent_is_marked(user, port
     assert "DENIED refused.example.com" in said(user)
 
 
+@pytest.mark.slow
 def test_an_agent_that_offers_no_tools_has_a_step_for_each_edit(user, port):
     script = "".join(ask(anthropic(name, []), request={}) + f"touch {name}\n" for name in "ab")
     finish(start(user, port, script, "--work-copy"))
     assert [(each["words"], each["files"]) for each in steps(user)] == [("a", ["a"]), ("b", ["b"])]
 
 
+@pytest.mark.slow
 def test_without_a_model_settled_changes_are_steps_and_can_be_followed(user):
     script = UNTIL + "touch one two; until_there go; rm one"
     run = user.start("--work-copy", "--timeout", "50", command=["sh", "-ec", script])
@@ -134,6 +137,7 @@ def test_without_a_model_settled_changes_are_steps_and_can_be_followed(user):
     assert "No model was heard" in said(user)
 
 
+@pytest.mark.slow
 def test_the_log_has_no_secret_and_its_text_stays_text(user, port):
     outside(user, "echo API_TOKEN=real-token-0123456789 >.env")
     other = "sk-ant-oat01-" + "x1" * 20
@@ -150,6 +154,7 @@ def test_the_log_has_no_secret_and_its_text_stays_text(user, port):
         assert not any(line.lstrip().startswith("::") for line in text.splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seal", SEALS)
 def test_the_run_cannot_reach_the_log(user, port, seal):
     cli = seal_with(user, seal)
@@ -159,6 +164,7 @@ def test_the_run_cannot_reach_the_log(user, port, seal):
     assert column(steps(cli), "files") == [["one"]]
 
 
+@pytest.mark.slow
 def test_a_run_in_place_has_its_commands_and_claims_nothing_of_files(user, port):
     finish(start(user, port, turn("touch one"), "--profile", "unattended", "--in-place"))
     assert column(steps(user), "commands") == [["touch one"]]
@@ -173,6 +179,7 @@ def test_without_a_network_a_name_that_only_begins_like_a_key_is_listed(user, se
     assert column(steps(user), "files") == [[name]]
 
 
+@pytest.mark.slow
 def test_the_steps_survive_a_killed_keeper(user, port):
     script = turn("touch one") + turn("touch two") + turn("touch three; sleep 40")
     run = start(user, port, script, "--work-copy")
@@ -183,6 +190,7 @@ def test_the_steps_survive_a_killed_keeper(user, port):
     assert column(steps(user), "files") == [["one"], ["two"], ["three"]]
 
 
+@pytest.mark.slow
 def test_the_log_goes_with_its_record_and_other_runs_are_passed_over(user):
     run_id = finish(user.start("--work-copy", command=["touch", "one"])).report["id"]
     plain = finish(user.start(command=["true"])).report["id"]
@@ -204,6 +212,7 @@ def test_each_command_of_an_open_sandbox_is_a_step(folder, monkeypatch):
     assert column(box.result.steps(), "files") == [["one"], ["two"]]
 
 
+@pytest.mark.slow
 def test_a_secret_in_the_name_of_the_last_file_is_hidden(user, port):
     user.env |= {"PLAIN": "made-up-plain-0123456789", "DB_PASSWORD": "made-up-password-0123"}
     script = turn("touch one") + 'touch "a$PLAIN" "b$DB_PASSWORD"'
@@ -211,6 +220,7 @@ def test_a_secret_in_the_name_of_the_last_file_is_hidden(user, port):
     assert column(steps(user), "files") == [["a[secret]", "b[secret]", "one"]]
 
 
+@pytest.mark.slow
 def test_a_tools_name_is_no_command_to_a_ci_runner(user, port):
     reply = anthropic("Now", [("::error::forged", {"path": "a"})])
     finish(start(user, port, ask(reply), "--work-copy"))
@@ -218,6 +228,7 @@ def test_a_tools_name_is_no_command_to_a_ci_runner(user, port):
     assert not any(line.lstrip().startswith("::") for line in text.splitlines())
 
 
+@pytest.mark.slow
 def test_a_step_names_each_host_that_it_reached_but_its_models(user, port):
     with socket.create_server(("127.0.0.1", 0)) as other:
         place = f"127.0.0.1:{other.getsockname()[1]}"
@@ -228,6 +239,7 @@ def test_a_step_names_each_host_that_it_reached_but_its_models(user, port):
     assert reached == [f"reached {place}"]
 
 
+@pytest.mark.slow
 def test_the_total_of_a_followed_run_has_the_tokens_that_came_after_its_last_step(user, port):
     aside = ask(anthropic("Next?", []), request=TOOLS | {"text": "[SUGGESTION MODE: guess"})
     run = start(user, port, turn("touch one") + aside + "until_there go\n" + aside, "--work-copy")
@@ -242,6 +254,7 @@ def test_the_total_of_a_followed_run_has_the_tokens_that_came_after_its_last_ste
         )
 
 
+@pytest.mark.slow
 def test_a_github_summary_has_what_the_run_cost(user, port, monkeypatch):
     report = finish(start(user, port, turn("touch one"), "--work-copy", "--max-cost", "1")).report
     monkeypatch.setenv("SANDBOX_STATE_DIR", str(user.state))

@@ -83,6 +83,7 @@ def test_the_counts_equal_the_servers_own_and_show_while_the_run_lives(net, bill
     assert run.returncode == 0 and f"used {total} tokens" in run.said[-1]
 
 
+@pytest.mark.slow
 @routes("seccomp-user")
 @pytest.mark.parametrize("loop", ["while True: ask(stream=1)", "ask_by_websocket(50)"])
 def test_no_request_passes_once_the_budget_is_reached_and_the_run_is_ended(net, bills, loop):
@@ -158,6 +159,7 @@ def peak_of_gateway(run):
         return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
 
+@pytest.mark.slow
 @any_of("kind", count=2)
 @routes("namespace-user")
 @pytest.mark.parametrize("kind", ["events", "line", "bomb"])
@@ -180,6 +182,7 @@ def test_an_endless_reply_takes_bounded_memory_and_is_reported(net, bills, kind)
     assert "1 reply that could not be counted" in run.said[-1]
 
 
+@pytest.mark.slow
 @routes("seccomp-user")
 def test_no_traffic_delays_the_deadline(net, bills):
     command = agent("""
@@ -215,6 +218,7 @@ def test_a_budget_that_could_not_be_held_is_refused(cli, options, cause):
     assert not (cli.folder / "ran").exists()
 
 
+@pytest.mark.slow
 @any_of("net")
 @both_routes
 def test_a_run_is_ended_at_its_budget_in_dollars(net, bills):

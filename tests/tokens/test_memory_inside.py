@@ -132,6 +132,7 @@ def test_the_library(net, world, cli_with_key):
     assert program.finish().returncode == 0, program.err
 
 
+@pytest.mark.slow
 @any_of("net")
 @routes("namespace-user", "seccomp-user")
 def test_the_secrets_in_a_project_that_is_copied(net, cli_with_key):
