@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import time
+import zipfile
 from contextlib import closing
 
 import pytest
@@ -19,6 +20,7 @@ PROJECT = "src/my project"
 CRATES = ".cargo/registry/cache/index.crates.io-0"
 WHEELS = ".cache/uv/wheels-v5/pypi"
 MODULES = "go/pkg/mod/cache/download"
+SUM = {"a/@v/v1.ziphash": "h1:x="}
 
 
 def digest_of(text):
@@ -36,8 +38,18 @@ def names(group, artifact):
     return f"<groupId>{group}</groupId>\n<artifactId>{artifact}</artifactId>"
 
 
-def locked_crates(*crates):
-    return "".join(f'name = "{each}"\r\nversion = "1"\r\nsource = "x"\r\n' for each in crates)
+def checksum(text):
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def locked_crates(*crates, digest=None):
+    entry = 'name = "{}"\r\nversion = "1"\r\nsource = "x"\r\nchecksum = "{}"\r\n'
+    return "".join(entry.format(each, digest or checksum(each)) for each in crates)
+
+
+def locked_zip(package, content=None):
+    digest = f"  checksum: 10c0/{hashlib.sha512(content).hexdigest()}\n" if content else ""
+    return f'"{package}@npm:^1":\n  resolution: "{package}@npm:1.0.0"\n{digest}'
 
 
 def shelved(top, tool, cached, files):
@@ -64,8 +76,10 @@ def fetched_for(who):
     store, artifacts = ".local/share/pnpm/store/v10", ".m2/repository/com/firm"
     wheel = f".cache/uv/wheels-v5/index/{who}/core/1-py3-none-any"
     return {
-        f".cargo/registry/cache/firm-0/{who}-1.0.0.crate": f"<{who}-cargo>",
+        f".cargo/registry/cache/firm-0/{who}-1.crate": f"<{who}-cargo>",
+        f".cargo/registry/index/firm-0/.cache/{who[:2]}/{who[2:4]}/{who}": checksum(who),
         f"{MODULES}/firm.test/!a{who}/@v/v1.0.0.zip": f"<{who}-go>",
+        f"{MODULES}/firm.test/!a{who}/@v/v1.0.0.ziphash": f"h1:{who}=",
         f"{artifacts}/{who}/1/{who}-1.pom": names("com.firm", who)
         + f"<dependencies>{names('${project.groupId}', f'{who}-base')}",
         f"{artifacts}/{who}-base/1/{who}-base-1.jar": f"<{who}-maven>",
@@ -74,23 +88,24 @@ def fetched_for(who):
         f"{store}/files/{file[:2]}/{file[2:]}": f"<{who}-pnpm>",
         f".cache/pre-commit/repo{who}/hook": f"<{who}-precommit>",
         wheel: f"-> ../../../../archive-v0/{who}",
-        f"{wheel}.http": f"\0https://{who}.test/core.whl",
+        f"{wheel}.http": f"\0Sha256@{checksum(who)}\0https://{who}.test/core.whl",
         f".cache/uv/archive-v0/{who}/core.py": f"<{who}-uv>",
         f".yarn/berry/cache/@firm-a{'-b' * (who != 'ours')}-npm-1.0.0-0a-10c0.zip": f"<{who}-yarn>",
         f".gradle/caches/modules-2/files-2.1/{who}/a.jar": f"<{who}-gradle>",
     }
 
 
+# Those of cargo, Go, uv and Yarn also ask for the other project's package, by a guess.
 LOCKS = {
-    "Cargo.lock": 'name = "ours"\nversion = "1.0.0"\nsource = "sparse+https://firm.test"\n',
-    "services/api/go.sum": "firm.test/Aours v1.0.0 h1:x\n",
+    "Cargo.lock": locked_crates("ours") + locked_crates("theirs", digest=checksum("a guess")),
+    "services/api/go.sum": "firm.test/Aours v1.0.0 h1:ours=\nfirm.test/Atheirs v1.0.0 h1:guess=\n",
     "pom.xml": "<module>a/b/c</module>",
     "a/b/c/pom.xml": f"<lib>ours</lib><dependencies>{names('com.firm', '${lib}')}",
     "package-lock.json": json.dumps({"integrity": digest_of("ours")[0]}),
     "pnpm-lock.yaml": digest_of("ours")[0],
     ".pre-commit-config.yaml": "repos:\n- repo: https://firm.test/ours\n  rev: v1\n",
-    "requirements.txt": "--index-url https://ours.test/simple\ncore\n",
-    "yarn.lock": '"@firm/a@npm:^1":\n  resolution: "@firm/a@npm:1.0.0"\n',
+    "requirements.txt": f"-i https://theirs.test/simple\ncore --hash=sha256:{checksum('ours')}\n",
+    "yarn.lock": locked_zip("@firm/a", b"<ours-yarn>") + locked_zip("@firm/a-b", b"a guess"),
     "build.gradle": "",
 }
 
@@ -148,10 +163,14 @@ def test_the_links_follow_the_real_cache(one_house):
 
 
 def test_a_later_fetch_is_copied_and_no_link_is_followed(tmp_path):
-    sums = {"go.sum": "\ufeffa v1 h1:x\r\nplanted v1 h1:x\nplanted/.. v1 h1:x\nnul\0 v1 h1:x\n"}
-    planted = {"../private/@v/v1.zip": "", "planted": "-> ../private"}
+    sums = {"go.sum": "\ufeffa v1 h1:x=\r\nplanted v1 h1:x=\nplanted/.. v1 h1:x=\nnul\0 v1 h1:x=\n"}
+    planted = {
+        "../private/@v/v1.zip": "",
+        "../private/@v/v1.ziphash": "h1:x=",
+        "planted": "-> ../private",
+    }
     assert shelved(tmp_path, "go", planted, sums) == set()
-    assert shelved(tmp_path, "go", {"a/@v/v1.zip": "fetched"}, sums) == {"a/@v/v1.zip"}
+    assert shelved(tmp_path, "go", {"a/@v/v1.zip": "fetched"} | SUM, sums) == {"a/@v/v1.zip"}
     lent = tmp_path / "shelf/a/@v/v1.zip"
     assert lent.read_text() == "fetched"
     lent.write_text("as by a run with --write ~/.local/share")
@@ -160,8 +179,8 @@ def test_a_later_fetch_is_copied_and_no_link_is_followed(tmp_path):
 
 @pytest.mark.parametrize(("folder", "is_lent"), [("a/b/c", True), ("../other", False)])
 def test_no_link_or_module_leads_to_another_projects_packages(tmp_path, folder, is_lent):
-    files = {"go.sum": f"-> {folder}/go.sum", f"{folder}/go.sum": "a v1 h1:x\n"}
-    assert bool(shelved(tmp_path / "go", "go", {"a/@v/v1.zip": ""}, files)) == is_lent
+    files = {"go.sum": f"-> {folder}/go.sum", f"{folder}/go.sum": "a v1 h1:x=\n"}
+    assert bool(shelved(tmp_path / "go", "go", {"a/@v/v1.zip": ""} | SUM, files)) == is_lent
     files = {"pom.xml": f"<module>{folder}</module>", f"{folder}/pom.xml": names("firm", "a")}
     assert bool(shelved(tmp_path / "m2", "maven", {"firm/a/1/a-1.jar": ""}, files)) == is_lent
 
@@ -181,8 +200,28 @@ def test_cargo_gets_the_index_of_a_locked_crate_that_was_not_fetched(tmp_path):
     index = [f"index/r/.cache/{each}" for each in ("1/a", "3/w/win", "se/rd/serde")]
     lent = {"cache/r/a-1.crate", "index/r/config.json", *index}
     cached = dict.fromkeys((*lent, "cache/r/b-1.crate", "index/r/.cache/1/b"), "")
-    lock = {"Cargo.lock": locked_crates("a", "Win", "serde")}
+    cached |= dict(zip(index, map(checksum, ("a", "Win", "serde")), strict=True))
+    lock = {"Cargo.lock": locked_crates("a", "Win", "serde", "b")}
     assert shelved(tmp_path, "cargo", cached, lock) == lent
+
+
+def test_go_gets_a_modules_requirements_by_their_digest(tmp_path):
+    """The digest is the one that Go's checksum database has for this file."""
+    cached = {"m/@v/v1.mod": "module golang.org/x/text\n", "n/@v/v1.mod": "module private\n"}
+    digest = "h1:NqM8EUOU14njkJ3fqMW+pc6Ldnwhi/IjpwHt7yyuwOQ="
+    sums = {"go.sum": f"m v1/go.mod {digest}\nn v1/go.mod {digest}\n"}
+    assert shelved(tmp_path, "go", cached, sums) == {"m/@v/v1.mod"}
+
+
+def test_yarn_gets_a_package_with_no_digest_only_if_another_names_it(tmp_path):
+    (tmp_path / "cache").mkdir()
+    with zipfile.ZipFile(tool := tmp_path / "cache/tool-npm-1.0.0-0a-10c0.zip", "w") as archive:
+        manifest = {"optionalDependencies": {"@tool/linux": "1.0.0"}}
+        archive.writestr("node_modules/tool/package.json", json.dumps(manifest))
+    cached = {f"{name}-npm-1.0.0-0a-10c0.zip": "" for name in ("@tool-linux", "private")}
+    lock = locked_zip("tool", tool.read_bytes()) + locked_zip("@tool/linux") + locked_zip("private")
+    lent = shelved(tmp_path, "yarn", cached, {"yarn.lock": lock})
+    assert lent == {tool.name, "@tool-linux-npm-1.0.0-0a-10c0.zip"}
 
 
 def test_no_copy_fills_the_disk(tmp_path, monkeypatch):
@@ -196,7 +235,7 @@ def test_no_copy_fills_the_disk(tmp_path, monkeypatch):
     assert shelved(tmp_path / "uv", "uv", cached, {"uv.lock": "a b"}) == {"archive-v0/b/b.py"}
     monkeypatch.setattr(caches.host, "copy_bytes", lambda *_: pytest.fail("it began to copy"))
     with pytest.raises(OSError, match="No space"):
-        shelved(tmp_path / "go", "go", {}, {"go.sum": "a v1 h1:x\n"})
+        shelved(tmp_path / "go", "go", SUM, {"go.sum": "a v1 h1:x=\n"})
 
 
 def test_maven_gets_its_own_plugins_though_no_pom_names_them(tmp_path):

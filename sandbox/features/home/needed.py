@@ -1,7 +1,8 @@
 """Which entries of a user's cache of dependencies a project may have.
 
 A cache also holds other projects' private packages. So an entry is chosen only if it is known to be
-a public registry's, or if the project names it, directly or through a package that it names.
+a public registry's, or if the project has its digest. A name can be guessed, so that counts only
+for Maven, whose projects have no digests.
 
 A run can write the project's files. So none is read beyond the project, their size and the paths
 that they name are bounded, and each pattern takes linear time.
@@ -12,12 +13,15 @@ from __future__ import annotations
 import binascii
 import errno
 import glob
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, product
 
+from sandbox.core.late import load_late
 from sandbox.features.home import system
 from sandbox.features.home.folder import read_text_within
 
@@ -79,6 +83,13 @@ class Source:
         """Of files in the cache."""
         return "\n".join(read_text_within(f"{self.root}/{path}", self.root) for path in paths)
 
+    def digest(self, algorithm: str, path: str) -> str:
+        with suppress(OSError):
+            if os.path.isfile(real := f"{self.root}/{path}"):
+                with open(real, "rb") as file:
+                    return str(load_late("hashlib").file_digest(file, algorithm).hexdigest())
+        return ""
+
     def projects_text(self, *files: str) -> str:
         texts = []
         for file in files:
@@ -98,30 +109,42 @@ def time_of(path: str) -> int:
 
 def _cargo(cache: Source, files: Sequence[str]) -> Entries:
     """Cargo needs the index's entry even for a locked crate that only other systems fetch."""
-    package = r'(?m)^name = "([\w-]+)"\s+version = "([\w.+-]+)"\s+source'
-    locked = set(re.findall(package, cache.projects_text(*files)))
-    wanted = {f"{name}-{version}.crate" for name, version in locked}
+    package = r'(?m)^name = "([\w-]+)"\s+version = "([\w.+-]+)"\s+source = "[^"\n]*"\s+'
+    locked = set(re.findall(package + r'checksum = "([0-9a-f]{64})"', cache.projects_text(*files)))
     for registry in cache.names("cache"):
-        if crates := wanted.intersection(cache.names(f"cache/{registry}")):
-            yield f"cache/{registry}", list(crates)
-            yield cache.present(f"index/{registry}", ["config.json"])
-            for name in {name.lower() for name, _ in locked}:
-                short = {1: "1", 2: "2", 3: f"3/{name[0]}"}
-                folder = short.get(len(name), f"{name[:2]}/{name[2:4]}")
-                yield cache.present(f"index/{registry}/.cache/{folder}", [name])
+        crates = set(cache.names(f"cache/{registry}"))
+        if crates.isdisjoint(f"{name}-{version}.crate" for name, version, _ in locked):
+            continue
+        is_public = registry.startswith("index.crates.io-")
+        for name, version, digest in locked:
+            key = name.lower()
+            short = {1: "1", 2: "2", 3: f"3/{key[0]}"}
+            folder = f"index/{registry}/.cache/{short.get(len(key), f'{key[:2]}/{key[2:4]}')}"
+            if is_public or digest in cache.text(f"{folder}/{key}"):
+                yield f"cache/{registry}", list(crates & {f"{name}-{version}.crate"})
+                yield cache.present(folder, [key])
+                yield cache.present(f"index/{registry}", ["config.json"])
 
 
 def _go(cache: Source, files: Sequence[str]) -> Entries:
     """What go.sum lists. The cache does not say which modules came from the public proxy."""
-    line = r"(?m)^(\w\S*) (v[^\s/]+)(/go\.mod)? h1:"
-    for each in set(re.findall(line, cache.projects_text(*files))):
-        module, version, is_only_mod = map(_as_go_stores, each)
+    line = r"(?m)^(\w\S*) (v[^\s/]+)(/go\.mod)? h1:([\w+/]+=)"
+    for *words, is_only_mod, digest in set(re.findall(line, cache.projects_text(*files))):
+        module, version = map(_as_go_stores, words)
+        stem = f"{module}/@v/{version}"
         folder, found = cache.present(
             f"{module}/@v", [version + (".mod" if is_only_mod else ".zip")]
         )
-        if found and os.path.exists(f"{cache.root}/{folder}/{version}.info"):
-            found.append(f"{version}.info")
-        yield folder, found
+        if found and digest == _go_digest(cache, stem, bool(is_only_mod)):
+            has_info = os.path.exists(f"{cache.root}/{stem}.info")
+            yield folder, found + [f"{version}.info"] * has_info
+
+
+def _go_digest(cache: Source, stem: str, is_only_mod: bool) -> str:
+    if not is_only_mod:
+        return cache.text(f"{stem}.ziphash").strip().removeprefix("h1:")
+    listing = f"{cache.digest('sha256', f'{stem}.mod')}  go.mod\n".encode()
+    return binascii.b2a_base64(load_late("hashlib").sha256(listing).digest()).decode().strip()
 
 
 def _as_go_stores(word: str) -> str:
@@ -209,8 +232,8 @@ def _artifacts_in(pom: str, properties: dict[str, set[str]]) -> Iterator[str]:
 def _uv(cache: Source, files: Sequence[str]) -> Entries:
     """PyPI's lists, and the wheels that the project names, with those that they require.
 
-    A wheel from elsewhere needs its host to be named too: another index may have a package of the
-    same name. uv follows no link to a folder of an unpacked wheel, so each file is an entry.
+    A wheel from elsewhere needs its digest to be named too. uv follows no link to a folder of an
+    unpacked wheel, so each file is an entry.
     """
     cache.watch("archive-v0")
     for top in cache.matches("simple-v*/pypi"):
@@ -224,8 +247,9 @@ def _uv(cache: Source, files: Sequence[str]) -> Entries:
         folders[os.path.basename(folder)].append(folder)
 
     def is_ours(wheel: str) -> bool:
-        hosts = re.findall(r"https?://(?:[^/@\s]+@)?([\w.-]+)", cache.text(f"{wheel}.http"))
-        return wheel.split("/")[1] == "pypi" or not words.isdisjoint(hosts)
+        is_public = wheel.split("/")[1] == "pypi"
+        digests = [] if is_public else re.findall(r"[0-9a-f]{64}", cache.text(f"{wheel}.http"))
+        return is_public or not words.isdisjoint(digests)
 
     wanted = list(map(_package_name, words))
     while wanted:
@@ -279,12 +303,32 @@ def _digests_in(text: str) -> Iterator[str]:
 
 
 def _yarn(cache: Source, files: Sequence[str]) -> Entries:
-    """Yarn 2 and later keep @types/node@npm:1.0.0 as @types-node-npm-1.0.0-DIGEST.zip."""
+    """Yarn 2 and later keep @types/node@npm:1.0.0 as @types-node-npm-1.0.0-KEYS.zip.
+
+    A package for one kind of machine is locked with no digest, so a chosen package must name it.
+    """
     resolution = r'(?m)^ +resolution: "(@?[^@"]+)@([\w+]+):(\d+\.\d+\.\d[\w.-]*)?'
-    locked = re.findall(resolution, cache.projects_text(*files))
-    starts = {"-".join(filter(None, each)).replace("/", "-") for each in locked}
-    names = ((name, re.sub(r"(-[0-9a-f]+){1,2}\.zip$", "", name)) for name in cache.names(""))
-    yield "", [name for name, start in names if start in starts]
+    locked = re.findall(resolution, text := cache.projects_text(*files))
+    digests = set(re.findall(r"checksum: (?:\w+/)?([0-9a-f]{128})", text))
+    packages = {"-".join(filter(None, each)).replace("/", "-"): each[0] for each in locked}
+    starts = {name: re.sub(r"(-[0-9a-f]+){1,2}\.zip$", "", name) for name in cache.names("")}
+    named = {name: packages[start] for name, start in starts.items() if start in packages}
+    chosen = {name for name in named if cache.digest("sha512", name) in digests}
+    if others := named.keys() - chosen:
+        optional = {each for name in chosen for each in _optional_in(cache, name, named[name])}
+        chosen.update(name for name in others if named[name] in optional)
+    yield "", list(chosen)
+
+
+def _optional_in(cache: Source, name: str, package: str) -> list[str]:
+    zipfile = load_late("zipfile")
+    with (
+        suppress(OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile),
+        zipfile.ZipFile(f"{cache.root}/{name}") as archive,
+    ):
+        manifest = json.loads(archive.read(f"node_modules/{package}/package.json"))
+        return list(map(str, manifest["optionalDependencies"]))
+    return []
 
 
 CHOOSERS: dict[str, Callable[[Source, Sequence[str]], Entries]] = {
