@@ -11,6 +11,7 @@ import click
 from sandbox.cli import confirming
 from sandbox.cli.display import json_option, print_json, print_lines, print_table
 from sandbox.cli.output import refuse, tell
+from sandbox.cli.trust_packages import trust_packages
 from sandbox.errors import PolicyError
 from sandbox.plan import merge
 from sandbox.plan.remembered import project_files
@@ -38,6 +39,7 @@ _RESTRICTING_VALUES = [("net", "none"), ("strict", True), ("clean_env", True), (
 @click.option("--list", "lists", is_flag=True, help="List all trusted files and remembered hosts.")
 @click.option("--forget", is_flag=True, help="Take back the trust in FILE.")
 @click.option("--forget-host", metavar="HOST[:PORT]", help="Stop allowing it for this project.")
+@click.option("--packages", is_flag=True, help="Lend what the POMs and pre-commit hooks now name.")
 @json_option
 @click.argument("file", required=False, type=click.Path())
 def trust(
@@ -46,6 +48,7 @@ def trust(
     lists: bool,
     forget: bool,
     forget_host: str | None,
+    packages: bool,
     as_json: bool,
 ) -> None:
     """Obey the project's sandbox.toml, as it is now.
@@ -57,16 +60,21 @@ def trust(
     Examples:
       sandbox trust
       sandbox trust --list
+      sandbox trust --packages
       sandbox trust --forget-host pypi.org
     """
     if dry_run + lists + forget + bool(forget_host) > 1 or (file and (lists or forget_host)):
         raise click.UsageError("Give one option at a time, and no FILE with --list or a host.")
+    if packages and (file or lists or forget or forget_host):
+        raise click.UsageError("--packages goes only with --dry-run and --json.")
     if lists:
         _list(as_json)
         return
     if not dry_run and _is_in_a_run():
         refuse("a run cannot change what is trusted; its user can type `sandbox trust` outside it")
-    if forget_host:
+    if packages:
+        trust_packages(dry_run, as_json)
+    elif forget_host:
         _forget_host(forget_host)
     elif forget:
         with store.changing(default_folder()) as agreed:

@@ -66,6 +66,8 @@ class Home(NamedTuple):
     withholds: bool = False  # the client has read a secret in those files
     listed: list[str] | None = None  # folders of which it has parts, and needs to see the names
     hooks: list[list[str]] | None = None  # the rows of pre-commit's index that it is lent
+    withheld: list[str] | None = None  # the names of those that the user has not agreed to
+    consent: list[str] | None = None  # the note of `features.home.consent`, then the files for it
 
     @property
     def is_temporary(self) -> bool:

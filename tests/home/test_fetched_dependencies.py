@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import os
+import re
 import shutil
 import sqlite3
 import time
@@ -12,7 +13,7 @@ from contextlib import closing
 
 import pytest
 
-from sandbox.features.home import caches, needed
+from sandbox.features.home import caches, consent, needed
 from sandbox.features.home.folder import HomeFolder
 
 PRIVATE = "--private-home"
@@ -64,8 +65,10 @@ def shelved(top, tool, cached, files):
     for name in ("cache", "shelf"):
         (top / name).mkdir(exist_ok=True)
     lent = [f"{top}/cache", *(f"{top}/project/{name}" for name in files if ".." not in name)]
+    project, note = f"{top}/project", f"{top}/consents/note"
+    consent.write(note, project, needed.naming_texts(project, lent[1:]))
     with HomeFolder.at(str(top)) as home:
-        caches.refresh(home, tool, f"{top}/shelf", lent, f"{top}/project", True)
+        caches.refresh(home, tool, f"{top}/shelf", lent, project, note, True)
     found = (path for path in (top / "shelf").rglob("*") if path.is_file())
     return {str(path.relative_to(top / "shelf")) for path in found}
 
@@ -110,15 +113,20 @@ LOCKS = {
 }
 
 
-def test_a_run_gets_its_projects_packages_and_no_others_and_can_change_none(house):
-    cached = fetched_for("ours") | fetched_for("theirs")
-    house.put(cached | {f"{PROJECT}/{name}": text for name, text in LOCKS.items()})
+def fetch_for_two_projects(house):
+    house.put(cached := fetched_for("ours") | fetched_for("theirs"))
     (index := house.home / ".cache/pre-commit/db.db").touch()
     with closing(sqlite3.connect(index)) as hooks, hooks:
         hooks.execute("CREATE TABLE repos (repo, ref, path)")
         for who in ("ours", "theirs"):
             row = (f"https://firm.test/{who}", "v1", f"{index.parent}/repo{who}")
             hooks.execute("INSERT INTO repos VALUES (?, ?, ?)", row)
+    return cached
+
+
+def test_a_run_gets_its_projects_packages_and_no_others_and_can_change_none(house):
+    cached = fetch_for_two_projects(house)
+    house.put({f"{PROJECT}/{name}": text for name, text in LOCKS.items()})
     real = " ".join(f"'{house.home / name}'" for name in cached)
     script = f"""for file in {real} $(find -L ~ ~/../shelves/go ~/../shelves/maven -type f); do
             grep -aoE '<[a-z]+-[a-z]+>|firm.test/(ours|theirs)' "$file" || true
@@ -137,6 +145,77 @@ def test_a_run_gets_its_projects_packages_and_no_others_and_can_change_none(hous
     assert seen(*options) == ours - {"<ours-maven>", "<ours-npm>"} | gradle
     files = {name: text for name, text in cached.items() if not text.startswith("-> ")}
     assert {name: (house.home / name).read_text() for name in files} == files
+
+
+def naming(who):
+    return {
+        "pom.xml": f"<dependencies>{names('com.firm', who)}\n",
+        ".pre-commit-config.yaml": f"- repo: https://firm.test/{who}\n  rev: v1\n",
+    }
+
+
+def lent_by_name(house, *options):
+    hooks = " ".join(f"{house.home}/.cache/pre-commit/repo{who}/hook" for who in ("ours", "theirs"))
+    script = f"cat {hooks} $(find ~/../shelves/maven -name '*.jar') 2>/dev/null || true"
+    done = house.run(PRIVATE, *options, script=script)
+    return set(re.findall(r"<(\w+-\w+)>", done.out)), done.err
+
+
+OURS, THEIRS = ({f"{who}-maven", f"{who}-precommit"} for who in ("ours", "theirs"))
+
+
+@pytest.mark.parametrize("has_files", [True, False])
+@pytest.mark.parametrize("home", [PRIVATE, "--temporary-home"])
+def test_a_run_cannot_ask_for_a_package_by_its_name(house, home, has_files):
+    fetch_for_two_projects(house)
+    house.put({f"{PROJECT}/{name}": text for name, text in naming("ours").items() if has_files})
+    asking = (f"printf %s '{text}' >>{name}" for name, text in naming("theirs").items())
+    house.run(PRIVATE, home, script="; ".join(asking))
+    for _ in range(2):  # the second finds the choice made
+        lent, said = lent_by_name(house, home)
+        assert lent == (OURS if has_files else set())
+        assert "com.firm:theirs, com.firm:theirs-base, https://firm.test/theirs," in said
+        assert "`sandbox trust --packages`" in said
+
+
+def test_the_user_agrees_to_new_names(one_house):
+    fetch_for_two_projects(house := one_house)
+    house.put({f"{PROJECT}/{name}": text for name, text in naming("ours").items()})
+    assert lent_by_name(house)[0] == OURS
+    house.put({f"{PROJECT}/{name}": text for name, text in naming("theirs").items()})
+    shown = json.loads(house.sandbox("trust", "--packages", "--dry-run", "--json").out)
+    assert shown == {
+        "files": [str(house.home / PROJECT / name) for name in sorted(naming("theirs"))],
+        "packages": ["com.firm:theirs", "com.firm:theirs-base", "https://firm.test/theirs"],
+        "trusted": False,
+    }
+    assert lent_by_name(house)[0] == set()
+    done = house.sandbox("trust", "--packages")
+    assert done.returncode == 0 and "com.firm:theirs-base" in done.out, done.err
+    lent, said = lent_by_name(house)
+    assert lent == THEIRS and "not lent" not in said
+
+
+def test_a_new_version_of_what_was_named_needs_no_new_word(one_house):
+    fetch_for_two_projects(house := one_house)
+    older = {name: text.replace("v1", "v0") for name, text in naming("ours").items()}
+    house.put({f"{PROJECT}/{name}": text for name, text in older.items()})
+    assert lent_by_name(house)[0] == {"ours-maven"}
+    house.put({f"{PROJECT}/{name}": f"{text}\n" for name, text in naming("ours").items()})
+    house.put({".m2/repository/com/firm/ours/2/ours-2.jar": "<newer-maven>"})
+    lent, said = lent_by_name(house)
+    assert lent == OURS | {"newer-maven"} and "not lent" not in said
+
+
+def test_a_damaged_note_agrees_to_nothing_and_one_of_a_removed_project_goes(tmp_path):
+    first, second = tmp_path / "notes/first", tmp_path / "notes/second"
+    consent.write(str(first), str(tmp_path / "gone"), {"pom.xml": "a"})
+    assert consent.read(str(first)) == {"pom.xml": "a"}
+    consent.write(str(second), str(tmp_path), {"pom.xml": "b"})
+    assert list(first.parent.iterdir()) == [second]
+    for damaged in (second.read_bytes()[:-1], b"", b"\xff\n\xff", b"1\n1", b'""\n[1]'):
+        second.write_bytes(damaged)
+        assert consent.read(str(second)) == {}
 
 
 def test_only_the_wheels_that_a_project_needs_are_linked(one_house):
@@ -244,7 +323,7 @@ def test_maven_gets_its_own_plugins_though_no_pom_names_them(tmp_path):
     for name in (*public, f"{plugins}/jar/1/_remote.repositories", "org/firm/a/1/a-1.jar"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    chosen = needed.CHOOSERS["maven"](needed.Source(str(tmp_path), "/none"), [])
+    chosen = needed.CHOOSERS["maven"](needed.Source(str(tmp_path), "/none", {}), [])
     assert {f"{folder}/{name}" for folder, names in chosen for name in names} == public
 
 

@@ -16,6 +16,7 @@ settings     fitting an agent's settings to one project
 leftovers    removing the logins that older releases copied into a home
 gitsettings  git's identity and harmless settings
 needed       which fetched dependencies are the project's
+consent      the names that count where a tool records no digests
 caches       making those usable
 precommit    likewise for pre-commit's hooks
 """

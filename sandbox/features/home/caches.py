@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
+from sandbox.features.home import consent
 from sandbox.features.home.folder import HomeFolder, read_file
 from sandbox.features.home.needed import CHOOSERS, Source, time_of
 from sandbox.features.home.toolchains import CACHES
@@ -25,16 +26,25 @@ _KEPT_FREE = 1 << 30  # bytes of the homes' disk, or a twentieth of a small one
 
 
 def refresh(
-    home: HomeFolder, tool: str, shelf: str, lent: Sequence[str], project: str, is_alone: bool
-) -> None:
-    """`lent` is the real cache and then the project's files. Raises `OSError`.
+    home: HomeFolder,
+    tool: str,
+    shelf: str,
+    lent: Sequence[str],
+    project: str,
+    note: str,
+    is_alone: bool,
+) -> list[str]:
+    """`lent` is the real cache and then the project's files, and `note` the path of its
+    `consent`. Returns the packages that are withheld. Raises `OSError`.
 
     It takes only `stat` calls unless something has changed that the last choice depended on.
     """
     cache, *files = lent
-    if _is_current(notes := f"{shelf}.json", lent):
-        return
-    source = Source(cache, project)
+    if (withheld := _still_withheld(notes := f"{shelf}.json", lent)) is not None:
+        return withheld
+    noted_at = time_of(note)
+    source = Source(cache, project, consent.read(note))
+    source.watched[note] = noted_at
     for file in files:
         source.watch(file)
     chosen = defaultdict[str, set[str]](set)
@@ -51,16 +61,21 @@ def refresh(
                 for name in wanted.difference(os.listdir(fd)):
                     if os.path.lexists(target := os.path.join(shelf, folder, name)):
                         os.symlink(target, name, dir_fd=fd)
+    withheld = sorted(source.withheld)
     with HomeFolder.at(os.path.dirname(notes)) as shelves:
-        shelves.write(os.path.basename(notes), json.dumps([lent, source.watched]).encode())
+        text = json.dumps([lent, source.watched, withheld])
+        shelves.write(os.path.basename(notes), text.encode())
+    return withheld
 
 
-def _is_current(notes: str, lent: Sequence[str]) -> bool:
+def _still_withheld(notes: str, lent: Sequence[str]) -> list[str] | None:
+    """None unless the last choice still holds."""
     try:
-        was_lent, watched = json.loads(read_file(notes) or b"")
+        was_lent, watched, withheld = json.loads(read_file(notes) or b"")
     except ValueError:
-        return False
-    return was_lent == list(lent) and all(time_of(path) == at for path, at in watched.items())
+        return None
+    is_same = was_lent == list(lent) and all(time_of(path) == at for path, at in watched.items())
+    return list(withheld) if is_same else None
 
 
 def withdraw(home: HomeFolder, tool: str, shelf: str) -> None:

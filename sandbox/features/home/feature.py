@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from sandbox.core.plan import shelf_of
 from sandbox.features.base import Feature, Making, Relocation
 from sandbox.features.home import (
     answers,
     caches,
+    consent,
     gitsettings,
     leftovers,
+    needed,
     precommit,
     settings,
     store,
@@ -134,20 +136,35 @@ class PrivateHome(Feature):
             has_key, self.run.authorities = gitsettings.furnish(folder, home)
             has_signing_key = has_key or ".gitconfig" in links
             self.run.drops_signing = not has_signing_key
-        self._lend_caches(folder, ledger, is_alone)
+        self._note_names()
+        if withheld := [*self._lend_caches(folder, ledger, is_alone), *(home.withheld or ())]:
+            self._tell(
+                f"the run is not lent your cached {listed(withheld)}, which the project did not "
+                "name before its first run; `sandbox trust --packages` lends what it names now"
+            )
         self._list_hooks(folder, ledger)
 
-    def _lend_caches(self, folder: HomeFolder, ledger: store.Ledger, is_alone: bool) -> None:
+    def _note_names(self) -> None:
+        if self._home.consent and not os.path.lexists(note := self._home.consent[0]):
+            texts = {}
+            with suppress(OSError):  # of which `_lend_caches` tells
+                texts = needed.naming_texts(self._home.project, self._home.consent[1:])
+            consent.write(note, self._home.project, texts)
+
+    def _lend_caches(self, folder: HomeFolder, ledger: store.Ledger, is_alone: bool) -> list[str]:
+        """Returns the packages that are withheld."""
+        withheld, project, note = [], self._home.project, (self._home.consent or [""])[0]
         for tool in (tool for tool, cache in CACHES.items() if self._is_free(cache.own)):
             shelf = shelf_of(self._home.path, tool)
             if lent := self._home.caches.get(tool):
                 ledger["caches"][tool] = shelf
                 try:
-                    caches.refresh(folder, tool, shelf, lent, self._home.project, is_alone)
+                    withheld += caches.refresh(folder, tool, shelf, lent, project, note, is_alone)
                 except OSError as error:
                     self._tell(f"cannot lend what {tool} has fetched outside: {in_words(error)}")
             elif ledger["caches"].pop(tool, ""):
                 caches.withdraw(folder, tool, shelf)
+        return withheld
 
     def _list_hooks(self, folder: HomeFolder, ledger: store.Ledger) -> None:
         """Only when they have changed, as the index also lists those that runs have installed."""

@@ -1,8 +1,8 @@
 """Which entries of a user's cache of dependencies a project may have.
 
 A cache also holds other projects' private packages. So an entry is chosen only if it is known to be
-a public registry's, or if the project has its digest. A name can be guessed, so that counts only
-for Maven, whose projects have no digests.
+a public registry's, or if the project has its digest. Maven's projects have no digests, and a name
+can be guessed, so there the user must have agreed to the name: see `consent`.
 
 A run can write the project's files. So none is read beyond the project, their size and the paths
 that they name are bounded, and each pattern takes linear time.
@@ -17,12 +17,12 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, product
 
 from sandbox.core.late import load_late
-from sandbox.features.home import system
+from sandbox.features.home import precommit, system
 from sandbox.features.home.folder import read_text_within
 
 Entries = Iterator[tuple[str, list[str]]]  # folders of a cache, each with names that are in it
@@ -42,8 +42,9 @@ _SHA512 = r"sha512-([A-Za-z0-9+/]{86}==)"
 class Source:
     """A real cache. It notes the times of the paths on which the choice has depended."""
 
-    def __init__(self, root: str, project: str) -> None:
-        self.root, self._project = root, project
+    def __init__(self, root: str, project: str, agreed: Mapping[str, str]) -> None:
+        self.root, self._project, self.agreed = root, project, agreed
+        self.withheld: set[str] = set()  # what the project names, but not in the `agreed` texts
         self.watched: dict[str, int] = {}
         self._asked = self._read = 0
 
@@ -151,20 +152,48 @@ def _as_go_stores(word: str) -> str:
     return re.sub("[A-Z]", lambda capital: f"!{capital[0].lower()}", word)
 
 
-def _maven(cache: Source, files: Sequence[str]) -> Entries:
-    """Maven has no lock file, so this follows the names in the POMs, to every version of each.
+def naming_texts(project: str, files: Sequence[str]) -> dict[str, str]:
+    """Of a project's POMs, with its modules', and of its settings for pre-commit."""
+    source, settings = Source("", project, {}), list(filter(precommit.is_settings, files))
+    poms = _with_modules(source, [file for file in files if file not in settings])
+    return poms | {file: source.projects_text(file) for file in settings}
 
-    The cache's record of origins is of no use: private servers also go by the name `central`.
-    """
-    poms, known, texts = list(files), set(files), []
+
+def _with_modules(cache: Source, files: Sequence[str]) -> dict[str, str]:
+    poms, known, texts = list(files), set(files), {}
     for pom in poms:
-        texts.append(_without("<!--", "-->", cache.projects_text(pom)))
-        for module in set(re.findall(r"<module>([^<\0]{1,1000})<", texts[-1])):
+        texts[pom] = _without("<!--", "-->", cache.projects_text(pom))
+        for module in set(re.findall(r"<module>([^<\0]{1,1000})<", texts[pom])):
             path = os.path.realpath(os.path.join(os.path.dirname(pom), module.strip()))
             if (path := path if path.endswith(".xml") else f"{path}/pom.xml") not in known:
                 cache.watch(path)
                 known.add(path)
                 poms.append(path)
+    return texts
+
+
+def _maven(cache: Source, files: Sequence[str]) -> Entries:
+    return maven_packages(cache, _with_modules(cache, files))
+
+
+def maven_packages(cache: Source, texts: Mapping[str, str]) -> Entries:
+    """The cache's record of origins is of no use: private servers also go by the name `central`."""
+    now, agreed = (
+        [text for path, text in each.items() if not precommit.is_settings(path)]
+        for each in (texts, cache.agreed)
+    )
+    wanted = list(_named_by(cache, now))
+    allowed = dict(wanted if now == agreed else _named_by(cache, agreed))
+    for folder, names in wanted:
+        if folder in allowed:
+            yield folder, names
+        elif any(name.endswith((".pom", ".jar")) for name in names):
+            *group, artifact, _ = folder.split("/")
+            cache.withheld.add(f"{'.'.join(group)}:{artifact}")
+
+
+def _named_by(cache: Source, texts: list[str]) -> Entries:
+    """Maven has no lock file, so this follows the names in the POMs, to every version of each."""
     properties = defaultdict[str, set[str]](set)
     seen, pending = set[str](), [*_MAVENS_OWN]
     while texts or pending:

@@ -15,8 +15,16 @@ from typing import Any
 from sandbox.core.late import load_late
 from sandbox.core.plan import Home, shelf_of
 from sandbox.errors import PolicyError
-from sandbox.features.home import homes_folder, precommit, servers, system, toolchains, toolsettings
-from sandbox.features.home.folder import read_users_file
+from sandbox.features.home import (
+    consent,
+    homes_folder,
+    precommit,
+    servers,
+    system,
+    toolchains,
+    toolsettings,
+)
+from sandbox.features.home.folder import read_text_within, read_users_file
 from sandbox.features.home.resolver import Resolver
 from sandbox.policy.options import Policy
 from sandbox.policy.profiles.expansion import Locate
@@ -79,8 +87,9 @@ class Planner:
         if may_be_temporary and not _could_make(self._homes, account):
             temporary = self._paths.real(environ.get("TMPDIR") or "/tmp")
             self._homes = os.path.join(temporary, _temporary_name())
-            self.path = os.path.join(self._homes, "home")
+            self.path, self._note = os.path.join(self._homes, "home"), ""
         else:
+            self._note = consent.path_of(self._homes, _name(self._project))
             # Agents copy the keys that they hold into backups and logs, for a later run to find.
             name = _name(self._project) + _WITH_KEYS * (wish.given.get("keys") == "inside")
             name = _temporary_name() if wish.temporary_home else name
@@ -136,7 +145,7 @@ class Planner:
             self._show_system()
             self._show_toolchains(program)
         caches = {} if given.image else self._caches()
-        hooks = [] if given.image else self._show_hooks()
+        hooks, withheld = ([], []) if given.image else self._show_hooks()
         self._use_gradles_cache(given)
         copies, edits, shared = self._agents_state()
         # Python lists a script's folder, which Landlock would refuse for a hidden one within.
@@ -174,6 +183,8 @@ class Planner:
             implies_write=implies_write,
             listed=listed or None,
             hooks=hooks,
+            withheld=withheld,
+            consent=self._naming_files() if has_project or caches or hooks else None,
         )
         # A profile that opens the real home has the last word on it, as the user's rules have.
         opened = Policy(
@@ -440,19 +451,33 @@ class Planner:
                 found |= {tool: [self._paths.real(folder), *sorted(files)]} if files else {}
         return found
 
-    def _show_hooks(self) -> list[list[str]]:
+    def _naming_files(self) -> list[str] | None:
+        """Also if there are none yet, or this run is lent no cache: it may still write them."""
+        places = (toolchains.CACHES["maven"].place, toolchains.PRE_COMMIT)
+        folders = (place.find(self._real, self._environ) for place in places)
+        if not (self._note and any(map(os.path.isdir, folders))):
+            return None
+        names = (*toolchains.CACHES["maven"].signs, precommit.SETTINGS)
+        return [self._note, *sorted({p for name in names for p in self._build_files.get(name, ())})]
+
+    def _show_hooks(self) -> tuple[list[list[str]], list[str]]:
+        """Those that are lent, and the names of those that are withheld."""
         folder = toolchains.PRE_COMMIT.find(self._real, self._environ)
         if not self._may_take_from(toolchains.PRE_COMMIT, folder):
-            return []
+            return [], []
         settings = self._build_files.get(precommit.SETTINGS)
         if not (settings and (index := read_users_file(f"{folder}/db.db", self._writable))):
-            return []
+            return [], []
+        texts = {path: read_text_within(path, self._project) for path in settings}
+        is_first = self._note and not os.path.lexists(self._note)
+        agreed = texts if is_first else consent.read(self._note)
+        hooks, withheld = precommit.hooks_for(texts, agreed, index)
         return [
             hook
-            for hook in precommit.hooks_for(settings, self._project, index)
+            for hook in hooks
             if os.path.dirname(self._paths.real(hook[2])) == self._paths.real(folder)
             if self._show(hook[2])
-        ]
+        ], withheld
 
     def _use_gradles_cache(self, given: Policy) -> None:
         """As a second cache: Gradle must write its first, so that cannot be a link to this."""

@@ -7,7 +7,7 @@ lists only them.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from sandbox.core.late import load_late
@@ -17,20 +17,40 @@ INDEX = ".cache/pre-commit/db.db"
 SETTINGS = ".pre-commit-config.yaml"
 
 
-def hooks_for(settings: Sequence[str], project: str, index: bytes) -> Iterator[list[str]]:
-    """The rows of the user's index that these files of a project ask for: name, ref and folder.
+def is_settings(path: str) -> bool:
+    return path.endswith(f"/{SETTINGS}")
 
-    A name is a repository's, or `local`, and then any further packages that were installed with it.
+
+def hooks_for(
+    texts: Mapping[str, str], agreed: Mapping[str, str], index: bytes
+) -> tuple[list[list[str]], list[str]]:
+    """The rows of the user's index that a project's files ask for: name, ref and folder. Beside
+    those, the names that are withheld, as the `agreed` files lack them. Any ref is agreed to.
     """
-    text = "\n".join(read_text_within(each, project) for each in settings)
-    words = set(re.findall(r"""[^\s"',{}\[\]]+""", text))
-    for name, ref, folder in _rows(index):
-        for repository in (each for each in words if f"{name}:".startswith(f"{each}:")):
-            packages = name[len(repository) + 1 :].split(",")
-            named = text + read_text_within(f"{folder}/.pre-commit-hooks.yaml", "/")
-            if (ref in words or repository == "local") and all(each in named for each in packages):
-                yield [name, ref, folder]
-                break
+    now, before = _Settings(texts), _Settings(agreed)
+    rows = _rows(index)
+    asked = [row for row in rows if now.names(row) and (row[1] in now.words or _is_local(row))]
+    withheld = sorted({row[0] for row in asked if not before.names(row)})
+    return [list(row) for row in asked if row[0] not in withheld], withheld
+
+
+class _Settings:
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._text = "\n".join(text for path, text in texts.items() if is_settings(path))
+        self.words = set(re.findall(r"""[^\s"',{}\[\]]+""", self._text))
+
+    def names(self, row: tuple[str, str, str]) -> bool:
+        """A row's name is a repository's, or `local`, and then any further packages."""
+        name, _, folder = row
+        for repository in (each for each in self.words if f"{name}:".startswith(f"{each}:")):
+            named = self._text + read_text_within(f"{folder}/.pre-commit-hooks.yaml", "/")
+            if all(each in named for each in name[len(repository) + 1 :].split(",")):
+                return True
+        return False
+
+
+def _is_local(row: tuple[str, str, str]) -> bool:
+    return row[0].partition(":")[0] == "local"
 
 
 def index_of(hooks: Sequence[Sequence[str]]) -> bytes:
