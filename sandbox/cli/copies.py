@@ -78,7 +78,7 @@ def _lines(applied: Applied, run: Checkpoint) -> Iterator[str]:
     if applied.held_back:
         yield f"held back, until you name them: {_named(applied.held_back)}"
     if applied.not_applied:
-        cause = "as too large or in the way of what is held back"
+        cause = "as hidden, skipped, too large or in the way of what is held back"
         yield f"not applied, {cause}: {_named(applied.not_applied)}"
     if applied.copy:
         yield f"the rest waits in {applied.copy}; `sandbox discard {run.id}` would drop it"

@@ -54,6 +54,11 @@ def gather(
     flagged = merge.flagged_paths(policy, folder, callers)
     program = os.fsdecode(argv[0]) if argv else ""
     resolved = merge.resolve(policy, folder, callers, program, given, remembers=not for_library)
+    missing = [
+        f"--hide {name} names nothing that exists; is it misspelt?"
+        for name, path in zip(policy.hide, flagged[len(policy.read) :], strict=True)
+        if not (for_library or resolved.policy.image or os.path.lexists(path))
+    ]
     policy = resolved.policy
     code = []
     if policy.confines_writes or policy.strict:
@@ -73,7 +78,7 @@ def gather(
         login_hosts=list(resolved.login_hosts),
         flagged_paths=flagged,
         home=resolved.home,
-        notices=list(resolved.notices),
+        notices=[*resolved.notices, *missing],
         awaited_sign_in=resolved.awaited_sign_in,
         refusal=resolved.refusal,
         remembered_in=list(resolved.remembered),

@@ -100,8 +100,10 @@ def plan(
         resolved = with_profiles(sources, cwd, environ, program, inherited)
         files += filter(os.path.isabs, resolved.policy.profile)
     effective, missing = resolved.policy, resolved.missing
-    if effective.copy and effective.in_place:
-        raise PolicyError("--in-place writes the real folder, and --copy does not; give only one")
+    # A profile's work copy gives way to --in-place, but not one that the caller has asked for.
+    if effective.in_place and (effective.copy or policy.work_copy):
+        flag = "--copy" if effective.copy else "--work-copy"
+        raise PolicyError(f"--in-place writes the real folder, and {flag} does not; give only one")
     if effective.has_copy and cwd:
         effective = stacked([Policy(write=cwd), effective])
         missing = {path: text for path, text in missing.items() if not path.startswith(f"{cwd}/")}

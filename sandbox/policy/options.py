@@ -270,7 +270,7 @@ class Policy:
     checkpoint = Option[bool](_switch, None, False,
         "Record the working folder first, for `sandbox diff` and `sandbox undo`.")
     checkpoint_skip = Option[tuple[str, ...]](_path, "PATH", (),
-        "Leave this out of the checkpoint. Changes to it are neither seen nor undone.")
+        "Leave this out of a copy. In the real folder, a run's changes to it cannot be undone.")
     put_back = Option[tuple[str, ...]](_path, "PATH", (),
         "Let the run change this, and restore it afterwards. It implies --checkpoint.")
     work_copy = Option[bool](_switch, None, False,

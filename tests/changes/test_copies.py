@@ -163,6 +163,19 @@ def test_what_git_would_show_is_not_hidden_in_the_real_folder_either(user):
     assert (done.returncode, done.out) == (128, "")
 
 
+def test_a_copy_that_is_asked_for_does_not_give_way_to_in_place(cli):
+    done = cli.run("--in-place", "--work-copy", command=["touch", "ran"])
+    assert done.returncode == 125 and "give only one" in done.err
+    assert not (cli.folder / "ran").exists()
+
+
+def test_a_misspelt_hidden_path_is_named(user):
+    outside(user, "touch secret")
+    done = user.run("--copy", "--hide", "secert", "--hide", "secret", command=["true"])
+    assert done.returncode == 0, done.err
+    assert "--hide secert names nothing" in done.err and "--hide secret" not in done.err
+
+
 def test_why_tells_what_the_run_finds_in_its_copy(user):
     cli = seal_with(user, "namespaces")
     outside(cli, "touch free fixed hidden")

@@ -186,3 +186,36 @@ def test_another_user_gets_a_copy_with_the_same_owners(cli, seal):
         assert (cli.folder / "new").stat().st_uid == user.pw_uid
     finally:
         cli("gc", "--copies")
+
+
+GIVEN_TO_GIT = {
+    "staged": "git add -A",
+    "committed": "git add -A; git commit -qm more",
+    "stashed": "git stash -qu; git stash apply -q",
+    "in a new repository": "cd lib; git init -q; git add -A; git commit -qm more; cd ..",
+}
+
+
+@any_of("user")
+@pytest.mark.parametrize(
+    ("name", "options", "given"),
+    [
+        *(("key", ["--hide", "lib/key"], how) for how in GIVEN_TO_GIT),
+        (".env", [], "committed"),
+        ("key", ["--checkpoint-skip", "lib/key"], "committed"),  # the control
+    ],
+)
+def test_a_secret_that_the_user_gives_to_git_during_the_run_stays_out(user, name, options, given):
+    outside(user, f"mkdir lib; touch lib/other; echo API_TOKEN=hush-hush-1234 >lib/{name}")
+    script = """echo ready; until git rev-parse -q --verify done; do sleep 0.05; done
+        for top in . lib; do git -C $top cat-file --batch --batch-all-objects | grep -a hush; done
+        echo run >>file; git commit -qm run file"""
+    run = user.start("--work-copy", "--timeout", 50, *options, command=["sh", "-c", script])
+    assert run.stdout.readline() == "ready\n"
+    outside(user, f"{GIVEN_TO_GIT[given]}; git branch done $(git rev-list --max-parents=0 HEAD)")
+    done, is_control = run.finish(), "--checkpoint-skip" in options
+    assert done.returncode == 0, done.err
+    assert ("hush" in done.out) == is_control
+    assert (f"you gave lib/{name} to git" in done.err) != is_control
+    assert outside(user, f"cat lib/{name} file") == "API_TOKEN=hush-hush-1234\n1\nrun\n"
+    assert "run" in outside(user, "git log --branches --format=%s").split()

@@ -284,6 +284,12 @@ def test_cargo_gets_the_index_of_a_locked_crate_that_was_not_fetched(tmp_path):
     assert shelved(tmp_path, "cargo", cached, lock) == lent
 
 
+def test_cargo_gets_only_public_crates_by_an_old_lock_with_no_digests(tmp_path):
+    cached = dict.fromkeys(("cache/index.crates.io-0/a-1.crate", "cache/firm-0/a-1.crate"), "")
+    lock = {"Cargo.lock": 'name = "a"\nversion = "1"\nsource = "x"\n\n[metadata]\n'}
+    assert shelved(tmp_path, "cargo", cached, lock) == {"cache/index.crates.io-0/a-1.crate"}
+
+
 def test_go_gets_a_modules_requirements_by_their_digest(tmp_path):
     """The digest is the one that Go's checksum database has for this file."""
     cached = {"m/@v/v1.mod": "module golang.org/x/text\n", "n/@v/v1.mod": "module private\n"}

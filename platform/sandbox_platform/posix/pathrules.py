@@ -149,6 +149,22 @@ def obeyed_by_git(rules: FileRules, request: Request) -> list[str]:
     return [name for name in writable(rules, request, found) if not _is_copied(name, request)]
 
 
+def work_trees_with_hidden(rules: FileRules, project: str) -> set[str]:
+    """The work trees that are or hold a hidden path, unless their own `.git` folder is hidden.
+
+    A world hides files of the toolchains that it lends, which may be clones. So there, only the
+    project and what the run may write count.
+    """
+    hidden = (rule.path for rule in rules.rules if rule.access == HIDE)
+    return {
+        top
+        for top in {each for path in hidden for each in (path, *parents(path))} - {"/"}
+        if rules.access("/") != HIDE or is_within(top, project) or rules.access(top) == WRITE
+        if os.path.lexists(git := f"{top}/.git")
+        if rules.access(git) != HIDE or not os.path.isdir(git)
+    }
+
+
 def git_user(request: Request) -> User:
     from sandbox_platform.posix import gitconfig, users
 

@@ -1,12 +1,12 @@
-"""Refuses a run that could read a hidden file of its project through git."""
+"""Refuses a run that could read a hidden file through git. A copy makes the same check."""
 
 from __future__ import annotations
 
 import os
 
 from sandbox.features.base import Feature, Making
-from sandbox_platform.posix import gitfolders
-from sandbox_platform.posix.pathrules import HIDE, READ, FileRules, PathRule
+from sandbox_platform.posix import gitfolders, pathrules
+from sandbox_platform.posix.pathrules import HIDE, READ, WRITE, FileRules, PathRule
 
 
 class Hiding(Feature):
@@ -14,19 +14,13 @@ class Hiding(Feature):
         super().__init__(run)
         request, home = run.request, os.path.realpath(os.path.expanduser("~"))
         project = gitfolders.project_around(os.path.realpath(request.cwd or "/"), [home])
-        lent = [PathRule(name, READ) for name in (*request.write, *request.read)]
-        shut = [PathRule(name, HIDE) for name in request.hide]
-        if not (paths := [rule.path for rule in shut if rule.path.startswith(f"{project}/")]):
-            return
-        from sandbox.features.changes import repositories
-        from sandbox.features.changes.scan import as_listed
+        named = ((WRITE, request.write), (READ, request.read), (HIDE, request.hide))
+        given = (PathRule(name, access) for access, names in named for name in names)
+        rules = FileRules(HIDE if run.launch.plan.image else READ, given)
+        if trees := pathrules.work_trees_with_hidden(rules, project):
+            from sandbox.features.changes import repositories
 
-        rules = FileRules(HIDE if run.launch.plan.image else READ, [*lent, *shut])
-        if rules.access(git := f"{project}/.git") == HIDE:
-            paths.append(git)
-        hidden = [as_listed(path).removeprefix(f"{project}/") for path in paths]
-        way_out = "--work-copy --checkpoint-skip"
-        repositories.check_hidden(project, hidden, request.state_folder, way_out)
+            repositories.check_hidden(trees, rules, project, False, request.state_folder)
 
 
 FEATURE = Hiding

@@ -111,7 +111,7 @@ def time_of(path: str) -> int:
 def _cargo(cache: Source, files: Sequence[str]) -> Entries:
     """Cargo needs the index's entry even for a locked crate that only other systems fetch."""
     package = r'(?m)^name = "([\w-]+)"\s+version = "([\w.+-]+)"\s+source = "[^"\n]*"\s+'
-    locked = set(re.findall(package + r'checksum = "([0-9a-f]{64})"', cache.projects_text(*files)))
+    locked = set(re.findall(package + r'(?:checksum = "(\w{64})")?', cache.projects_text(*files)))
     for registry in cache.names("cache"):
         crates = set(cache.names(f"cache/{registry}"))
         if crates.isdisjoint(f"{name}-{version}.crate" for name, version, _ in locked):
@@ -121,7 +121,7 @@ def _cargo(cache: Source, files: Sequence[str]) -> Entries:
             key = name.lower()
             short = {1: "1", 2: "2", 3: f"3/{key[0]}"}
             folder = f"index/{registry}/.cache/{short.get(len(key), f'{key[:2]}/{key[2:4]}')}"
-            if is_public or digest in cache.text(f"{folder}/{key}"):
+            if is_public or (digest and digest in cache.text(f"{folder}/{key}")):
                 yield f"cache/{registry}", list(crates & {f"{name}-{version}.crate"})
                 yield cache.present(folder, [key])
                 yield cache.present(f"index/{registry}", ["config.json"])

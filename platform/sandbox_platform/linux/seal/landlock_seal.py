@@ -100,7 +100,8 @@ class LandlockSeal(AccountLayer):
             elif rule.exists:
                 raise Unavailable(
                     f"Landlock cannot enforce {rule}, which is beneath a writable folder",
-                    "give --write only for folders that do not hold it, or allow namespaces",
+                    "add --work-copy, give --write only for folders that do not hold it, or allow "
+                    "namespaces",
                 )
         if unprotected:
             self.unguarded += unprotected

@@ -39,6 +39,7 @@ class WorkCopy:
         self.project = _project(request.cwd, rules, project)
         hidden = self._relative(as_listed(rule.path) for rule in rules.rules if rule.access == HIDE)
         skips = (as_listed(without_links_above(path)) for path in skipped)
+        self.hidden = hidden
         self.left_out = sorted({*hidden, *self._relative(skips)})  # from the project's top
         # Not a skipped file, which may be a log with a new name for each run.
         self._unseen = [
@@ -52,7 +53,7 @@ class WorkCopy:
         if any(rule.access == HIDE and rule.path == self.project for rule in rules.rules):
             raise Refused(f"the working folder {self.project} is left out of the copy; hide less")
         self._check_rules()
-        self._check_hidden(hidden)
+        self._check_hidden(hidden, rules)
         self.places: dict[str, str] = {}
         self.notices: list[str] = []
         self._lent: list[str] = []  # real paths
@@ -77,13 +78,14 @@ class WorkCopy:
         for name in filter(self._is_copied, self._request.allow_socket):
             raise Refused(f"--allow-socket {name}: a socket cannot be copied; move it elsewhere")
 
-    def _check_hidden(self, hidden: Sequence[str]) -> None:
+    def _check_hidden(self, hidden: Sequence[str], rules: FileRules) -> None:
         """A repository is copied whole or not at all."""
         for path in hidden:
             tree, is_inside, _ = f"/{path}".partition("/.git/")
             if is_inside and (folder := f"{tree}/.git"[1:]) not in hidden:
                 raise Refused(f"--hide cannot hide {path} alone in a copy; hide all of {folder}")
-        repositories.check_hidden(self.project, hidden, self._state, "--checkpoint-skip")
+        trees = pathrules.work_trees_with_hidden(rules, self.project)
+        repositories.check_hidden(trees, rules, self.project, True, self._state)
 
     def make(
         self,

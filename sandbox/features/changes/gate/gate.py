@@ -51,6 +51,7 @@ class Gate(SecretFiles):
         self._saved = dict(saved)
         self.left_out: list[str] = saved["left_out"]
         self._left_out, self._lifted = Selection(self.left_out), Selection(saved["lifted"])
+        self._hidden = Selection(saved.get("hidden", ()))
         self._writable = Selection(saved["writable"])
         self._settings = obeyed.Settings(self.top, gitconfig.User(*saved["user"]), saved["places"])
         self._guarded = held.Guarded(saved["guarded"])
@@ -76,8 +77,9 @@ class Gate(SecretFiles):
         request: Request,
         left_out: Iterable[str] = (),
         kept: Sequence[tuple[int, str, str]] | None = None,
+        hidden: Sequence[str] = (),
     ) -> Self:
-        """From the real project at `top`, before the run starts."""
+        """From the real project at `top`, before the run starts. `hidden` is of the `left_out`."""
         user, left_out = pathrules.git_user(request), sorted(left_out)
         survey, places, links = Survey(top, user, left_out), list[str](), list[str]()
         files: dict[str, WorkTree | None] = {}
@@ -91,7 +93,7 @@ class Gate(SecretFiles):
             for entry in entries:
                 if secrets.is_env_file(entry.name) and os.path.isfile(entry.path):
                     files[join(folder, entry.name)] = tree
-        saved = cls.plain(top, left_out).saved()
+        saved = cls.plain(top, left_out).saved() | {"hidden": list(hidden)}
         gate = cls(
             saved | {"known": survey.known, "user": user, "places": places, "kept": kept or []}
         )
@@ -173,6 +175,12 @@ class Gate(SecretFiles):
             new = new._replace(uid=uid) if 0 <= new.uid - first_uid < count else new
             new = new._replace(gid=gid) if 0 <= new.gid - first_gid < count else new
         return change._replace(new=new)
+
+    def withholds(self, path: str, read: Callable[[], bytes]) -> bool:
+        """Whether a file that the user gives to git during the run must not reach the copy."""
+        if self._hidden.covers(path):
+            return True
+        return self.is_secret(path) and self.conceal(path, data := read()) != data
 
     # What is held
 

@@ -42,7 +42,7 @@ def begin(
         with Store(state_folder) as store:
             if not Pair.release_copy(store, slot.copy):
                 return None
-            gate = Gate.learn(copy.project, request, copy.left_out, kept)
+            gate = Gate.learn(copy.project, request, copy.left_out, kept, copy.hidden)
             if carries:
                 gate.confine(request)
             pair = Pair.begin(store, run_id, copy.project, slot.copy, gate, carries, tell)

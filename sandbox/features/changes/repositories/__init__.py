@@ -13,7 +13,8 @@ itself is never run. The caller holds the project's lock, and does these in orde
     waiting, recorded                   what only a copy has, and what a checkpoint has
     comparing                           what became of the branches, for the report
     noting                              what a run with --copy does there, step by step
-    hidden                              what git would show of the paths that --hide names
+    withholding                         what the user gives to git, and the copy must not get
+    hidden, versions                    what git would show of the paths that --hide names
 """
 
 from sandbox.features.changes.repositories.applying import pause_for_files, plan_apply

@@ -19,6 +19,7 @@ from sandbox.features.changes.repositories.outward import Outward, Rules, Wish, 
 from sandbox.features.changes.repositories.plans import PATIENCE, Base, Plan, wait_for_locks
 from sandbox.features.changes.repositories.repository import MARK, OnDisk, in_copy, in_project
 from sandbox.features.changes.repositories.state import DAMAGED, HEAD, Position, State
+from sandbox.features.changes.repositories.withholding import Withholding
 from sandbox.features.changes.rewriting import Move
 from sandbox.features.changes.store import Store
 
@@ -185,6 +186,7 @@ class _Exchange:
         self._is_last, self._path = is_last, wish.path
         self._entry: dict[str, Any] = dict(plan.base.get(wish.path, {}))
         self._taken: dict[str, tuple[str | None, str | None]] = {}  # settings, and the copy's forms
+        self._withholding = Withholding(wish, self._entry.get("withheld", ()))
 
     def plan(self) -> None:
         plan, path = self._plan, self._path
@@ -199,7 +201,7 @@ class _Exchange:
             self._plan_both(original, copied)
         elif original and not self._entry:
             if not (_is_at_work(original) or self._has_pointer()):
-                plan.steps.append(partial(self._adopt, original))
+                self._plan_adoption(original)
         elif original:
             plan.notices.append(
                 f"the run removed {self._wish.in_git()}, which stays in the project"
@@ -208,10 +210,15 @@ class _Exchange:
             self._plan_without_original(copied)
         elif self._entry:
             del plan.base[path]
+        plan.notices += self._withholding.notices()
 
     def _has_pointer(self) -> bool:
         tree = Folder(self._copy, self._path)
         return tree.has(".git") and not tree.is_folder(".git")
+
+    def _plan_adoption(self, original: OnDisk) -> None:
+        if not self._withholding.covers_new(original):
+            self._plan.steps.append(partial(self._adopt, original))
 
     def _adopt(self, original: OnDisk) -> None:
         with suppress(*TROUBLE):  # as when the run has made a file of that folder
@@ -264,6 +271,7 @@ class _Exchange:
         plan.notices += outward.notices
         plan.record(self._store, self._path, out)
         entry |= {"held": outward.held, "settled": {k: runs.get(k) for k in outward.settled}}
+        entry |= {"withheld": sorted(self._withholding.paths)}
         entry |= {"is_due": True, "stamps": None if out.changes or into.changes else stamps}
         plan.steps.append(partial(self._write, out, into, agreed, runs))
 
@@ -305,7 +313,7 @@ class _Exchange:
                 self._take_ref(into, key, new, follows and key == mine.branch)
             elif key.startswith(keys.STASH):
                 with suppress(Unusable):
-                    into.need_tip(new and key.removeprefix(keys.STASH))
+                    into.need_tip(new and key.removeprefix(keys.STASH), self._withholding.check)
                     into.set(key, new)
             elif key.startswith(keys.CONFIG):
                 self._take_setting(into, key, new)
@@ -315,7 +323,9 @@ class _Exchange:
             unit = {k: v for k, v in users.items() if k in (own, HEAD) or keys.is_operation(k)}
             staged = {k: v for k, v in users.items() if k.startswith(keys.INDEX)}
             with suppress(Unusable):
-                into.need_tip(mine.tip)
+                into.need_tip(mine.tip, self._withholding.check)
+                covers = partial(self._withholding.covers_staged, into.graph)
+                staged = {key: new for key, new in staged.items() if not covers(key, new)}
                 for key, new in staged.items():
                     into.need_staged(key, new, checks=False, tip=mine.tip)
                 for key, new in (unit | staged).items():
@@ -324,7 +334,7 @@ class _Exchange:
     def _take_ref(self, into: Landing, name: str, new: str | None, is_freed: bool) -> None:
         if (is_freed or not into.is_taken(name)) and not (new and into.in_the_way_of(name)):
             with suppress(Unusable):
-                into.need_tip(new)
+                into.need_tip(new, self._withholding.check)
                 into.set(name, new)
 
     def _take_setting(self, into: Landing, key: str, new: str | None) -> None:

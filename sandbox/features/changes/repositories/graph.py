@@ -161,7 +161,7 @@ class Graph:
         """Parents first. Mostly the walk ends at the known tips, and those need not be read."""
         ordered = self._in_order(tip, lambda name: name in known, may_be_known)
         if ordered is None:
-            new = self._unreached(tip, known)
+            new = self.unreached([tip], known)
             ordered = self._in_order(tip, lambda name: name not in new, lambda name: False)
         return ordered or []
 
@@ -180,10 +180,11 @@ class Graph:
                 pending += [(name, True), *((each, False) for each in self.commit(name).parents)]
         return ordered
 
-    def _unreached(self, tip: str, known: Iterable[str]) -> set[str]:
+    def unreached(self, tips: Collection[str], known: Iterable[str]) -> set[str]:
         """As git does it, newest first. A false date can only make an old commit seem new."""
-        old, new, waiting = set[str](), set[str](), {tip}
-        queue = [(-self.commit(tip).date, True, tip)]
+        old, new, waiting = set[str](), set[str](), set(tips)
+        if not (queue := sorted((-self.commit(tip).date, True, tip) for tip in waiting)):
+            return new
 
         def mark_old(names: Iterable[str]) -> None:
             for each in names:

@@ -1,126 +1,131 @@
-"""Hidden files that git would still show. A copy has all of its repository's objects."""
+"""Hidden files that git would still show to a run that can read their repository."""
 
 from __future__ import annotations
 
-import json
 import os
-import re
-from collections.abc import Collection, Iterator, Sequence
+import shlex
+from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
+from itertools import islice
 
-from sandbox import atomic
-from sandbox.features.changes.manifest import Selection, all_above, join
-from sandbox.features.changes.repositories import reftable, state
-from sandbox.features.changes.repositories.folders import TROUBLE, Folder, Unusable
-from sandbox.features.changes.repositories.graph import FOLDER, GITLINK, Graph, Item
+from sandbox.features.changes.manifest import Selection
+from sandbox.features.changes.repositories.folders import TROUBLE
+from sandbox.features.changes.repositories.graph import GITLINK
 from sandbox.features.changes.repositories.objects import BLOB, Object, Objects
 from sandbox.features.changes.repositories.repository import OnDisk, in_project
+from sandbox.features.changes.repositories.versions import Versions
+from sandbox.features.changes.scan import as_listed
 from sandbox_platform.contract import Refused
-from sandbox_platform.posix.pathrules import listed
+from sandbox_platform.posix.pathrules import HIDE, FileRules, is_within, listed
 
 _LARGEST_LOOKED_UP = 16 << 20
 _PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")  # people commit one to have the folder
-_NOTES = "done/histories/searched.json"
-_WORTH_A_NOTE, _MOST_NOTES = 200, 50  # commits that were read; searches
+_TEMPLATES = ("example", "sample", "template", "dist", "default")  # as in `.env.example`
 
 
-def check_hidden(project: str, hidden: Sequence[str], notes: str | None, way_out: str) -> None:
-    """Raises `Refused`. `notes` is the state folder."""
-    if known := known_to_git(project, hidden, notes):
-        raise Refused(
-            f"--hide cannot hide {listed(known)}, which the run could read with `git show`. "
-            "Hide the repository's .git too, and the run works without git. If the history "
-            f"may be read, give {way_out} in place of --hide"
+def check_hidden(
+    trees: Collection[str], rules: FileRules, project: str, has_copy: bool, notes: str | None
+) -> None:
+    """Raises `Refused`. `trees` are from `work_trees_with_hidden`. `notes` is our state."""
+    for real, files in known_to_git(trees, rules, project if has_copy else None, notes):
+        folder, *known = (path.removeprefix(f"{project}/") for path in (real, *files))
+        words = (
+            f"cannot hide {listed(known)}: git tracks it, or has a version in its history or stash "
+            f"that the run could read with `git show`. Add --hide {shlex.quote(folder)}, and the "
+            "run works without that repository"
         )
+        if not os.path.isabs(known[0]):
+            words += (
+                f". Or let the run have git's versions, but not your file: give "
+                f"{'--work-copy ' * (not has_copy)}--checkpoint-skip in place of --hide"
+                f"{' and of any --in-place' * (not has_copy)}"
+            )
+        raise Refused(words)
 
 
-def known_to_git(project: str, hidden: Sequence[str], notes: str | None = None) -> list[str]:
-    """The files at or beneath those paths that git tracks or once did, and the named files that it
-    has a copy of. All paths are from the project's top.
+def known_to_git(
+    trees: Collection[str], rules: FileRules, copied: str | None = None, notes: str | None = None
+) -> Iterator[tuple[str, list[str]]]:
+    """Each git folder that the run can read, with the hidden files that it tracks, once did, or
+    has a copy of. `copied` is a project of which the run gets a copy, with all of git's objects.
     """
-    found, is_hidden = set[str](), Selection(hidden).covers
-    for tree in {".", *all_above(hidden)} if hidden else ():
-        with suppress(*TROUBLE):  # the copy then has no such repository
-            if not is_hidden(join(tree, ".git")) and (repository := in_project(project, tree)):
-                found.update(_known(repository, tree, hidden, notes))
-    return sorted(found)
+    ruled = {as_listed(rule.path): rule.access == HIDE for rule in rules.rules}
+    pending = sorted(map(as_listed, trees))
+    for tree in pending:
+        with suppress(*TROUBLE):  # the run cannot use that repository either
+            if not (repository := in_project(tree, ".")):
+                continue
+            found = _Tree(repository, ruled)
+            pending += (each for each in found.submodules if each not in pending)
+            folder = repository.common.path
+            is_read = rules.access(f"{folder}/objects") != HIDE
+            if copied and is_within(tree, copied) and not found.is_hidden(".git"):
+                is_read, folder = True, f"{tree}/.git"
+            elif copied and is_within(folder, copied):
+                is_read = False
+            if is_read and (known := found.known(notes)):
+                yield folder, [f"{tree}/{path}" for path in known]
 
 
-def _known(
-    repository: OnDisk, tree: str, hidden: Sequence[str], notes: str | None
-) -> Iterator[str]:
-    top = "" if tree == "." else f"{tree}/"
-    paths = sorted({path.removeprefix(top) for path in hidden if path.startswith(top)})
-    is_hidden = Selection(paths).covers
-    shown, had = {Object(BLOB, b"").name(repository.algorithm)}, set[tuple[str, str]]()
-    for name, entries in repository.index().items():
-        blobs = [each.sha.hex() for each in entries if each.mode != GITLINK]
-        if is_hidden(path := os.fsdecode(name)):
-            had.update((path, blob) for blob in blobs)
-        else:
-            shown.update(blobs)  # such as a `.env.example`, of which `.env` is a copy
+class _Tree:
+    """What is hidden of one work tree. Paths are from its top."""
 
-    def tells(path: str, blob: str) -> bool:
-        return blob not in shown and os.path.basename(path) not in _PLACEHOLDERS
+    def __init__(self, repository: OnDisk, ruled: dict[str, bool]) -> None:
+        self._repository, top = repository, f"{repository.tree.path}/"
+        self._index = {}
+        with suppress(ValueError):  # the history may still be read
+            self._index = {os.fsdecode(name): each for name, each in repository.index().items()}
+        inner = {path.removeprefix(top): ruled[path] for path in ruled if path.startswith(top)}
+        above = [path for path in ruled if is_within(repository.tree.path, path)]
+        if above and ruled[max(above, key=len)]:
+            inner = {name.partition("/")[0]: True for name in (".git", *self._index)} | inner
+        self._paths = sorted(path for path in inner if inner[path])
+        self._opened = sorted(inner.keys() - self._paths)
+        self.is_hidden = Selection(self._paths, self._opened).covers
+        self.submodules = [
+            top + path
+            for path, entries in self._index.items()
+            if entries[0].mode == GITLINK and self.is_hidden(path)
+        ]
 
-    with closing(Objects(repository.places, repository.algorithm)) as objects:
-        for path in paths:
-            real = f"{repository.tree.path}/{path}"
+    def known(self, notes: str | None) -> list[str]:
+        repository = self._repository
+        shown, had = {Object(BLOB, b"").name(repository.algorithm)}, set[tuple[str, str]]()
+        for path, entries in self._index.items():
+            blobs = [each.sha.hex() for each in entries if each.mode != GITLINK]
+            if self.is_hidden(path):
+                had.update((path, blob) for blob in blobs)
+            else:
+                shown.update(blobs)  # such as a `.env.example`, of which `.env` is a copy
+
+        def tells(path: str, blob: str) -> bool:
+            is_placeholder = os.path.basename(path) in _PLACEHOLDERS
+            return blob not in shown and not is_placeholder and self.is_hidden(path)
+
+        if tracked := {path for path, blob in had if tells(path, blob)}:
+            return sorted(tracked)
+        with closing(Objects(repository.places, repository.algorithm)) as objects:
+            versions = Versions(repository, objects)
+            for path, blob in self._on_disk():
+                if blob in objects and tells(path, blob):
+                    earlier = versions.of(self._templates_beside(path))
+                    if all(blob != each for _, each in earlier):
+                        return [path]
+            found = versions.of(self._paths, notes, but=self._opened)
+            return list(islice((path for path, blob in found if tells(path, blob)), 1))
+
+    def _on_disk(self) -> Iterator[tuple[str, str]]:
+        """The name that git would give to each file that a rule names."""
+        for path in self._paths:
+            real = f"{self._repository.tree.path}/{path}"
             if os.path.isfile(real) and os.path.getsize(real) <= _LARGEST_LOOKED_UP:
                 with suppress(OSError), open(real, "rb") as file:
-                    if (blob := Object(BLOB, file.read()).name(repository.algorithm)) in objects:
-                        had.add((path, blob))
-        found = {path for path, blob in had if tells(path, blob)}
-        yield from (top + path for path in found)
-        if not found:
-            searches, key = _searches(notes), ascii([repository.common.path, paths])
-            graph, seen = Graph(objects), set(searches.pop(key, ()))
-            tips, known = set(_tips(repository, graph)), len(seen)
-            for path, blob in _files_in_history(graph, tips, paths, seen):
-                if tells(path, blob):
-                    yield top + path
-                    return
-            if notes and len(seen) - known >= _WORTH_A_NOTE:
-                _note(notes, dict([*searches.items(), (key, sorted(tips))][-_MOST_NOTES:]))
+                    yield path, Object(BLOB, file.read()).name(self._repository.algorithm)
 
-
-def _tips(repository: OnDisk, graph: Graph) -> Iterator[str]:
-    """With the log of HEAD, where a commit stays that was amended to take a secret out."""
-    own = repository.own
-    log = reftable.log_of(own, state.HEAD) if repository.has_tables else own.read("logs/HEAD")
-    logged = re.findall(r"(?m)^([0-9a-f]+) ([0-9a-f]+) ", os.fsdecode(log or b""))
-    names = {name for pair in logged for name in pair if len(name) == 2 * repository.width}
-    for name in names | state.tips(repository.read_all_but_index()):
-        with suppress(Unusable):
-            yield graph.peeled(name)[1]
-
-
-def _files_in_history(
-    graph: Graph, tips: Collection[str], paths: Sequence[str], seen: set[str]
-) -> Iterator[tuple[str, str]]:
-    """Each version of each file at those paths. It skips the commits `seen`, and adds to them."""
-    pending, items = list(tips), set[tuple[bytes, Item]]()
-    while pending:
-        if (commit := pending.pop()) in seen:
-            continue
-        seen.add(commit)
-        with suppress(Unusable):  # as in a shallow or partial clone, where git lacks it too
-            pending += graph.commit(commit).parents
-            for path in map(os.fsencode, paths):
-                if (item := graph.item(commit, path)) and (path, item) not in items:
-                    items.add((path, item))
-                    is_folder = item[0] == FOLDER
-                    files = graph.files(item[1], path + b"/") if is_folder else [(path, item)]
-                    yield from ((os.fsdecode(p), o) for p, (mode, o) in files if mode != GITLINK)
-
-
-def _searches(notes: str | None) -> dict[str, list[str]]:
-    """For a repository and some paths, the tips whose history has none of those."""
-    with suppress(OSError, Unusable, ValueError, TypeError):
-        return dict(json.loads(Folder(notes).text(_NOTES))) if notes else {}
-    return {}
-
-
-def _note(notes: str, searches: dict[str, list[str]]) -> None:
-    with suppress(OSError), Folder(notes).above(_NOTES, makes=True) as (folder, name):
-        atomic.write(folder, name, json.dumps(searches).encode(), 0o600)
+    def _templates_beside(self, hidden: str) -> list[str]:
+        return [
+            path
+            for path in self._index
+            if os.path.dirname(path) == os.path.dirname(hidden) and not self.is_hidden(path)
+            if any(word in os.path.basename(path).lower() for word in _TEMPLATES)
+        ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -142,10 +142,13 @@ class Landing:
             return False
         return not all(each in self.own for each in Graph(self.graph.objects).commit(name).parents)
 
-    def need_tip(self, tip: str | None) -> None:
-        """For what is the user's own, and so needs no check."""
+    def need_tip(self, tip: str | None, admit: Callable[[Graph, News], None] | None = None) -> None:
+        """For what is the user's own, and so is well formed. `admit` may raise `Unusable`."""
         if tip := keys.object_in(tip):
-            self.need(self.news(tip), checks=False)
+            news = self.news(tip)
+            if admit:
+                admit(self.graph, news)
+            self.need(news, checks=False)
             self.known[tip] = None
 
     def need_staged(self, key: str, value: str | None, checks: bool, tip: str | None) -> None:

@@ -58,6 +58,7 @@ class Rules(NamedTuple):
     may_be_worktree: Callable[[str], bool] = lambda folder: True
     left_out: Sequence[str] = ()  # what the copy lacks
     conceal_file: Callable[[str, bytes], bytes] = lambda path, data: data
+    withholds: Callable[[str, Callable[[], bytes]], bool] = lambda path, read: False
 
     @classmethod
     def of(cls, gate: Any) -> Rules:
@@ -68,6 +69,7 @@ class Rules(NamedTuple):
             gate.may_be_worktree,
             gate.left_out,
             gate.conceal,
+            gate.withholds,
         )
 
 
