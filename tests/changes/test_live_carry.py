@@ -155,7 +155,7 @@ def test_a_client_without_a_keeper_loads_no_code_that_has_changed(
 def test_the_next_start_keeps_the_work_of_a_run_whose_processes_were_all_killed(each_seal):
     user = each_seal
     script = "touch began; read x; echo last >last; git commit -qm last --allow-empty"
-    run = start(user, f"{script}; echo done; sleep 50", stdin=-1)
+    run = start(user, f"{script}; echo done; exec sleep 50", stdin=-1)
     arrives(user, "began")
     helper_of(run).suspend()
     print(file=run.stdin, flush=True)

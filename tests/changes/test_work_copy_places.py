@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 
@@ -193,6 +194,10 @@ GIVEN_TO_GIT = {
     "committed": "git add -A; git commit -qm more",
     "stashed": "git stash -qu; git stash apply -q",
     "in a new repository": "cd lib; git init -q; git add -A; git commit -qm more; cd ..",
+    "in a new history": """cd lib; git init -q new; git -C new commit -q --allow-empty -m first
+        export GIT_DIR=new/.git; git add key; git commit -qm more; git rm -q --cached key
+        git commit -qm less; unset GIT_DIR; mv new/.git .; rmdir new; cd ..""",
+    "with a worktree": "git add -A; git commit -qm more; git worktree add -q --detach w HEAD~",
 }
 
 
@@ -208,7 +213,7 @@ GIVEN_TO_GIT = {
 def test_a_secret_that_the_user_gives_to_git_during_the_run_stays_out(user, name, options, given):
     outside(user, f"mkdir lib; touch lib/other; echo API_TOKEN=hush-hush-1234 >lib/{name}")
     script = """echo ready; until git rev-parse -q --verify done; do sleep 0.05; done
-        for top in . lib; do git -C $top cat-file --batch --batch-all-objects | grep -a hush; done
+        for top in . lib w; do git -C $top cat-file --batch --batch-all-objects | grep -a hush; done
         echo run >>file; git commit -qm run file"""
     run = user.start("--work-copy", "--timeout", 50, *options, command=["sh", "-c", script])
     assert run.stdout.readline() == "ready\n"
@@ -216,6 +221,23 @@ def test_a_secret_that_the_user_gives_to_git_during_the_run_stays_out(user, name
     done, is_control = run.finish(), "--checkpoint-skip" in options
     assert done.returncode == 0, done.err
     assert ("hush" in done.out) == is_control
-    assert (f"you gave lib/{name} to git" in done.err) != is_control
+    assert bool(re.search(f"(you gave|it holds) lib/{name}", done.err)) != is_control
     assert outside(user, f"cat lib/{name} file") == "API_TOKEN=hush-hush-1234\n1\nrun\n"
     assert "run" in outside(user, "git log --branches --format=%s").split()
+
+
+@any_of("user")
+def test_what_tells_no_secret_reaches_the_run_through_git(user):
+    outside(
+        user,
+        """mkdir hidden; echo '*' >hidden/.gitignore; git add -f hidden/.gitignore
+        git commit -qm folder; git init -q ../lib; cd ../lib; echo API_TOKEN=for-the-tests >.env
+        git add .env; git commit -qm tests""",
+    )
+    script = "echo ready; until git log | grep -q edited && test -d lib/.git; do sleep 0.05; done"
+    run = user.start(
+        "--work-copy", "--timeout", 50, "--hide", "hidden", command=["sh", "-c", script]
+    )
+    assert run.stdout.readline() == "ready\n"
+    outside(user, "echo '!a' >>hidden/.gitignore; git commit -qam edited; git clone -q ../lib")
+    assert run.finish().returncode == 0, run.err

@@ -196,6 +196,12 @@ def test_the_user_agrees_to_new_names(one_house):
     assert lent == THEIRS and "not lent" not in said
 
 
+def test_the_user_agrees_with_no_cache_but_mavens(one_house):
+    one_house.put(fetched_for("ours") | {f"{PROJECT}/pom.xml": naming("ours")["pom.xml"]})
+    done = one_house.sandbox("trust", "--packages")
+    assert done.returncode == 0 and "com.firm:ours" in done.out, done.err
+
+
 def test_a_new_version_of_what_was_named_needs_no_new_word(one_house):
     fetch_for_two_projects(house := one_house)
     older = {name: text.replace("v1", "v0") for name, text in naming("ours").items()}

@@ -139,8 +139,8 @@ class PrivateHome(Feature):
         self._note_names()
         if withheld := [*self._lend_caches(folder, ledger, is_alone), *(home.withheld or ())]:
             self._tell(
-                f"the run is not lent your cached {listed(withheld)}, which the project did not "
-                "name before its first run; `sandbox trust --packages` lends what it names now"
+                f"the run is not lent your cached {listed(withheld)}, since a run may have added "
+                "the name; `sandbox trust --packages` lends what the project names now"
             )
         self._list_hooks(folder, ledger)
 

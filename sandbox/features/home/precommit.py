@@ -28,7 +28,7 @@ def hooks_for(
     those, the names that are withheld, as the `agreed` files lack them. Any ref is agreed to.
     """
     now, before = _Settings(texts), _Settings(agreed)
-    rows = _rows(index)
+    rows = _rows(index) if index else []
     asked = [row for row in rows if now.names(row) and (row[1] in now.words or _is_local(row))]
     withheld = sorted({row[0] for row in asked if not before.names(row)})
     return [list(row) for row in asked if row[0] not in withheld], withheld

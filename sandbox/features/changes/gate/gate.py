@@ -176,6 +176,14 @@ class Gate(SecretFiles):
             new = new._replace(gid=gid) if 0 <= new.gid - first_gid < count else new
         return change._replace(new=new)
 
+    @property
+    def private(self) -> list[str]:
+        """What was hidden, or had stand-ins, at the start."""
+        return [
+            *self._saved.get("hidden", ()),
+            *(p for p, is_so in self._is_secret.items() if is_so),
+        ]
+
     def withholds(self, path: str, read: Callable[[], bytes]) -> bool:
         """Whether a file that the user gives to git during the run must not reach the copy."""
         if self._hidden.covers(path):

@@ -37,12 +37,16 @@ def refresh(store: Store, project: str, copy: str, found: Iterable[str], rules: 
                 base[path] = _make(store, original, copy, path, rules, trusted_before, project)
                 continue
         except TROUBLE as error:  # the run can still work on the files
-            base[path] = {"trouble": f"the run had no {join(path, '.git')}: {error}"}
-            base[path]["is_marked"] = True  # so one that the run makes there counts as foreign
+            base[path] = _without_repository(path, error)
         Folder(copy, path).remove(".git")
     with open(stamp, "w"):
         os.utime(stamp)
     return base
+
+
+def _without_repository(path: str, error: Exception) -> dict[str, Any]:
+    """It is marked, so that one which the run makes there counts as foreign."""
+    return {"trouble": f"the run had no {join(path, '.git')}: {error}", "is_marked": True}
 
 
 def _make(
@@ -217,7 +221,12 @@ class _Exchange:
         return tree.has(".git") and not tree.is_folder(".git")
 
     def _plan_adoption(self, original: OnDisk) -> None:
-        if not self._withholding.covers_new(original):
+        try:
+            self._withholding.check_new(original)
+        except Unusable as error:
+            self._plan.base[self._path] = entry = _without_repository(self._path, error)
+            self._plan.notices.append(entry["trouble"])
+        else:
             self._plan.steps.append(partial(self._adopt, original))
 
     def _adopt(self, original: OnDisk) -> None:

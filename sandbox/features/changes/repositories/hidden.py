@@ -19,7 +19,7 @@ from sandbox_platform.contract import Refused
 from sandbox_platform.posix.pathrules import HIDE, FileRules, is_within, listed
 
 _LARGEST_LOOKED_UP = 16 << 20
-_PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")  # people commit one to have the folder
+PLACEHOLDERS = (".gitignore", ".gitkeep", ".keep")  # people commit one to have the folder
 _TEMPLATES = ("example", "sample", "template", "dist", "default")  # as in `.env.example`
 
 
@@ -99,7 +99,7 @@ class _Tree:
                 shown.update(blobs)  # such as a `.env.example`, of which `.env` is a copy
 
         def tells(path: str, blob: str) -> bool:
-            is_placeholder = os.path.basename(path) in _PLACEHOLDERS
+            is_placeholder = os.path.basename(path) in PLACEHOLDERS
             return blob not in shown and not is_placeholder and self.is_hidden(path)
 
         if tracked := {path for path, blob in had if tells(path, blob)}:

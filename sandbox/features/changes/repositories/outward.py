@@ -59,6 +59,7 @@ class Rules(NamedTuple):
     left_out: Sequence[str] = ()  # what the copy lacks
     conceal_file: Callable[[str, bytes], bytes] = lambda path, data: data
     withholds: Callable[[str, Callable[[], bytes]], bool] = lambda path, read: False
+    private: Sequence[str] = ()  # what was hidden, or had stand-ins, at the start
 
     @classmethod
     def of(cls, gate: Any) -> Rules:
@@ -70,6 +71,7 @@ class Rules(NamedTuple):
             gate.left_out,
             gate.conceal,
             gate.withholds,
+            gate.private,
         )
 
 

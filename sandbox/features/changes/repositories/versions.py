@@ -72,7 +72,7 @@ class Versions:
             pairs = re.findall(r"(?m)^([0-9a-f]+) ([0-9a-f]+) ", os.fsdecode(log or b""))
             names.update(name for pair in pairs for name in pair)
         for name in names:
-            if name in known:
+            if name and name in known:
                 yield name
             elif name and len(name) == 2 * repository.width:
                 with suppress(Unusable):
