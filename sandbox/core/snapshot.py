@@ -81,7 +81,8 @@ def send_snapshot(helpers: Helpers, subject: Subject, most: int, channel: Channe
     """Start a helper that answers on `channel`. Returns its pid."""
 
     def serve(channel: Channel) -> None:
-        members = subject.tree.first_members(most)
+        # A helper that is younger than this one is known only by the keeper's session.
+        members = [each for each in subject.tree.first_members(most) if each.sid != os.getsid(0)]
         channel.send(Members(members))
         for member in members:
             details = host.describe(member.pid, subject.stdin, subject.stdout)
