@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from sandbox.features.changes.manifest import (
 )
 from sandbox.features.changes.store import Store
 from sandbox.features.secrets.stand_ins import Kept
+from sandbox_platform.contract import Refused
 from sandbox_platform.posix import gitconfig, pathrules
 
 LARGEST_SEARCHED = 16 << 20
@@ -77,6 +79,14 @@ class SecretFiles:
         if self.is_secret(path):
             return self._stand_ins.reveal(data, original)
         return self._stand_ins.reveal_gits(data, original) if path in self.secret_files else data
+
+    def real_keys(self) -> dict[str, dict[bytes, str]]:
+        """For each file that has stand-ins from the start, the name of each key in it."""
+        paths = (path for path, is_so in self._is_secret.items() if is_so)
+        return {path: keys for path in paths if (keys := secrets.keys_in(self._read(path)))}
+
+    def _read(self, path: str) -> bytes:
+        return os.fsencode(gitconfig.read(f"{self.top}/{path}", secrets.LARGEST + 1))
 
     def conceal_setting(self, key: str, value: str) -> str:
         """One of git's. A key may hold a URL with a password too: give that as a value."""
@@ -157,11 +167,16 @@ class SecretFiles:
 
     def _is_private(self, path: str, tree: WorkTree | None) -> bool:
         """A tracked file is not, since git would give it to the run, unless it has local values."""
-        data = os.fsencode(gitconfig.read(f"{self.top}/{path}", secrets.LARGEST + 1))
+        data = self._read(path)
         if staged := tree and tree.staged(path):
             has_key = self._stand_ins.has_kept(data)
             if staged == _object_name(data, len(staged)):
-                self.notices += [f"the run can read your key in {path}, which git tracks"] * has_key
+                if has_key:
+                    raise Refused(
+                        f"git tracks {path}, which has a key that is to be kept from the run. "
+                        "Replace that key, and leave the new one out of git. If the run may have "
+                        f"it, add --read {shlex.quote(f'{self.top}/{path}')}"
+                    )
                 return False
             if not (has_key or self._ignored.rules.ignore(path, False)):
                 return False

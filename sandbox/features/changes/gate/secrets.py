@@ -13,6 +13,7 @@ from sandbox.features.secrets.concealing import Concealer, Place
 from sandbox.features.secrets.stand_ins import DISTINCT, Kept, kept_in, stand_in_for
 
 LARGEST = 128 << 10
+_SHORTEST_KEY = 12
 BARE_SETTINGS = ("config", "config.worktree")
 WITHHELD = b"# sandbox has left this file's text out: it is not UTF-8, or is larger than 128K.\n"
 
@@ -239,6 +240,24 @@ class StandIns(Concealer):
         stand_in = start + stand_in_for(model, ascii((self._seed, value))) + padding
         self.given.add(stand_in)
         return stand_in
+
+
+class _Keys(StandIns):
+    def __init__(self) -> None:
+        super().__init__("", (), ())
+        self.names: dict[bytes, str] = {}
+
+    def _conceal(self, place: Place, value: str, url: str = "", spot: str = "") -> str:
+        kinds = sum(any(map(is_so, value)) for is_so in (str.isdigit, str.islower, str.isupper))
+        if len(value) >= _SHORTEST_KEY and kinds > 1 and value not in self.given:
+            self.names[_encoded(value)] = place[0]
+        return super()._conceal(place, value, url, spot)
+
+
+def keys_in(data: bytes) -> dict[bytes, str]:
+    """Each secret of a `.env` file, with its name, unless it is short or mere words."""
+    (keys := _Keys()).conceal(data)
+    return keys.names
 
 
 def _statements(text: str) -> Iterator[_Statement]:

@@ -14,10 +14,11 @@ itself is never run. The caller holds the project's lock, and does these in orde
     comparing                           what became of the branches, for the report
     noting                              what a run with --copy does there, step by step
     withholding                         what the user gives to git, and the copy must not get
-    hidden, versions                    what git would show of the paths that --hide names
+    hidden, committed_keys, versions    what git would show of hidden paths, and of `.env` files
 """
 
 from sandbox.features.changes.repositories.applying import pause_for_files, plan_apply
+from sandbox.features.changes.repositories.committed_keys import check_keys
 from sandbox.features.changes.repositories.exchange import plan_exchange, refresh, watched
 from sandbox.features.changes.repositories.hidden import check_hidden
 from sandbox.features.changes.repositories.noting import note, plan_undo_in_copy
@@ -39,6 +40,7 @@ __all__ = [
     "Plan",
     "Rules",
     "check_hidden",
+    "check_keys",
     "contents",
     "discount",
     "drop_side_refs",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
 
@@ -106,26 +106,29 @@ class _Tree:
             return sorted(tracked)
         with closing(Objects(repository.places, repository.algorithm)) as objects:
             versions = Versions(repository, objects)
-            for path, blob in self._on_disk():
+            for path, blob in on_disk(repository, self._paths):
                 if blob in objects and tells(path, blob):
-                    earlier = versions.of(self._templates_beside(path))
+                    templates = templates_beside(path, self._index)
+                    earlier = versions.of([each for each in templates if not self.is_hidden(each)])
                     if all(blob != each for _, each in earlier):
                         return [path]
-            found = versions.of(self._paths, notes, but=self._opened)
+            found = versions.of(self._paths, notes, self._opened)
             return list(islice((path for path, blob in found if tells(path, blob)), 1))
 
-    def _on_disk(self) -> Iterator[tuple[str, str]]:
-        """The name that git would give to each file that a rule names."""
-        for path in self._paths:
-            real = f"{self._repository.tree.path}/{path}"
-            if os.path.isfile(real) and os.path.getsize(real) <= _LARGEST_LOOKED_UP:
-                with suppress(OSError), open(real, "rb") as file:
-                    yield path, Object(BLOB, file.read()).name(self._repository.algorithm)
 
-    def _templates_beside(self, hidden: str) -> list[str]:
-        return [
-            path
-            for path in self._index
-            if os.path.dirname(path) == os.path.dirname(hidden) and not self.is_hidden(path)
-            if any(word in os.path.basename(path).lower() for word in _TEMPLATES)
-        ]
+def on_disk(repository: OnDisk, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """The name that git would give to each of these that is a file."""
+    for path in paths:
+        real = f"{repository.tree.path}/{path}"
+        if os.path.isfile(real) and os.path.getsize(real) <= _LARGEST_LOOKED_UP:
+            with suppress(OSError), open(real, "rb") as file:
+                yield path, Object(BLOB, file.read()).name(repository.algorithm)
+
+
+def templates_beside(file: str, tracked: Iterable[str]) -> list[str]:
+    return [
+        path
+        for path in tracked
+        if os.path.dirname(path) == os.path.dirname(file)
+        if any(word in os.path.basename(path).lower() for word in _TEMPLATES)
+    ]

@@ -27,17 +27,17 @@ class Versions:
         self._graph = Graph(objects, set(self._cut))
 
     def of(
-        self, paths: Sequence[str], notes: str | None = None, but: Sequence[str] = ()
+        self, paths: Sequence[str], notes: str | None = None, terms: Sequence[str] = ()
     ) -> Iterator[tuple[str, str]]:
         """The path and the blob of each version of each file at or beneath these paths.
 
         A caller that wants none of them reads to the end. That is noted in the state folder
-        `notes`, and a later search for the same paths `but` the same ones reads only new commits.
+        `notes`, and a later search for the same paths on the same `terms` reads only new commits.
         """
         if not paths:
             return
         graph, searches = self._graph, _searches(notes)
-        key = ascii([self._repository.common.path, paths, but, self._cut])
+        key = ascii([self._repository.common.path, paths, terms, self._cut])
         known = set(searches.pop(key, ()))
         tips, new = set(self._tips(known)), None
         if known:
