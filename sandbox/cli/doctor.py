@@ -130,7 +130,8 @@ def _how(kind: str, name: str, report: dict[str, Any]) -> str:
         return f"proof: {report['cleanup']['evidence']}{route}"
     if kind == "seal" and report["open_ways"]:
         ways = ", ".join(report["open_ways"])
-        return "open: " + ways.replace(os.environ["SANDBOX_STATE_DIR"], "the state folder")
+        ways = ways.replace(os.environ["SANDBOX_STATE_DIR"], "the state folder")
+        return f"it confines a run, but {ways}"
     return str(
         report["enforcement"].get({"seal": "seal", "network": "allow_host"}.get(kind, name), "")
     )
