@@ -131,7 +131,7 @@ def _how(kind: str, name: str, report: dict[str, Any]) -> str:
     if kind == "seal" and report["open_ways"]:
         ways = ", ".join(report["open_ways"])
         ways = ways.replace(os.environ["SANDBOX_STATE_DIR"], "the state folder")
-        return f"it confines a run, but {ways}"
+        return f"it confines a run, with these gaps: {ways}"
     return str(
         report["enforcement"].get({"seal": "seal", "network": "allow_host"}.get(kind, name), "")
     )

@@ -14,10 +14,17 @@ COMMIT = "git add -f .env; git commit -qm oops"
 UNTRACK = "git rm -q --cached .env; git commit -qm less"
 ONCE = f"echo {LINE} >.env; {COMMIT}; {UNTRACK}"
 TEMPLATE = "git add .env.example; git commit -qm template"
+PLACEHOLDERS = (
+    "PASSWORD=postgres1",
+    "SECRET=change-me-before-use",
+    "JWT_SECRET=ThisIsMySecretKeyChangeMe",
+    "AWS_SECRET_ACCESS_KEY=wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+    f"NEXT_PUBLIC_ANON_KEY={NEW}",
+)
 
 
 def check(both, path=".env", left_out=()):
-    keys = {path: keys_in((both.project / path).read_bytes())}
+    keys = keys_in(path, (both.project / path).read_bytes())
     check_keys(str(both.project), keys, left_out, str(both.project.parent))
 
 
@@ -28,15 +35,14 @@ def check(both, path=".env", left_out=()):
         f"{ONCE}; echo 'export OTHER_SECRET=\"{KEY}\"' >.env",
         f"echo DB=postgres://me:{KEY}@db.example.com/a >.env; {COMMIT}; {UNTRACK}; echo >>.env",
         f"echo {LINE} >.env; git stash -qu; git stash apply -q; echo PORT=1 >>.env",
-        f"echo {LINE} >.env; git add .env; git reset -q",
     ],
-    ids=["removed", "renamed", "in a URL", "stashed", "unstaged"],
+    ids=["removed", "renamed", "in a URL", "stashed"],
 )
 def test_a_key_that_git_has_is_found(tmp_path, history):
     both = Sides(tmp_path.resolve(), None)
     both.user(f"{START}; {history}")
     assert KEY in both.user("git cat-file --batch --batch-all-objects | grep -a q7Hn")
-    with pytest.raises(Refused, match=r"has the \w+ that is in \.env now") as refusal:
+    with pytest.raises(Refused, match=r"the \w+ in \.env is in git's history") as refusal:
         check(both)
     assert KEY not in str(refusal.value)
     check(both, left_out=[".git"])
@@ -50,16 +56,18 @@ def test_a_key_that_git_has_is_found(tmp_path, history):
         f"{ONCE}; cp .env .env.example; {TEMPLATE}",
         f"{ONCE}; cp .env .env.example; {TEMPLATE}; echo API_TOKEN= >.env.example; {TEMPLATE}",
         f"echo {LINE} >.env; {COMMIT}; echo MY_TOKEN={NEW} >>.env",
-        f"printf 'PASSWORD=postgres1\\nSECRET=change-me-before-use\\n' >.env; {COMMIT}; {UNTRACK}",
+        f"echo {LINE} | tee .env >src/.env.example; git add src; git commit -qm template",
+        f"echo {LINE} | tee .env >.env.development; git add .env.*; git commit -qm defaults",
+        f"printf '%s\\n' {' '.join(PLACEHOLDERS)} >.env; {COMMIT}; {UNTRACK}",
     ],
-    ids=["never", "replaced", "template", "old template", "tracked default", "words"],
+    ids=["never", "replaced", "template", "old template", "edited", "far", "defaults", "words"],
 )
 def test_what_is_no_key_of_today_is_let_be(tmp_path, history):
     both = Sides(tmp_path.resolve(), None)
     both.user(f"{START}; {history}")
     check(both)
     both.user(f"echo PASSWORD={KEY[::-1]} >>.env; git add -f .env; git reset -q")
-    with pytest.raises(Refused, match="has the PASSWORD "):
+    with pytest.raises(Refused, match="is in a copy that git has"):
         check(both)
 
 
@@ -67,8 +75,28 @@ def test_what_is_no_key_of_today_is_let_be(tmp_path, history):
 def test_so_it_is_in_a_subfolder_and_in_an_inner_repository(tmp_path, inner):
     both = Sides(tmp_path.resolve(), None)
     both.user(f"{START}; cd src; {inner}; {ONCE}; echo PORT=1 >>.env")
-    with pytest.raises(Refused, match=r"API_TOKEN that is in src/\.env"):
+    with pytest.raises(Refused, match=r"API_TOKEN in src/\.env"):
         check(both, "src/.env")
+
+
+@pytest.mark.parametrize("path", [".env.local", "src/.env"])
+def test_a_key_that_has_moved_from_the_usual_file_is_found(tmp_path, path):
+    both = Sides(tmp_path.resolve(), None)
+    both.user(
+        f"{START}; echo {LINE} >.env; {COMMIT}; mv .env {path}; echo PORT=1 | tee -a {path} .env"
+    )
+    both.user(COMMIT)
+    with pytest.raises(Refused, match=f"API_TOKEN in {path} is in git's history"):
+        check(both, path)
+
+
+def test_a_key_that_was_only_staged_need_not_be_replaced(tmp_path):
+    both = Sides(tmp_path.resolve(), None)
+    both.user(f"{START}; echo {LINE} >.env; git add .env; git reset -q")
+    with pytest.raises(Refused, match="remove it with `git gc --prune=now`"):
+        check(both)
+    both.user("git gc -q --prune=now")
+    check(both)
 
 
 SHOW = "git show HEAD~:.env || true; cat .env"
@@ -78,7 +106,7 @@ def test_a_run_is_refused_and_each_way_out_works(user_cli):
     outside(cli := at_home(user_cli), f"git init -q; echo .env >.gitignore; {ONCE}")
     refused = shell(cli, "--work-copy", script=SHOW)
     assert (refused.returncode, refused.out) == (125, "")
-    assert "has the API_TOKEN that is in .env now" in refused.err
+    assert "the API_TOKEN in .env is in git's history" in refused.err
     hidden = shell(cli, "--work-copy", "--hide", ".git", script=SHOW)
     assert "API_TOKEN=" in hidden.out
     assert KEY not in hidden.out
@@ -89,11 +117,14 @@ def test_a_run_is_refused_and_each_way_out_works(user_cli):
     assert NEW not in replaced.out
 
 
-def test_a_kept_key_in_a_tracked_file_refuses_the_run(user_cli):
-    outside(cli := at_home(user_cli), f"git init -q; echo {LINE} >.env; {COMMIT}")
+@pytest.mark.parametrize(
+    "given", [COMMIT, f"{COMMIT}; echo >>.env", "git add .env; echo >>.env"], ids=range(3)
+)
+def test_a_kept_key_in_a_tracked_file_refuses_the_run(user_cli, given):
+    outside(cli := at_home(user_cli), f"git init -q; echo {LINE} >.env; {given}")
     cli.env["API_TOKEN"] = KEY
     options = "--work-copy", "--secret", "API_TOKEN@api.example.com"
     refused = shell(cli, *options, script="cat .env")
     assert (refused.returncode, refused.out) == (125, "")
-    assert "git tracks .env, which has a key" in refused.err
-    assert shell(cli, *options, "--read", ".env", script="cat .env").out == f"{LINE}\n"
+    assert "the API_TOKEN in .env is in git's history, index" in refused.err
+    assert shell(cli, *options, "--read", ".env", script="cat .env").out.split() == [LINE]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +17,6 @@ from sandbox.features.changes.manifest import (
 )
 from sandbox.features.changes.store import Store
 from sandbox.features.secrets.stand_ins import Kept
-from sandbox_platform.contract import Refused
 from sandbox_platform.posix import gitconfig, pathrules
 
 LARGEST_SEARCHED = 16 << 20
@@ -31,10 +29,11 @@ class SecretFiles:
         self.top: str = saved["top"]
         self._ignored = Ignored(Known(*saved["known"]))
         self._is_secret: dict[str, bool] = saved["secret"]  # of files that were there at the start
-        kept = [Kept(*each) for each in saved["kept"]]
-        self._stand_ins = secrets.StandIns(saved["seed"], kept, saved["stand_ins"])
+        self._kept = [Kept(*each) for each in saved["kept"]]
+        self._stand_ins = secrets.StandIns(saved["seed"], self._kept, saved["stand_ins"])
         self.secret_files = set[str](saved["secret_files"])  # all that any scan has met
         self.notices: list[str] = []
+        self.real_keys: list[secrets.Key] = []  # only where the gate was learnt; never saved
 
     def _inside(self, paths: Iterable[str]) -> list[str]:
         """Those of the paths, and of the links on the way to them, that lie in the project."""
@@ -79,14 +78,6 @@ class SecretFiles:
         if self.is_secret(path):
             return self._stand_ins.reveal(data, original)
         return self._stand_ins.reveal_gits(data, original) if path in self.secret_files else data
-
-    def real_keys(self) -> dict[str, dict[bytes, str]]:
-        """For each file that has stand-ins from the start, the name of each key in it."""
-        paths = (path for path, is_so in self._is_secret.items() if is_so)
-        return {path: keys for path in paths if (keys := secrets.keys_in(self._read(path)))}
-
-    def _read(self, path: str) -> bytes:
-        return os.fsencode(gitconfig.read(f"{self.top}/{path}", secrets.LARGEST + 1))
 
     def conceal_setting(self, key: str, value: str) -> str:
         """One of git's. A key may hold a URL with a password too: give that as a value."""
@@ -167,19 +158,15 @@ class SecretFiles:
 
     def _is_private(self, path: str, tree: WorkTree | None) -> bool:
         """A tracked file is not, since git would give it to the run, unless it has local values."""
-        data = self._read(path)
+        data = os.fsencode(gitconfig.read(f"{self.top}/{path}", secrets.LARGEST + 1))
         if staged := tree and tree.staged(path):
+            is_edited = staged != _object_name(data, len(staged))
             has_key = self._stand_ins.has_kept(data)
-            if staged == _object_name(data, len(staged)):
-                if has_key:
-                    raise Refused(
-                        f"git tracks {path}, which has a key that is to be kept from the run. "
-                        "Replace that key, and leave the new one out of git. If the run may have "
-                        f"it, add --read {shlex.quote(f'{self.top}/{path}')}"
-                    )
+            if not (is_edited and (has_key or self._ignored.rules.ignore(path, False))):
+                keys = secrets.keys_in(path, data, self._kept) if has_key else []
+                self.real_keys += (key for key in keys if key.is_kept)
                 return False
-            if not (has_key or self._ignored.rules.ignore(path, False)):
-                return False
+        self.real_keys += secrets.keys_in(path, data, self._kept)
         if self._stand_ins.conceal(data) == secrets.WITHHELD:
             self.notices.append(
                 f"{path} is empty for the run, since secrets can be found only in UTF-8 of at "

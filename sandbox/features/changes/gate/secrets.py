@@ -28,6 +28,7 @@ _OF_GIT = re.compile(
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:]*:[^/\s]*|(?<=http://)[^/\s]*|(?<=https://)[^/\s]*)@")
 _SETTING = re.compile(r"(?m)^([ \t]*(?:\[.*\][ \t]*)?([\w-]+)[ \t]*=[ \t]*)(.*)")
 _TEMPLATE = re.compile(r"(?i)(?<![a-z])(example|sample|template|tmpl|tpl|dist|schema)(?![a-z])")
+_PUBLIC = re.compile("PUBLIC|PUBLISHABLE")
 # An assignment, which may have been commented out, or else any other line.
 _STATEMENT = re.compile(r"""(?x)
     (?P<lead> [\ufeff\ \t]* (?P<comment> \#[\#\ \t]* )? (?: (?:export|set|declare\ -x) [\ \t]+ )?
@@ -63,6 +64,10 @@ class _Statement(NamedTuple):
 
 def is_env_file(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and not _TEMPLATE.search(name)
+
+
+def is_env_template(name: str) -> bool:
+    return "env" in name.lower() and bool(_TEMPLATE.search(name))
 
 
 def is_gits_file(path: str) -> bool:
@@ -242,22 +247,36 @@ class StandIns(Concealer):
         return stand_in
 
 
-class _Keys(StandIns):
+class Key(NamedTuple):
+    path: str
+    name: str
+    value: bytes
+    is_kept: bool  # outside the run, as a `--secret` is
+
+
+class _Noting(StandIns):
     def __init__(self) -> None:
         super().__init__("", (), ())
-        self.names: dict[bytes, str] = {}
+        self.names: dict[str, str] = {}
 
     def _conceal(self, place: Place, value: str, url: str = "", spot: str = "") -> str:
-        kinds = sum(any(map(is_so, value)) for is_so in (str.isdigit, str.islower, str.isupper))
-        if len(value) >= _SHORTEST_KEY and kinds > 1 and value not in self.given:
-            self.names[_encoded(value)] = place[0]
+        if value not in self.given and not _PUBLIC.search(place[0]):
+            self.names[value] = place[0]
         return super()._conceal(place, value, url, spot)
 
 
-def keys_in(data: bytes) -> dict[bytes, str]:
-    """Each secret of a `.env` file, with its name, unless it is short or mere words."""
-    (keys := _Keys()).conceal(data)
-    return keys.names
+def keys_in(path: str, data: bytes, kept: Sequence[Kept] = ()) -> list[Key]:
+    """The secrets of a `.env` file, but for those that may well be placeholders."""
+    (noting := _Noting()).conceal(data)
+    outside = [value for value, _ in kept_in(_decoded(data), kept)]
+    names = dict.fromkeys(outside, "") | noting.names
+    return [Key(path, names[v], _encoded(v), v in outside) for v in filter(_may_be_real, names)]
+
+
+def _may_be_real(value: str) -> bool:
+    digits, small, capitals = (sum(map(f, value)) for f in (str.isdigit, str.islower, str.isupper))
+    is_mixed = bool(digits and small + capitals) or min(small, capitals) > len(value) / 3
+    return is_mixed and len(value) >= _SHORTEST_KEY and "EXAMPLE" not in value
 
 
 def _statements(text: str) -> Iterator[_Statement]:

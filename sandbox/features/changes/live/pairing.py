@@ -43,7 +43,7 @@ def begin(
             if not Pair.release_copy(store, slot.copy):
                 return None
             gate = Gate.learn(copy.project, request, copy.left_out, kept, copy.hidden)
-            repositories.check_keys(copy.project, gate.real_keys(), copy.left_out, state_folder)
+            repositories.check_keys(copy.project, gate.real_keys, copy.left_out, state_folder)
             if carries:
                 gate.confine(request)
             pair = Pair.begin(store, run_id, copy.project, slot.copy, gate, carries, tell)

@@ -108,12 +108,19 @@ class _Tree:
             versions = Versions(repository, objects)
             for path, blob in on_disk(repository, self._paths):
                 if blob in objects and tells(path, blob):
-                    templates = templates_beside(path, self._index)
-                    earlier = versions.of([each for each in templates if not self.is_hidden(each)])
+                    earlier = versions.of(self._templates_beside(path))
                     if all(blob != each for _, each in earlier):
                         return [path]
             found = versions.of(self._paths, notes, self._opened)
             return list(islice((path for path, blob in found if tells(path, blob)), 1))
+
+    def _templates_beside(self, hidden: str) -> list[str]:
+        return [
+            path
+            for path in self._index
+            if os.path.dirname(path) == os.path.dirname(hidden) and not self.is_hidden(path)
+            if any(word in os.path.basename(path).lower() for word in _TEMPLATES)
+        ]
 
 
 def on_disk(repository: OnDisk, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -123,12 +130,3 @@ def on_disk(repository: OnDisk, paths: Iterable[str]) -> Iterator[tuple[str, str
         if os.path.isfile(real) and os.path.getsize(real) <= _LARGEST_LOOKED_UP:
             with suppress(OSError), open(real, "rb") as file:
                 yield path, Object(BLOB, file.read()).name(repository.algorithm)
-
-
-def templates_beside(file: str, tracked: Iterable[str]) -> list[str]:
-    return [
-        path
-        for path in tracked
-        if os.path.dirname(path) == os.path.dirname(file)
-        if any(word in os.path.basename(path).lower() for word in _TEMPLATES)
-    ]
