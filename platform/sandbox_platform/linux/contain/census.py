@@ -6,7 +6,7 @@ import errno
 import os
 import resource
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 from sandbox_platform.contract import Lineage, Member
 from sandbox_platform.linux.sys import procfs
@@ -14,6 +14,7 @@ from sandbox_platform.linux.sys.poller import now
 from sandbox_platform.linux.sys.procfs import Handle
 
 _LONGEST_SEARCH = 2.0  # a tree may grow as fast as we walk it; later rounds find the rest
+_MOST_CHASES = 20  # in one search, of a process that keeps forking and exiting
 
 
 class Census:
@@ -56,7 +57,25 @@ class Census:
         to keep it from getting ahead of the search.
         """
         self._table = None if procfs.HAS_CHILDREN_FILES else procfs.children_by_scan()
-        queue = deque((pid, child) for pid in list(self.held) for child in self._children(pid))
+        yield from self._descend(self._unseen_children(self.held))
+        # One that exits while we look leaves its children to an ancestor that we have passed.
+        adopters = self.held.keys() & {self._lineage.root, self._lineage.init}
+        for _ in range(_MOST_CHASES):
+            if now() >= self._give_up or not (orphans := self._unseen_children(adopters)):
+                break
+            yield from self._descend(orphans)
+        for handles in self.open_listed():
+            for handle in handles:
+                if status := procfs.status(handle.pid):
+                    yield from self._take(handle, status)
+                else:
+                    handle.close()
+
+    def _unseen_children(self, parents: Iterable[int]) -> deque[tuple[int, int]]:
+        pairs = ((pid, child) for pid in parents for child in self._children(pid))
+        return deque(pair for pair in pairs if pair[1] not in self._seen)
+
+    def _descend(self, queue: deque[tuple[int, int]]) -> Iterator[tuple[Member, Handle]]:
         while queue and now() < self._give_up:
             listed_by, pid = queue.popleft()
             if pid in self._seen or not (handle := self._open(pid)):
@@ -70,12 +89,6 @@ class Census:
                 queue += ((pid, child) for child in children)
             else:
                 handle.close()
-        for handles in self.open_listed():
-            for handle in handles:
-                if status := procfs.status(handle.pid):
-                    yield from self._take(handle, status)
-                else:
-                    handle.close()
 
     def open_listed(self) -> Iterator[list[Handle]]:
         """Handles on the listed that no search has yielded, as many at once as there is room for.
