@@ -241,3 +241,15 @@ def test_what_tells_no_secret_reaches_the_run_through_git(user):
     assert run.stdout.readline() == "ready\n"
     outside(user, "echo '!a' >>hidden/.gitignore; git commit -qam edited; git clone -q ../lib")
     assert run.finish().returncode == 0, run.err
+
+
+def test_gc_removes_the_notes_of_a_start_that_was_killed_before_it_had_a_copy(cli):
+    bare, with_copy = (cli.state / f"copies/{name}.notes" for name in ("bare", "other"))
+    assert cli("run", "--", "true").returncode == 0
+    for folder in bare, with_copy, cli.state / "copies/other":
+        folder.mkdir(parents=True)
+        (folder / "taken").touch()
+    assert cli("gc", "--dry-run").returncode == 0
+    assert bare.exists()
+    assert cli("gc").returncode == 0
+    assert (bare.exists(), with_copy.exists()) == (False, True)

@@ -39,6 +39,8 @@ def collect(
     dry_run: bool = False,
 ) -> Iterator[Usage]:
     """`reclaim` saves a copy's work, and says if all is safe. A live run's copy always stays."""
+    if not dry_run:
+        slots.remove_bare_notes(state)
     for slot in slots.every(state):
         usage = Usage(
             id=slot.run, project=well_formed(slot.project), copy=well_formed(slot.copy),

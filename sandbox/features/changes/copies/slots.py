@@ -229,6 +229,15 @@ def remove(slot: Slot) -> bool:
     return True
 
 
+def remove_bare_notes(state: str) -> None:
+    """Those without a slot, which a kill leaves in the middle of making or removing one."""
+    for name in _names(state):
+        notes = (holder := f"{_shelf(state)}/{name}") + _NOTES
+        with locked(_shelf(state)):
+            if not any(map(os.path.lexists, (holder, f"{notes}/slot.json"))):
+                remove_tree(notes)
+
+
 def read_note(slot: Slot, name: str) -> Any:
     """None if there is none, or a loss of power has spoilt it."""
     return _read(f"{slot.notes}/{name}.json")
