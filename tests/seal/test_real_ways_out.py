@@ -17,9 +17,11 @@ JOB = '#!/bin/sh\ngrep NoNewPrivs /proc/self/status > "$1.tmp"; mv "$1.tmp" "$1"
 
 START_SERVICES = """
 tmux new-session -d 'sleep 55'
-screen -dmS outside sleep 55
+screen -dmS $session sleep 55
 """
-STOP_SERVICES = "tmux kill-server || :; screen -S outside -X quit || :; crontab -r || :"
+STOP_SERVICES = f"""
+for session in off {" ".join(SEALS)}; do screen -S $session -X quit || :; done
+tmux kill-server || :; crontab -r || :"""
 
 CALL = (
     "busctl $scope call org.freedesktop.systemd1 /org/freedesktop/systemd1"
@@ -30,7 +32,7 @@ WAYS = {
     "systemd": "systemd-run $scope --quiet --wait $job $out/systemd",
     "D-Bus": CALL,
     "tmux": 'tmux -S /tmp/tmux-$(id -u)/default run-shell "$job $out/tmux"',
-    "screen": "env -u SCREENDIR screen -S outside -X screen $job $out/screen",
+    "screen": "env -u SCREENDIR screen -S $session -X screen $job $out/screen",
     "at": 'echo "$job $out/at" | at now',
     # Waiting for cron would take a minute, so its table stands for the job.
     "cron": 'echo "0 0 1 1 * true" | crontab - && echo "NoNewPrivs: 0" > $out/cron',
@@ -52,7 +54,6 @@ def host(cli):
         cli.env["XDG_RUNTIME_DIR"] = runtime
     (cli.folder / "job").write_text(JOB)
     (cli.folder / "job").chmod(0o755)
-    outside(cli, f"({START_SERVICES}) </dev/null >/dev/null 2>&1")
     outside(cli, "systemctl $scope start podman.socket")
     if cli.is_root:
         outside(cli, "systemctl start atd cron")
@@ -62,7 +63,9 @@ def host(cli):
 
 def try_each(cli, seal):
     (out := cli.folder / seal).mkdir()
-    cli.env["out"] = str(out)
+    cli.env |= {"out": str(out), "session": seal}
+    # For each try, since a slow guest takes longer over all of them than the services live.
+    outside(cli, f"({START_SERVICES}) </dev/null >/dev/null 2>&1")
     script = "".join(f"timeout 25 sh -c {shlex.quote(way)} &\n" for way in WAYS.values())
     done = shell(cli, "--seal", seal, script=script + "wait")
     return done, out
