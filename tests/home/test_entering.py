@@ -1,6 +1,7 @@
 """`sandbox exec` in a live agent's run, with a script in the agent's place."""
 
 import json
+import signal
 import subprocess
 
 import psutil
@@ -120,15 +121,17 @@ def test_each_has_a_terminal_of_its_own(house):
         script, env = "echo up; read line; echo got $line", house.env | {"ANTHROPIC_API_KEY": KEY}
         agent = house.start_agent(script=script, env=env, **first.streams)
         first.wait_for(b"up")
-        code = "import os; print(os.tcgetpgrp(0) == os.getpgrp()); print('guest', input())"
+        # Python's own handler puts off a SIGINT that comes just before `read` until that returns.
+        code = "import os, signal; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+        code += "print(os.tcgetpgrp(0) == os.getpgrp()); input()"
         keywords = {"cwd": house.project, "env": house.env, **second.streams}
         guest = house.cli.popen("exec", PYTHON, "-ISuc", code, **keywords)
         second.wait_for(b"True")
         second.type(b"\x03")
-        assert second.finish(guest) != 0
+        assert second.finish(guest) == -signal.SIGINT
         first.type(b"line\n")
         first.wait_for(b"got line")
-        assert first.finish(agent) == 0 and b"KeyboardInterrupt" not in first.shown
+        assert first.finish(agent) == 0 and b"True" not in first.shown
     finally:
         first.close()
         second.close()
